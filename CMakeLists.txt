@@ -1,0 +1,83 @@
+cmake_minimum_required(VERSION 3.22)
+project(plait VERSION 0.1.0 LANGUAGES CXX)
+
+option(PLAIT_PYTHON "Build the Python extension" ${SKBUILD})
+option(PLAIT_TESTS "Build the tests and examples" OFF)
+set(PLAIT_SANITIZE "" CACHE STRING "A list for -fsanitize=, such as address,undefined or thread")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+# Designated initialisers leave fields at their defaults on purpose.
+set(PLAIT_WARNINGS -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+if(PLAIT_SANITIZE)
+  add_compile_options(-fsanitize=${PLAIT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${PLAIT_SANITIZE})
+  # ThreadSanitizer does not model fences, and no fence here publishes data.
+  list(APPEND PLAIT_WARNINGS $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+endif()
+
+macro(plait_require package debian_name)
+  find_package(${package} QUIET)
+  if(NOT ${package}_FOUND)
+    message(FATAL_ERROR "${package} is missing. On Debian or Ubuntu: apt-get install ${debian_name}")
+  endif()
+endmacro()
+
+find_package(Threads REQUIRED)
+plait_require(fmt libfmt-dev)
+plait_require(spdlog libspdlog-dev)
+plait_require(hwy libhwy-dev)
+plait_require(OpenSSL libssl-dev)
+plait_require(CLI11 libcli11-dev)
+plait_require(nlohmann_json nlohmann-json3-dev)
+
+file(GLOB core_sources CONFIGURE_DEPENDS
+     src/base/*.cc src/tensor/*.cc src/transport/*.cc src/mesh/*.cc src/collective/*.cc)
+add_library(plait_core SHARED ${core_sources})
+add_library(plait::core ALIAS plait_core)
+target_include_directories(plait_core PUBLIC include PRIVATE src)
+target_compile_features(plait_core PUBLIC cxx_std_20)
+target_link_libraries(plait_core PUBLIC Threads::Threads
+                      PRIVATE fmt::fmt spdlog::spdlog hwy::hwy OpenSSL::Crypto)
+# Fused multiply-adds would make results depend on the instruction set. Calls inside the library
+# bind to it directly, which a small collective feels.
+target_compile_options(plait_core PRIVATE ${PLAIT_WARNINGS} -ffp-contract=off
+                       -fno-semantic-interposition)
+target_link_options(plait_core PRIVATE -Wl,-Bsymbolic-functions)
+set_source_files_properties(src/base/version.cc PROPERTIES
+                            COMPILE_DEFINITIONS PLAIT_VERSION="${PROJECT_VERSION}")
+
+# For the programs of this project, which also use what is not public.
+add_library(plait_internal INTERFACE)
+target_include_directories(plait_internal INTERFACE src)
+target_link_libraries(plait_internal INTERFACE plait::core fmt::fmt)
+target_compile_options(plait_internal INTERFACE ${PLAIT_WARNINGS})
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cc)
+add_executable(plait_cli ${cli_sources})
+set_target_properties(plait_cli PROPERTIES OUTPUT_NAME plait INSTALL_RPATH "$ORIGIN/../lib")
+target_link_libraries(plait_cli PRIVATE plait_internal CLI11::CLI11 nlohmann_json::nlohmann_json)
+
+install(TARGETS plait_core LIBRARY DESTINATION lib)
+install(TARGETS plait_cli RUNTIME DESTINATION bin)
+install(DIRECTORY include/plait DESTINATION include)
+
+if(PLAIT_PYTHON)
+  add_subdirectory(python/bindings)
+endif()
+if(PLAIT_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,127 @@
+#include "bench.h"
+
+#include <fmt/core.h>
+
+#include <charconv>
+#include <cmath>
+#include <cstdio>
+#include <nlohmann/json.hpp>
+
+#include "base/scratch.h"
+#include "measure.h"
+#include "mesh/settings.h"
+#include "plait/plait.h"
+
+namespace plait::cli {
+namespace {
+
+Result<std::size_t> ParseSize(std::string_view text) {
+  std::size_t number = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  std::string_view unit(end, text.end());
+  std::size_t shift = 0;
+  const std::size_t prefix = std::string_view("KkMmGg").find(unit.empty() ? ' ' : unit[0]);
+  if (prefix != std::string_view::npos) {
+    shift = 10 * (prefix / 2 + 1);
+    unit.remove_prefix(unit.substr(1).starts_with('i') ? 2 : 1);
+  }
+  constexpr std::size_t kLargest = std::size_t{64} << 30;
+  if (error == std::errc() && (unit.empty() || unit == "B") && number <= kLargest >> shift &&
+      (number << shift) % sizeof(float) == 0) {
+    return number << shift;
+  }
+  return Status(Code::kInvalidArgument,
+                fmt::format("the size \"{}\" must be a multiple of 4 bytes up to 64G, like 8, 4K or 1M",
+                            text));
+}
+
+Result<Tensor> Allocate(std::size_t count, bool mapped) {
+  const Dims shape = {static_cast<std::int64_t>(count)};
+  if (mapped) return Tensor::Empty(DType::kFloat32, shape);
+  const auto memory = std::make_shared<Scratch>();
+  try {
+    return Tensor(memory->Reserve(count * sizeof(float)), DType::kFloat32, shape, {}, memory);
+  } catch (const std::bad_alloc&) {
+    return Status(Code::kResourceExhausted, fmt::format("cannot allocate {} floats", count));
+  }
+}
+
+Result<Timing> Time(const Group& world, const BenchOptions& options, std::size_t bytes) {
+  const std::string& name = options.collective;
+  const Workload::Shape shape = Workload::ShapeOf(name, bytes / sizeof(float), world.size());
+  const Result<Tensor> input = Allocate(shape.input, options.mapped);
+  if (!input.ok()) return input.status();
+  const Result<Tensor> output = Allocate(shape.output, options.mapped);
+  if (!output.ok()) return output.status();
+
+  // After a failure every call fails at once, so the loop may as well run to its end.
+  Status failure;
+  const auto check = [&](Status status) {
+    if (!status.ok() && failure.ok()) failure = std::move(status);
+  };
+  const CallOptions how = {.algorithm = *ParseAlgorithm(options.algorithm)};
+  Workload work = {name, world.rank(), world.size(), input->elements<float>(), output->elements<float>()};
+  work.barrier = [&] { check(world.Barrier()); };
+  work.largest = [&](double value) {
+    check(world.AllReduce(Tensor(&value, DType::kFloat64, {}), ReduceOp::kMax));
+    return value;
+  };
+  work.call = [&] { check(world.Barrier(how)); };
+  if (name == "all_reduce") work.call = [&] { check(world.AllReduce(*input, ReduceOp::kSum, how)); };
+  if (name == "broadcast") work.call = [&] { check(world.Broadcast(*input, 0, how)); };
+  if (name == "all_gather") work.call = [&] { check(world.AllGather(*input, *output, how)); };
+
+  const std::optional<Timing> timing = Measure(work, options.rewrite, options.seconds);
+  if (!failure.ok()) return failure;
+  if (timing) return *timing;
+  return Status(Code::kInternal, fmt::format("{} of {} bytes gave a wrong result", name, bytes));
+}
+
+void Print(const BenchOptions& options, int ranks, std::size_t bytes, const Timing& timing) {
+  if (options.json) {
+    const auto rounded = [](double us) { return std::round(us * 1000) / 1000; };
+    const nlohmann::ordered_json row = {{"collective", options.collective},
+                                        {"bytes", bytes},
+                                        {"ranks", ranks},
+                                        {"median_us", rounded(timing.median_us)},
+                                        {"p99_us", rounded(timing.p99_us)}};
+    fmt::print("{}\n", row.dump());
+  } else {
+    fmt::print("{:>12} {:>12.2f} {:>12.2f} {:>8.2f}\n", bytes, timing.median_us, timing.p99_us,
+               static_cast<double>(bytes) / timing.median_us / 1000);
+  }
+  std::fflush(stdout);
+}
+
+}  // namespace
+
+const std::vector<std::string>& BenchCollectives() {
+  static const std::vector<std::string> kNames = {"all_reduce", "broadcast", "all_gather", "barrier"};
+  return kNames;
+}
+
+Status CheckBench(const BenchOptions& options) {
+  for (const std::string& size : options.sizes) PLAIT_RETURN_IF_ERROR(ParseSize(size).status());
+  PLAIT_RETURN_IF_ERROR(ParseAlgorithm(options.algorithm).status());
+  return Settings::FromEnvironment().status();
+}
+
+Status RunBench(const BenchOptions& options) {
+  const Result<Group> world = Init();
+  if (!world.ok()) return world.status();
+  const bool prints = world->rank() == 0;
+  if (prints && !options.json) {
+    fmt::print("{} of float32 on {} ranks\n{:>12} {:>12} {:>12} {:>8}\n", options.collective,
+               world->size(), "bytes", "median us", "p99 us", "GB/s");
+  }
+  const bool sized = options.collective != "barrier";
+  for (const std::string& size : sized ? options.sizes : std::vector<std::string>{"0"}) {
+    const std::size_t bytes = *ParseSize(size);
+    const Result<Timing> timing = Time(*world, options, bytes);
+    if (!timing.ok()) return timing.status();
+    if (prints) Print(options, world->size(), bytes, *timing);
+  }
+  return {};
+}
+
+}  // namespace plait::cli

@@ -1,0 +1,102 @@
+// The `plait` command.
+
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <cstdlib>
+#include <filesystem>
+
+#include "bench.h"
+#include "launch.h"
+#include "plait/plait.h"
+
+namespace plait::cli {
+namespace {
+
+constexpr int kUsageError = 2;
+
+void AddRun(CLI::App& run, LaunchOptions& options) {
+  run.add_option("-n,--ranks", options.ranks, "How many ranks to start")
+      ->required()
+      ->check(CLI::Range(1, kMostLocalRanks));
+  run.add_flag("--keep-going", options.keep_going, "Leave the other ranks running when one fails");
+  run.prefix_command();
+  run.footer("The options are followed by -- and the command that each rank runs.");
+}
+
+void AddBench(CLI::App& bench, BenchOptions& options, int& ranks) {
+  bench.add_option("collective", options.collective, "What to time")
+      ->required()
+      ->check(CLI::IsMember(BenchCollectives()));
+  bench.add_option("-n,--ranks", ranks,
+                   "How many ranks to start (default 2; under a launcher, be one of its ranks)")
+      ->check(CLI::Range(1, kMostLocalRanks));
+  bench.add_option("--sizes", options.sizes, "Bytes of each rank's part, like 8,4K,1M")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  bench.add_option("--algorithm", options.algorithm, "Force an algorithm");
+  bench.add_option("--seconds", options.seconds, "Time to spend on each size")
+      ->check(CLI::Range(0.001, 3600.0));
+  bench.add_flag("--mapped", options.mapped, "Use buffers that local peers map, as from plait.empty");
+  bench.add_flag("--rewrite", options.rewrite, "Overwrite the input before each call");
+  bench.add_flag("--json", options.json, "Print one JSON object a line");
+}
+
+int Bench(const BenchOptions& options, int ranks, std::vector<std::string> arguments) {
+  constexpr const char* kIsRank = "PLAIT_BENCH_RANK";
+  const bool is_rank = std::getenv(kIsRank) != nullptr || (ranks == 0 && std::getenv("RANK") != nullptr);
+  Status status = CheckBench(options);
+  const int code = status.ok() ? 1 : kUsageError;
+  if (status.ok() && !is_rank) {
+    setenv(kIsRank, "1", 1);
+    arguments[0] = std::filesystem::read_symlink("/proc/self/exe");
+    return Launch({.ranks = ranks == 0 ? 2 : ranks, .command = arguments, .prefix_output = false});
+  }
+  if (status.ok()) status = RunBench(options);
+  if (status.ok()) return 0;
+  fmt::print(stderr, "plait bench: {}\n", status.message());
+  return code;
+}
+
+int Main(int argc, char** argv) {
+  CLI::App app("Runs and measures distributed tensor programs.", "plait");
+  app.set_version_flag("--version", fmt::format("plait {}", Version()));
+  app.require_subcommand(1);
+  LaunchOptions launch;
+  CLI::App& run = *app.add_subcommand("run", "Start the ranks of a job on this host");
+  AddRun(run, launch);
+  BenchOptions bench;
+  int bench_ranks = 0;
+  AddBench(*app.add_subcommand("bench", "Time a collective"), bench, bench_ranks);
+
+  // What follows "--" is the ranks' own, and must reach them without being parsed at all.
+  const std::vector<std::string> arguments(argv, argv + argc);
+  const auto dashes = std::ranges::find(arguments, "--");
+  try {
+    app.parse(static_cast<int>(dashes - arguments.begin()), argv);
+    if (run.parsed()) {
+      launch.command = run.remaining();
+      if (dashes != arguments.end()) {
+        launch.command.insert(launch.command.end(), dashes + (launch.command.empty() ? 1 : 0),
+                              arguments.end());
+      }
+      if (launch.command.empty()) throw CLI::RequiredError("A command, as in `plait run -n 2 -- python train.py`,");
+      if (launch.command[0].starts_with('-')) throw CLI::ExtrasError({launch.command[0]});
+    }
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kUsageError;
+  }
+  return run.parsed() ? Launch(launch) : Bench(bench, bench_ranks, arguments);
+}
+
+}  // namespace
+}  // namespace plait::cli
+
+int main(int argc, char** argv) {
+  try {
+    return plait::cli::Main(argc, argv);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "plait: %s\n", error.what());
+    return 1;
+  }
+}

@@ -1,0 +1,49 @@
+// What a collective call can be told beyond its tensors.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "plait/cancellation.h"
+#include "plait/future.h"
+
+namespace plait {
+
+// The numbers cross the wire, so new ones go at the end.
+enum class Algorithm : std::uint8_t {
+  kAuto,               // By size and topology.
+  kRing,               // all_reduce, all_gather.
+  kDirect,             // All three: every rank talks to every other, and moves only what it must.
+  kOneShot,            // all_reduce: every rank reduces the whole.
+  kRecursiveDoubling,  // all_reduce.
+  kTree,               // broadcast.
+};
+
+// auto, ring, direct, one_shot, recursive_doubling and tree.
+std::string_view Name(Algorithm algorithm);
+Result<Algorithm> ParseAlgorithm(std::string_view name);
+
+// All ranks must agree on all but the last two.
+struct CallOptions {
+  // Calls without a key match by their order in the group, and run in that order. Calls with one
+  // match by key, in any order, and must agree on the shape too. At most 1,024 bytes.
+  std::string key;
+
+  Algorithm algorithm = Algorithm::kAuto;
+
+  // How many rings an all-reduce runs side by side, at most 64. 0 chooses by size. Giving this or
+  // the offsets selects the ring.
+  int subdivisions = 0;
+  // One for each ring: how far the devices of each process are rotated, and reversed if negative.
+  std::vector<int> subdivision_offsets;
+
+  // The call is aborted on every rank if it takes longer. The default is the group's.
+  std::optional<Duration> timeout;
+  // The call is aborted on every rank if this scope is cancelled.
+  std::optional<CancellationScope> cancellation;
+};
+
+}  // namespace plait

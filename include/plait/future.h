@@ -1,0 +1,139 @@
+// The one asynchronous primitive: a promise that is kept exactly once, and its future.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "plait/status.h"
+
+namespace plait {
+
+using Duration = std::chrono::nanoseconds;
+using TimePoint = std::chrono::steady_clock::time_point;
+
+// Whatever does the work behind a future, which it knows by a ticket.
+class Producer {
+ public:
+  virtual ~Producer() = default;
+  // Lends the calling thread to the work until it has ended or `until` has come.
+  virtual void Help(std::uint64_t ticket, TimePoint until) = 0;
+  virtual void Cancel(std::uint64_t ticket) = 0;
+};
+
+namespace internal {
+
+class FutureState {
+ public:
+  FutureState(std::weak_ptr<Producer> producer, std::uint64_t ticket)
+      : producer_(std::move(producer)), ticket_(ticket) {}
+
+  bool ready() const { return ready_.load(std::memory_order_acquire); }
+  bool WaitFor(Duration timeout);
+  void OnReady(std::function<void()> callback);
+  void Cancel();
+  void Publish();
+
+ private:
+  const std::weak_ptr<Producer> producer_;
+  const std::uint64_t ticket_;
+  std::atomic<bool> ready_{false};  // Publishes the outcome.
+  std::mutex mutex_;                // Guards callbacks_ and the change of ready_.
+  std::condition_variable became_ready_;
+  std::vector<std::function<void()>> callbacks_;
+};
+
+template <typename Outcome>
+struct FutureStateOf : FutureState {
+  using FutureState::FutureState;
+  std::optional<Outcome> outcome;
+};
+
+}  // namespace internal
+
+template <typename T>
+class Promise;
+
+// An outcome that may not exist yet. Copies share it, and every method is thread-safe. Dropping a
+// future does not stop the work.
+template <typename T = void>
+class [[nodiscard]] Future {
+ public:
+  using Outcome = std::conditional_t<std::is_void_v<T>, Status, Result<T>>;
+
+  // A future that is ready from the start.
+  static Future Ready(Outcome outcome);
+
+  bool ready() const { return state_->ready(); }
+
+  // Waits for the outcome, and helps with the work meanwhile.
+  Outcome Wait() const {
+    state_->WaitFor(Duration::max());
+    return *state_->outcome;
+  }
+
+  // Returns whether the outcome came in time. If not, the work goes on and keeps its buffers.
+  bool WaitFor(Duration timeout) const { return state_->WaitFor(timeout); }
+
+  // Runs `callback` once with the outcome: at once if it exists, else on the thread that ends the
+  // work, under no lock. The callback must not throw.
+  void OnReady(std::function<void(const Outcome&)> callback) const {
+    state_->OnReady(
+        [state = state_.get(), callback = std::move(callback)] { callback(*state->outcome); });
+  }
+
+  // Asks for the work to be given up. The outcome is then kCancelled, unless it was there first.
+  void Cancel() const { state_->Cancel(); }
+
+ private:
+  friend class Promise<T>;
+  using State = internal::FutureStateOf<Outcome>;
+  explicit Future(std::shared_ptr<State> state) : state_(std::move(state)) {}
+  std::shared_ptr<State> state_;
+};
+
+// The duty to produce an outcome. Destroying it unfulfilled fails its future with kInternal.
+template <typename T = void>
+class Promise {
+ public:
+  using Outcome = typename Future<T>::Outcome;
+
+  explicit Promise(std::weak_ptr<Producer> producer = {}, std::uint64_t ticket = 0)
+      : state_(std::make_shared<typename Future<T>::State>(std::move(producer), ticket)) {}
+  Promise(Promise&&) noexcept = default;
+  Promise& operator=(Promise&&) = delete;
+  ~Promise() {
+    if (state_) Set(Status(Code::kInternal, "a promise was dropped without an outcome"));
+  }
+
+  // Valid until Set.
+  Future<T> future() const { return Future<T>(state_); }
+
+  // Call at most once. Callbacks run inside it, and may destroy this promise.
+  void Set(Outcome outcome) {
+    const auto state = std::move(state_);
+    state->outcome.emplace(std::move(outcome));
+    state->Publish();
+  }
+
+ private:
+  std::shared_ptr<typename Future<T>::State> state_;
+};
+
+template <typename T>
+Future<T> Future<T>::Ready(Outcome outcome) {
+  Promise<T> promise;
+  Future future = promise.future();
+  promise.Set(std::move(outcome));
+  return future;
+}
+
+}  // namespace plait

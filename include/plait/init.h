@@ -1,0 +1,40 @@
+// Joining a job.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "plait/group.h"
+#include "plait/store.h"
+
+namespace plait {
+
+struct InitOptions {
+  // The deadline of start-up, and the default one of each call.
+  Duration timeout = std::chrono::minutes(30);
+
+  // With a store, this process is number `rank` of `size`. Without one, RANK, WORLD_SIZE,
+  // MASTER_ADDR and MASTER_PORT say so, and a process that has none of them is alone.
+  std::shared_ptr<Store> store;
+  int rank = 0;
+  int size = 1;
+
+  std::string name = "world";  // For messages.
+  std::string transport;       // Overrides PLAIT_TRANSPORT.
+
+  // Asked about 20 times a second by a thread that waits in start-up or in a blocking call, under
+  // no lock. If it returns true, what the thread waits for is cancelled.
+  std::function<bool()> interrupted;
+};
+
+// Blocks until every process of the job has called it, and returns the group of them all.
+Result<Group> Init(const InitOptions& options = {});
+
+// The same for a process that has several devices, each a member of the group. Their ranks are
+// adjacent, and follow the order of the processes, which may differ in their counts. Give each
+// handle a thread of its own, or use the calls that return futures.
+Result<std::vector<Group>> InitDevices(int devices, const InitOptions& options = {});
+
+}  // namespace plait

@@ -1,0 +1,19 @@
+// The whole public API. A good order to read it in: init.h, group.h, tensor.h, status.h, future.h.
+#pragma once
+
+#include "plait/call_options.h"
+#include "plait/cancellation.h"
+#include "plait/dtype.h"
+#include "plait/future.h"
+#include "plait/group.h"
+#include "plait/init.h"
+#include "plait/status.h"
+#include "plait/store.h"
+#include "plait/tensor.h"
+
+namespace plait {
+
+// The library's release, such as "0.1.0".
+std::string_view Version();
+
+}  // namespace plait

@@ -1,0 +1,75 @@
+// Time and timers as interfaces, so that a simulator can supply its own.
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <ctime>
+#include <functional>
+#include <mutex>
+
+#include "plait/future.h"
+
+namespace plait {
+
+inline constexpr TimePoint kNever = TimePoint::max();
+
+class Clock {
+ public:
+  virtual ~Clock() = default;
+  virtual TimePoint Now() const = 0;
+};
+
+// The machine's monotonic clock.
+const Clock& SystemClock();
+
+// Runs tasks one at a time.
+class Scheduler : public Clock {
+ public:
+  using TimerId = std::uint64_t;  // Never 0.
+
+  // Thread-safe. Tasks run in the order of posting.
+  virtual void Post(std::function<void()> task) = 0;
+  // Only from the scheduler's own tasks, like Cancel.
+  virtual TimerId After(Duration delay, std::function<void()> task) = 0;
+  virtual void Cancel(TimerId timer) = 0;
+};
+
+// One pending task, which is cancelled when this is restarted or destroyed.
+class Timer {
+ public:
+  explicit Timer(Scheduler& scheduler) : scheduler_(scheduler) {}
+  Timer(const Timer&) = delete;
+  Timer& operator=(const Timer&) = delete;
+  ~Timer() { Stop(); }
+
+  void Start(Duration delay, std::function<void()> task) {
+    Stop();
+    id_ = scheduler_.After(delay, std::move(task));
+  }
+  void Stop() { scheduler_.Cancel(std::exchange(id_, 0)); }
+
+ private:
+  Scheduler& scheduler_;
+  Scheduler::TimerId id_ = 0;
+};
+
+// `start + delay`, or kNever where that would overflow.
+inline TimePoint Later(TimePoint start, Duration delay) {
+  return delay >= kNever - start ? kNever : start + delay;
+}
+
+inline double Seconds(Duration duration) { return std::chrono::duration<double>(duration).count(); }
+
+// Negative durations count as zero.
+timespec ToTimespec(Duration duration);
+
+// std::condition_variable::wait_until, for which kNever would overflow.
+template <typename Predicate>
+bool WaitUntil(std::condition_variable& condition, std::unique_lock<std::mutex>& lock,
+               TimePoint until, Predicate predicate) {
+  if (until != kNever) return condition.wait_until(lock, until, predicate);
+  condition.wait(lock, predicate);
+  return true;
+}
+
+}  // namespace plait

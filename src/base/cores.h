@@ -1,0 +1,25 @@
+// Which cores this process may use.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace plait {
+
+// One bit for each CPU in this thread's affinity mask, lowest first.
+std::string AffinityMask();
+
+// The cores' worth of time that this process's control groups allow, if they set a limit.
+std::optional<double> CpuQuota();
+
+// Tells the core that this is a spin loop.
+inline void RelaxCpu() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace plait

@@ -1,0 +1,43 @@
+#include "plait/future.h"
+
+#include "base/clock.h"
+
+namespace plait::internal {
+
+bool FutureState::WaitFor(Duration timeout) {
+  if (ready()) return true;
+  const TimePoint until = Later(SystemClock().Now(), timeout);
+  if (const auto producer = producer_.lock()) producer->Help(ticket_, until);
+  if (ready()) return true;
+  std::unique_lock lock(mutex_);
+  return WaitUntil(became_ready_, lock, until, [this] { return ready(); });
+}
+
+void FutureState::OnReady(std::function<void()> callback) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!ready()) {
+      callbacks_.push_back(std::move(callback));
+      return;
+    }
+  }
+  callback();
+}
+
+void FutureState::Cancel() {
+  if (ready()) return;
+  if (const auto producer = producer_.lock()) producer->Cancel(ticket_);
+}
+
+void FutureState::Publish() {
+  std::vector<std::function<void()>> callbacks;
+  {
+    const std::lock_guard lock(mutex_);
+    ready_.store(true, std::memory_order_release);
+    callbacks.swap(callbacks_);
+  }
+  became_ready_.notify_all();
+  for (const auto& callback : callbacks) callback();
+}
+
+}  // namespace plait::internal

@@ -1,0 +1,36 @@
+// Pieces of error messages.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "plait/status.h"
+
+namespace plait {
+
+// "rank 2", "rank 0 and rank 3", "rank 1 to rank 6 and rank 9". `ranks` must ascend.
+std::string NameRanks(std::span<const int> ranks);
+
+Status NotOneOf(std::string_view what, std::string_view given,
+                std::span<const std::string_view> names);
+
+// The enumerator that `given` names, or an error that lists the good names.
+template <typename Enum>
+Result<Enum> Choose(std::string_view what, std::string_view given,
+                    std::span<const std::string_view> names) {
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    if (names[i] == given) return static_cast<Enum>(i);
+  }
+  return NotOneOf(what, given, names);
+}
+
+// Safe for values from the wire.
+template <typename Enum>
+std::string_view NameOf(Enum value, std::span<const std::string_view> names) {
+  const auto index = static_cast<std::size_t>(value);
+  return index < names.size() ? names[index] : "unknown";
+}
+
+}  // namespace plait

@@ -1,0 +1,122 @@
+#include "collective/blame.h"
+
+#include "base/wire.h"
+#include "base/wording.h"
+
+namespace plait {
+namespace {
+
+// A link closes a moment before the overlay says why. Its peer may only have given up on another.
+constexpr Duration kVerdictTime = std::chrono::seconds(1);
+// If a dead rank finished a call, all others had begun it, and its exchange ends within moments.
+constexpr Duration kExchangeTime = std::chrono::milliseconds(150);
+
+}  // namespace
+
+std::string Farewell::Encode() const {
+  constexpr std::size_t kLongestReason = 4096;
+  constexpr std::size_t kMostGroups = 16384;  // Calls in the others fail through their links.
+  WireWriter writer;
+  writer.PutString(std::string_view(reason).substr(0, kLongestReason));
+  const auto count = static_cast<std::uint32_t>(std::min(ended.size(), kMostGroups));
+  writer.Put(count);
+  for (auto group = ended.begin(); group != std::next(ended.begin(), count); ++group) {
+    writer.Put(group->first).Put(group->second);
+  }
+  return writer.bytes();
+}
+
+Farewell Farewell::Decode(std::string_view bytes) {
+  WireReader reader(bytes);
+  Farewell farewell = {std::string(reader.GetString()), {}};
+  for (auto count = std::min<std::size_t>(reader.Get<std::uint32_t>(), bytes.size()); count > 0;
+       --count) {
+    const auto group = reader.Get<std::uint64_t>();
+    farewell.ended[group] = reader.Get<std::uint64_t>();
+  }
+  return reader.Finished() ? farewell : Farewell();
+}
+
+Status Blame::AtStart(const Operation& operation) const {
+  const GroupState& group = operation.group();
+  for (const PeerTable::Trouble& trouble : peers_.troubles()) {
+    if (trouble.departure && group.rank_of[trouble.rank] >= 0) return Word(trouble, group);
+  }
+  return {};
+}
+
+Status Blame::WhileRunning(const Operation& operation, TimePoint now) const {
+  for (const PeerTable::Trouble& trouble : peers_.troubles()) {
+    if (Loses(trouble, operation, now)) return Word(trouble, operation.group());
+  }
+  return {};
+}
+
+bool Blame::Loses(const PeerTable::Trouble& trouble, const Operation& operation,
+                  TimePoint now) const {
+  const GroupState& group = operation.group();
+  const int rank = group.rank_of[trouble.rank];
+  if (rank < 0) return false;
+  const bool cut_off = !trouble.link_failure.ok() && operation.Needs(rank);
+  if (!trouble.departure) return cut_off && now - trouble.link_failed_at >= kVerdictTime;
+  if (cut_off || rank == group.rank) return true;
+
+  const Duration since = now - trouble.departed_at;
+  if (since >= peer_timeout_ && operation.Needs(rank)) return true;
+  switch (trouble.departure->how) {
+    case Departure::How::kLeft: {
+      const Farewell farewell = Farewell::Decode(trouble.departure->detail);
+      const auto ended = farewell.ended.find(group.id);
+      return operation.stream().key.empty() && ended != farewell.ended.end() &&
+             operation.number() >= ended->second;
+    }
+    case Departure::How::kDied:
+      return operation.phase() == Operation::Phase::kExchanging && since >= kExchangeTime;
+    case Departure::How::kLost: break;
+  }
+  return true;
+}
+
+Status Blame::Word(const PeerTable::Trouble& trouble, const GroupState& group) const {
+  const int rank = group.rank_of[trouble.rank];
+  std::string what;
+  if (!trouble.departure) {
+    what = fmt::format("has no working link to rank {}: {}", group.rank,
+                       trouble.link_failure.message());
+  } else if (trouble.departure->how == Departure::How::kLeft) {
+    const Farewell farewell = Farewell::Decode(trouble.departure->detail);
+    what = "left the group";
+    // Call #0 is the barrier of start-up.
+    if (const auto ended = farewell.ended.find(group.id); ended != farewell.ended.end()) {
+      what += ended->second > 1 ? fmt::format(" after call #{}", ended->second - 1)
+                                : " before call #1";
+    }
+    if (!farewell.reason.empty()) what += fmt::format(": {}", farewell.reason);
+  } else if (trouble.departure->how == Departure::How::kDied) {
+    what = "died: it was killed, crashed, or exited without closing the group";
+  } else {
+    what = trouble.departure->detail;
+  }
+  return {Code::kPeerFailed, fmt::format("{} {}", roster_.Describe(trouble.rank, rank), what), {rank}};
+}
+
+Status Blame::ForDeadline(const Operation& operation, Duration timeout) const {
+  const GroupState& group = operation.group();
+  std::vector<int> awaited = operation.Awaited();
+  std::string state = "while it was waiting for an earlier call";
+  if (operation.phase() == Operation::Phase::kExchanging && !awaited.empty()) {
+    const char* verb = awaited.size() == 1 ? "has" : "have";
+    state = group.topology.all_pairs()
+                ? fmt::format("and {} {} not made the call", NameRanks(awaited), verb)
+                : fmt::format("and {} {} not made the call or still waits for a rank that has not",
+                              NameRanks(awaited), verb);
+  } else if (operation.running()) {
+    state = fmt::format("while data was moving between it and {}", NameRanks(awaited));
+  }
+  return {Code::kDeadlineExceeded,
+          fmt::format("rank {} reached the deadline of {:g} s for {}, {}", group.rank,
+                      Seconds(timeout), operation.Title(), state),
+          std::move(awaited)};
+}
+
+}  // namespace plait

@@ -1,0 +1,328 @@
+#include "collective/driver.h"
+
+#include <sched.h>
+
+#include <algorithm>
+
+#include "base/cores.h"
+#include "base/event_loop.h"
+#include "mesh/launcher_report.h"
+
+namespace plait {
+namespace {
+
+using std::chrono::microseconds;
+using std::chrono::milliseconds;
+
+// Since the last progress. Waking from sleep costs tens of microseconds, so a caller, which has
+// nothing else to do, stays awake for many times that. The progress thread takes its time from the
+// program's own work, and never yields: that would put it behind a whole time slice.
+constexpr Duration kSpinTime = microseconds(30);
+constexpr Duration kYieldTime = microseconds(2000);
+constexpr Duration kBackgroundSpinTime = microseconds(20);
+constexpr unsigned kStepsPerClockRead = 32;
+
+constexpr Duration kInterruptPeriod = milliseconds(50);
+constexpr Duration kLingerTime = std::chrono::seconds(5);
+
+void NoteBlame(const Status& error, const GroupState& group) {
+  if (!error.ranks().empty() && std::ranges::count(error.ranks(), group.rank) == 0) {
+    ReportFailureOfAnotherRank();
+  }
+}
+
+Status TakeOutcome(Operation& operation) {
+  NoteBlame(operation.outcome, operation.group());
+  return std::move(operation.outcome);
+}
+
+}  // namespace
+
+Driver::Driver(std::unique_ptr<Executor> executor, Doorbell doorbell, Options options)
+    : options_(std::move(options)),
+      doorbell_(std::move(doorbell)),
+      fork_depth_(fork_depth.load(std::memory_order_relaxed)),
+      executor_(std::move(executor)) {}
+
+Status Driver::StartProgressThread() {
+  Result<std::thread> thread =
+      StartThread("plait-progress", [self = shared_from_this()] { self->RunInBackground(); });
+  if (thread.ok()) progress_thread_ = *std::move(thread);
+  return thread.status();
+}
+
+Driver::Lock Driver::Enter() {
+  Lock lock(mutex_, std::try_to_lock);
+  if (!lock.owns_lock()) {
+    contenders_.fetch_add(1, std::memory_order_relaxed);
+    lock.lock();
+    contenders_.fetch_sub(1, std::memory_order_relaxed);
+  }
+  TakeMail();
+  return lock;
+}
+
+// After changing the executor: sees to it that somebody acts on that.
+void Driver::Leave() {
+  WakeSleeper();
+  if (followers_ > 0) changed_.notify_all();
+  if (waiters_ == 0 && executor_->detached_in_flight() > 0) unattended_.notify_one();
+}
+
+void Driver::WakeSleeper() {
+  if (sleeping_ && !std::exchange(sleeper_woken_, true)) doorbell_.Ring();
+}
+
+void Driver::Post(MeshEvent event) {
+  {
+    const std::lock_guard lock(mail_mutex_);
+    mail_.push_back(std::move(event));
+    has_mail_.store(true, std::memory_order_relaxed);
+  }
+  doorbell_.Ring();
+}
+
+void Driver::TakeMail() {
+  if (!has_mail_.load(std::memory_order_relaxed)) return;
+  std::vector<MeshEvent> mail;
+  {
+    const std::lock_guard lock(mail_mutex_);
+    mail.swap(mail_);
+    has_mail_.store(false, std::memory_order_relaxed);
+  }
+  for (MeshEvent& event : mail) executor_->Handle(std::move(event));
+}
+
+bool Driver::Step(Lock& lock) {
+  TakeMail();
+  const std::uint64_t finished = executor_->finished_count();
+  bool moved = executor_->Poll();
+  if (moved) WakeSleeper();
+  if (followers_ > 0 && executor_->finished_count() != finished) changed_.notify_all();
+  // One at a time, since a callback may wait for the next.
+  while (Operation* operation = executor_->TakeFinished()) {
+    Complete(lock, operation);
+    moved = true;
+  }
+  return moved;
+}
+
+void Driver::Complete(Lock& lock, Operation* operation) {
+  std::unique_ptr<Operation::Detached> detached = operation->TakeDetached();
+  Status outcome = TakeOutcome(*operation);
+  executor_->Recycle(operation);
+  lock.unlock();
+  if (detached->watch) detached->options.cancellation->TryDeregister(*detached->watch);
+  std::optional<Promise<>> promise = std::move(detached->promise);
+  detached.reset();
+  if (promise) promise->Set(std::move(outcome));
+  lock.lock();
+}
+
+template <typename Done>
+void Driver::Drive(Lock& lock, Waiter waiter, Done done) {
+  if (!waiter.background) ++waiters_;
+  bool moved = false;
+  for (unsigned steps = 1; !done(); ++steps) {
+    const bool moved_now = Step(lock);
+    if (done()) break;
+    moved |= moved_now;
+    const bool go_on = moved_now || options_.may_spin;
+    if (go_on && steps % kStepsPerClockRead != 0) {
+      if (!moved_now) RelaxCpu();
+    } else if (!Pause(lock, waiter, std::exchange(moved, false))) {
+      break;
+    } else if (waiter.sleep_until != TimePoint::min()) {
+      // The lock has been free, so look once more before sleeping.
+      if (!done() && !(moved = Step(lock)) && !done()) Sleep(lock, waiter.sleep_until);
+      if (moved) waiter.idle_since = kNever;
+      steps = kStepsPerClockRead - 1;
+    }
+  }
+  if (!waiter.background) --waiters_;
+  Leave();
+}
+
+// The slow part of a wait. Returns false if its time is up.
+bool Driver::Pause(Lock& lock, Waiter& waiter, bool moved) {
+  const TimePoint now = SystemClock().Now();
+  if (now >= waiter.until) return false;
+  if (waiter.blocking_call != nullptr) AttendCall(lock, waiter, now);
+  executor_->RunTimers(now);
+
+  if (moved || waiter.idle_since == kNever) waiter.idle_since = now;
+  const Duration idle = now - waiter.idle_since;
+  const Duration spin_time = waiter.background ? kBackgroundSpinTime : kSpinTime;
+  const bool spins = options_.may_spin && idle < spin_time;
+  const bool yields = !spins && !waiter.background && idle < kYieldTime;
+  waiter.sleep_until =
+      spins || yields ? TimePoint::min() : std::min(waiter.until, waiter.next_interrupt_check);
+  if (yields || contenders_.load(std::memory_order_relaxed) > 0) {
+    lock.unlock();
+    sched_yield();
+    lock.lock();
+  }
+  return true;
+}
+
+void Driver::AttendCall(Lock& lock, Waiter& waiter, TimePoint now) {
+  if (!std::exchange(waiter.clock_started, true)) {
+    executor_->StartClock(*waiter.blocking_call, now);
+    WakeSleeper();
+    if (options_.interrupted) waiter.next_interrupt_check = now + kInterruptPeriod;
+  }
+  if (now < waiter.next_interrupt_check) return;
+  lock.unlock();
+  const bool interrupted = options_.interrupted();
+  lock.lock();
+  waiter.next_interrupt_check = interrupted ? kNever : now + kInterruptPeriod;
+  if (interrupted) executor_->Cancel(*waiter.blocking_call, "was interrupted in");
+}
+
+void Driver::Sleep(Lock& lock, TimePoint until) {
+  if (sleeping_) {
+    ++followers_;
+    if (until == kNever) {
+      changed_.wait(lock);
+    } else {
+      changed_.wait_until(lock, until);
+    }
+    --followers_;
+    return;
+  }
+  armed_ = executor_->peers().open();
+  watches_.assign(2 * armed_.size() + 1, {-1, 0, 0});
+  watches_.back() = {doorbell_.fd(), POLLIN, 0};
+  const auto link = [&](std::size_t i) { return executor_->peers().link(armed_[i]); };
+  const auto watches = [&](std::size_t i) { return Link::Watches(&watches_[2 * i], 2); };
+  bool quiet = true;
+  for (std::size_t i = 0; i < armed_.size(); ++i) quiet &= link(i)->Arm(watches(i));
+  if (quiet) {
+    until = std::min(until, executor_->next_timer());
+    sleeping_ = true;
+    sleeper_woken_ = false;
+    lock.unlock();
+    const TimePoint now = SystemClock().Now();
+    const timespec timeout = ToTimespec(std::max(until, now) - now);
+    ppoll(watches_.data(), watches_.size(), until == kNever ? nullptr : &timeout, nullptr);
+    if (watches_.back().revents != 0) doorbell_.Clear();
+    lock = Enter();
+    sleeping_ = false;
+    if (stopping_) changed_.notify_all();
+  }
+  for (std::size_t i = 0; i < armed_.size(); ++i) link(i)->Disarm(watches(i));
+}
+
+void Driver::RunInBackground() {
+  Lock lock(mutex_);
+  const auto attended = [&] { return waiters_ > 0 || executor_->detached_in_flight() == 0; };
+  while (true) {
+    unattended_.wait(lock, [&] { return stopping_ || !attended(); });
+    if (stopping_) return;
+    Drive(lock, {.background = true}, attended);
+  }
+}
+
+std::optional<CancellationScope::Token> Driver::WatchScope(Operation& operation) {
+  const std::optional<CancellationScope::Token> token =
+      operation.call().options->cancellation->Register(
+          [weak = weak_from_this(), ticket = executor_->Ticket(operation)] {
+            if (const auto self = weak.lock()) self->Cancel(ticket);
+          });
+  if (!token) executor_->Cancel(operation, "cancelled");
+  return token;
+}
+
+Status Driver::Run(GroupState& group, const Call& call) {
+  Lock lock = Enter();
+  const Result<Operation*> submitted = executor_->Submit(group, call, nullptr);
+  if (!submitted.ok()) return Refused(lock, group, submitted.status());
+  Operation* operation = *submitted;
+  std::optional<CancellationScope::Token> watch;
+  if (call.options->cancellation) watch = WatchScope(*operation);
+  Drive(lock, {.blocking_call = operation},
+        [&] { return operation->phase() == Operation::Phase::kDone; });
+  if (watch) call.options->cancellation->TryDeregister(*watch);
+  Status outcome = TakeOutcome(*operation);
+  executor_->Recycle(operation);
+  return outcome;
+}
+
+Future<> Driver::Start(GroupState& group, const Call& call) {
+  auto made = std::make_unique<Operation::Detached>();
+  Operation::Detached& detached = *made;
+  Lock lock = Enter();
+  const Result<Operation*> submitted = executor_->Submit(group, call, std::move(made));
+  if (!submitted.ok()) return Future<>::Ready(Refused(lock, group, submitted.status()));
+  Future<> future =
+      detached.promise.emplace(weak_from_this(), executor_->Ticket(**submitted)).future();
+  if (call.options->cancellation) detached.watch = WatchScope(**submitted);
+  // The signature leaves at once, and a small call whose peers are there ends without a thread hop.
+  Step(lock);
+  Leave();
+  return future;
+}
+
+Status Driver::Refuse(GroupState& group, std::string_view kind, const Status& cause,
+                      std::string_view key) {
+  Lock lock = Enter();
+  return Refused(lock, group, executor_->Refuse(group, kind, cause, key));
+}
+
+Status Driver::Refused(Lock& lock, const GroupState& group, Status error) {
+  Step(lock);
+  Leave();
+  NoteBlame(error, group);
+  return error;
+}
+
+void Driver::Abort(GroupState& group, std::string_view reason) {
+  const Lock lock = Enter();
+  executor_->Abort(group, reason);
+  Leave();
+}
+
+void Driver::Help(std::uint64_t ticket, TimePoint until) {
+  if (fork_depth_ != fork_depth.load(std::memory_order_relaxed)) return;
+  Lock lock = Enter();
+  Drive(lock, {.until = until}, [&] { return executor_->Find(ticket) == nullptr; });
+}
+
+void Driver::Cancel(std::uint64_t ticket) {
+  if (fork_depth_ != fork_depth.load(std::memory_order_relaxed)) return;
+  const Lock lock = Enter();
+  if (Operation* operation = executor_->Find(ticket)) executor_->Cancel(*operation, "cancelled");
+  Leave();
+}
+
+std::string Driver::Shutdown(std::string_view reason) {
+  Lock lock = Enter();
+  std::string farewell = executor_->Shutdown(reason);
+  Drive(lock, {}, [&] { return executor_->in_flight() + executor_->detached_in_flight() == 0; });
+  stopping_ = true;
+  unattended_.notify_one();
+  lock.unlock();
+  // A callback on the progress thread may be what closes the group.
+  if (progress_thread_.get_id() == std::this_thread::get_id()) progress_thread_.detach();
+  if (progress_thread_.joinable()) progress_thread_.join();
+  return farewell;
+}
+
+void Driver::Disconnect() {
+  Lock lock = Enter();
+  WakeSleeper();
+  changed_.wait(lock, [&] { return !sleeping_; });
+  // Closing a socket that has unread data resets it, and drops what the system has yet to send.
+  const PeerTable& peers = executor_->peers();
+  const TimePoint until = SystemClock().Now() + kLingerTime;
+  const auto draining = [&](int peer) {
+    return std::ranges::count(peers.troubles(), peer, &PeerTable::Trouble::rank) == 0 &&
+           peers.link(peer)->Draining();
+  };
+  while (std::ranges::any_of(peers.open(), draining) && SystemClock().Now() < until) {
+    if (!executor_->Poll()) std::this_thread::sleep_for(microseconds(200));
+  }
+  executor_->Disconnect();
+}
+
+}  // namespace plait

@@ -1,0 +1,100 @@
+// The threads around an executor, and how they wait.
+//
+// Whoever waits for a call drives the executor, so a blocking call runs on its caller's thread. A
+// progress thread drives only while calls are in flight that nobody waits for. A driver with
+// nothing to do spins briefly if every local rank has a core, then yields, then sleeps in poll(2)
+// on the links. One thread sleeps there; others wait for it on a condition variable.
+//
+// One mutex guards the executor. Promises are kept, and tensors dropped, outside it.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "base/fd.h"
+#include "collective/executor.h"
+
+namespace plait {
+
+class Driver final : public Producer, public std::enable_shared_from_this<Driver> {
+ public:
+  struct Options {
+    bool may_spin = false;
+    std::function<bool()> interrupted;
+  };
+
+  Driver(std::unique_ptr<Executor> executor, Doorbell doorbell, Options options);
+
+  Status StartProgressThread();
+
+  // All of these are thread-safe.
+  Status Run(GroupState& group, const Call& call);
+  Future<> Start(GroupState& group, const Call& call);
+  Status Refuse(GroupState& group, std::string_view kind, const Status& cause, std::string_view key);
+  void Abort(GroupState& group, std::string_view reason);
+  void Help(std::uint64_t ticket, TimePoint until) override;
+  void Cancel(std::uint64_t ticket) override;
+  // Never waits for the executor, so liveness cannot be held up by a long copy or a callback.
+  void Post(MeshEvent event);
+
+  // Ends all calls and the progress thread, and returns the farewell. Once only, like Disconnect.
+  std::string Shutdown(std::string_view reason);
+  void Disconnect();
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  // One thread's state while it drives.
+  struct Waiter {
+    TimePoint until = kNever;
+    Operation* blocking_call = nullptr;
+    bool background = false;
+    bool clock_started = false;
+    TimePoint idle_since = kNever;
+    TimePoint sleep_until = TimePoint::min();  // That value means to stay awake.
+    TimePoint next_interrupt_check = kNever;
+  };
+
+  Lock Enter();
+  void Leave();
+  void TakeMail();
+  bool Step(Lock& lock);
+  void Complete(Lock& lock, Operation* operation);
+  std::optional<CancellationScope::Token> WatchScope(Operation& operation);
+  template <typename Done>
+  void Drive(Lock& lock, Waiter waiter, Done done);
+  bool Pause(Lock& lock, Waiter& waiter, bool moved);
+  void AttendCall(Lock& lock, Waiter& waiter, TimePoint now);
+  Status Refused(Lock& lock, const GroupState& group, Status error);
+  void Sleep(Lock& lock, TimePoint until);
+  void WakeSleeper();
+  void RunInBackground();
+
+  const Options options_;
+  const Doorbell doorbell_;  // Wakes the thread in poll(2).
+  const std::uint32_t fork_depth_;
+
+  std::mutex mail_mutex_;  // Guards mail_.
+  std::vector<MeshEvent> mail_;
+  std::atomic<bool> has_mail_{false};  // Publishes nothing: it only says to take mail_mutex_.
+
+  std::atomic<int> contenders_{0};  // Threads that wait for mutex_, so that a spinner lets go.
+  std::mutex mutex_;                // Guards all below.
+  std::unique_ptr<Executor> executor_;
+  int waiters_ = 0;    // Threads that drive, other than the progress thread.
+  int followers_ = 0;  // Threads that wait on changed_.
+  bool sleeping_ = false;
+  bool sleeper_woken_ = false;
+  bool stopping_ = false;
+  std::condition_variable changed_;  // A call finished, or a thread stopped driving.
+  std::condition_variable unattended_;
+  std::vector<int> armed_;
+  std::vector<pollfd> watches_;
+  std::thread progress_thread_;
+};
+
+}  // namespace plait

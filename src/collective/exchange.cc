@@ -1,0 +1,188 @@
+#include "collective/exchange.h"
+
+#include <algorithm>
+
+namespace plait {
+namespace {
+
+constexpr std::uint8_t kDisagreement = 1;  // In Header::flags.
+
+}  // namespace
+
+ExchangePattern::ExchangePattern(std::vector<Step> made) : steps(std::move(made)) {
+  for (const Step& step : steps) peers.insert(peers.end(), step.targets.begin(), step.targets.end());
+}
+
+void Exchange::Start(const ExchangePattern& pattern, const Signature& signature, const Plan& plan,
+                     const Operands& operands) {
+  pattern_ = &pattern;
+  plan_ = &plan;
+  operands_ = operands;
+  signature_ = signature;
+  step_ = 0;
+  reached_ = false;
+  agreed_ = true;
+  received_ = issued_ = unsent_ = 0;
+  if (plan.ride == Ride::kDoubling) LoadAccumulator();
+}
+
+bool Exchange::Accept(int rank, Message* message) {
+  const std::size_t slot = pattern_->SlotOf(rank);
+  if (message->header.type != kSignatureMessage || slot == pattern_->peers.size() ||
+      (received_ & (1U << slot)) != 0) {
+    return false;
+  }
+  received_ |= 1U << slot;
+  messages_[slot] = message;
+  return true;
+}
+
+bool Exchange::Advance(Port& port) {
+  if (!reached_) {
+    reached_ = true;
+    for (const int rank : pattern_->peers) reached_ &= port.Reach(rank);
+    if (!reached_) return false;
+  }
+  // A step may overwrite what the one before it sends.
+  for (; unsent_ == 0 && step_ < pattern_->steps.size(); ++step_) {
+    const Step& step = pattern_->steps[step_];
+    if (!Check(step)) return false;
+    if (agreed_ && plan_->ride == Ride::kDoubling && !step.sources.empty()) MergeAccumulator(step);
+    if (!error_.ok()) return true;
+    Send(step, port);
+  }
+  if (unsent_ != 0) return false;
+  if (agreed_ && plan_->ride == Ride::kDirect) LandRiders();
+  if (agreed_ && plan_->ride == Ride::kDoubling) StoreAccumulator();
+  return true;
+}
+
+// Returns whether all of the step's signatures are there.
+bool Exchange::Check(const Step& step) {
+  for (const int rank : step.sources) {
+    if (rank < 0) continue;
+    const Message* message = messages_[pattern_->SlotOf(rank)];
+    if (message == nullptr) return false;
+    agreed_ &= message->header.words == signature_.words() && message->header.flags == 0;
+  }
+  return true;
+}
+
+void Exchange::Send(const Step& step, Port& port) {
+  std::span<const std::byte> previous;
+  std::uint64_t content = 0;
+  for (const int rank : step.targets) {
+    const std::span<const std::byte> rider = RiderTo(rank);
+    if (rider.data() != previous.data() || rider.size() != previous.size()) {
+      content = port.peers->NewContent();
+      previous = rider;
+    }
+    const auto slot = static_cast<std::uint32_t>(pattern_->SlotOf(rank));
+    Outgoing outgoing = {.header = {.payload_bytes = static_cast<std::uint32_t>(rider.size()),
+                                    .type = kSignatureMessage,
+                                    .flags = agreed_ ? std::uint8_t{0} : kDisagreement,
+                                    .words = signature_.words()},
+                         .payload = rider.data(),
+                         .cookie = slot,
+                         .content = content};
+    issued_ |= 1U << slot;
+    if (!port.Send(rank, outgoing)) unsent_ |= 1U << slot;
+  }
+}
+
+std::span<const std::byte> Exchange::RiderTo(int rank) const {
+  if (!agreed_ || plan_->ride == Ride::kNone) return {};
+  if (plan_->ride == Ride::kDoubling) return {accumulator_.data(), accumulator_bytes_};
+  const std::size_t element = SizeOf(operands_.reduction.dtype);
+  for (const Lane& lane : plan_->lanes) {
+    for (const int target : lane.steps[0].targets) {
+      if (target == rank) return {operands_.input + lane.input_at * element, lane.count * element};
+    }
+  }
+  return {};
+}
+
+const std::byte* Exchange::RiderFrom(int rank, std::size_t bytes) {
+  const Message& message = *messages_[pattern_->SlotOf(rank)];
+  if (message.header.payload_bytes != bytes) error_ = ProtocolError(rank);
+  return message.payload;
+}
+
+void Exchange::LandRiders() {
+  const std::size_t element = SizeOf(operands_.reduction.dtype);
+  for (const Lane& lane : plan_->lanes) {
+    const Step& step = lane.steps.back();
+    if (step.sources.empty()) continue;
+    const std::byte* sources[ExchangePattern::kMostPeers + 1];
+    for (std::size_t i = 0; const int rank : step.sources) {
+      sources[i++] = rank == kOwnInput ? operands_.input + lane.input_at * element
+                                       : RiderFrom(rank, lane.count * element);
+    }
+    if (!error_.ok()) return;
+    CombineSources(operands_.reduction, step.final_op, {sources, step.sources.size()},
+                   operands_.output + lane.output_at * element, lane.count);
+  }
+}
+
+// To a call that only moves data, each rank brings zeros where it has nothing.
+Reduction Exchange::DoublingReduction() const {
+  if (signature_.kind != Collective::kAllReduce) return {DType::kUInt8, ReduceOp::kBitOr};
+  Reduction reduction = operands_.reduction;
+  if (plan_->widened) reduction.dtype = Widened(reduction.dtype);
+  return reduction;
+}
+
+void Exchange::LoadAccumulator() {
+  const DType dtype = operands_.reduction.dtype;
+  const Lane& lane = plan_->lanes[0];
+  const std::size_t element = SizeOf(plan_->widened ? Widened(dtype) : dtype);
+  accumulator_bytes_ = std::max(operands_.output_count, lane.count) * element;
+  std::byte* accumulator = accumulator_.Reserve(accumulator_bytes_);
+  if (plan_->widened) return Widen(dtype, operands_.input, accumulator, lane.count);
+  std::memset(accumulator, 0, accumulator_bytes_);
+  if (operands_.input == nullptr) return;
+  std::memcpy(accumulator + lane.output_at * element, operands_.input, lane.count * element);
+}
+
+void Exchange::MergeAccumulator(const Step& step) {
+  const std::byte* sources[2];
+  for (std::size_t i = 0; const int rank : step.sources) {
+    sources[i++] = rank < 0 ? accumulator_.data() : RiderFrom(rank, accumulator_bytes_);
+  }
+  if (!error_.ok()) return;
+  const Reduction reduction = DoublingReduction();
+  CombineSources(reduction, step.final_op, {sources, step.sources.size()}, accumulator_.data(),
+                 accumulator_bytes_ / SizeOf(reduction.dtype));
+}
+
+void Exchange::StoreAccumulator() const {
+  if (plan_->widened) {
+    Narrow(operands_.reduction.dtype, accumulator_.data(), operands_.output, operands_.output_count);
+  } else if (operands_.output != nullptr) {
+    std::memcpy(operands_.output, accumulator_.data(), accumulator_bytes_);
+  }
+}
+
+bool Exchange::Needs(int rank) const {
+  const std::size_t slot = pattern_->SlotOf(rank);
+  return slot < pattern_->peers.size() && (received_ & issued_ & ~unsent_ & (1U << slot)) == 0;
+}
+
+std::vector<int> Exchange::Awaited() const {
+  std::vector<int> ranks;
+  for (std::size_t at = step_; at < pattern_->steps.size() && ranks.empty(); ++at) {
+    for (const int rank : pattern_->steps[at].sources) {
+      if (rank >= 0 && messages_[pattern_->SlotOf(rank)] == nullptr) ranks.push_back(rank);
+    }
+  }
+  return ranks;
+}
+
+void Exchange::Clear() {
+  for (; received_ != 0; received_ &= received_ - 1) {
+    Release(std::exchange(messages_[std::countr_zero(received_)], nullptr));
+  }
+  if (!error_.ok()) error_ = {};
+}
+
+}  // namespace plait

@@ -1,0 +1,118 @@
+// One member's collectives: it matches messages to calls, moves the calls on, and aborts them on
+// every rank when one fails.
+//
+// It is passive and single-threaded. It never waits and runs no callback of a user's, so the same
+// code runs under Driver's threads and in the simulator.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "collective/blame.h"
+#include "collective/operation.h"
+
+namespace plait {
+
+class Executor final : private Receiver {
+ public:
+  Executor(Mesh& mesh, const Clock& clock, std::shared_ptr<const Roster> roster, int rank,
+           Duration peer_timeout);
+  ~Executor();
+
+  // Before any other member can send in it. Ids must differ from group to group.
+  GroupState& AddGroup(std::uint64_t id, std::string name, std::vector<int> members,
+                       Duration timeout);
+
+  // Queues a call, or returns why it cannot be made. With `detached`, its clock starts now and it
+  // comes out of TakeFinished. Without, the caller watches its phase and calls StartClock.
+  Result<Operation*> Submit(GroupState& group, const Call& call,
+                            std::unique_ptr<Operation::Detached> detached);
+  // See Group::Refuse.
+  Status Refuse(GroupState& group, std::string_view kind, const Status& cause, std::string_view key);
+  // Apart from Submit so that a call that ends at once never reads the clock.
+  void StartClock(Operation& operation, TimePoint now);
+
+  // A name for the operation that is safe to use after it has been recycled.
+  std::uint64_t Ticket(Operation& operation);
+  Operation* Find(std::uint64_t ticket) const;
+
+  void Handle(MeshEvent event);
+  // Does a bounded amount of work, and returns whether there was any.
+  bool Poll();
+  // Due at next_timer(); harmless earlier.
+  void RunTimers(TimePoint now);
+  TimePoint next_timer() const;
+
+  Operation* TakeFinished() {
+    if (finished_.empty()) return nullptr;
+    --detached_in_flight_;
+    return finished_.Pop();
+  }
+  // Once it is done, and its outcome and Detached have been taken.
+  void Recycle(Operation* operation);
+
+  void Cancel(Operation& operation, std::string_view verb);
+  void Abort(GroupState& group, std::string_view reason);
+  // Aborts all calls and refuses new ones. Returns the farewell for the mesh.
+  std::string Shutdown(std::string_view reason);
+  // Destroys the links. Needs Shutdown, and no call in flight.
+  void Disconnect();
+
+  const PeerTable& peers() const { return peers_; }
+  std::size_t in_flight() const { return in_flight_; }
+  // Until they have been taken.
+  std::size_t detached_in_flight() const { return detached_in_flight_; }
+  std::uint64_t finished_count() const { return finished_count_; }
+  // Messages and keys that are kept for calls that are not over; for tests of leaks.
+  std::size_t leftovers() const;
+
+ private:
+  void OnMessage(Message* message) override;
+  Place PlaceFor(const Header& header, std::string_view key) override;
+
+  GroupState* GroupOf(std::uint64_t id);
+  Stream& StreamOf(GroupState& group, std::string_view key);
+  Operation* Enqueue(GroupState& group, Stream& stream, const Call& call,
+                     std::unique_ptr<Operation::Detached> detached);
+  void Start(Operation& operation);
+  void Run(Operation& operation);
+  void Finish(Operation& operation);
+  template <typename Visit>
+  void ForEachCall(Visit visit);
+
+  // Fail is Doom, and telling the other ranks to do the same.
+  void Fail(const Operation& operation, const Status& cause);
+  void Fail(GroupState& group, Stream& stream, std::uint64_t from, const Status& cause);
+  bool Doom(GroupState& group, Stream& stream, std::uint64_t from, const Status& cause);
+  void Announce(const GroupState& group, const Stream& stream, std::uint64_t from,
+                const Status& cause);
+  void OnNotice(const Notice& notice);
+
+  Mesh& mesh_;
+  const Clock& clock_;
+  const std::shared_ptr<const Roster> roster_;
+  const int rank_;
+  PeerTable peers_;
+  Blame blame_;
+
+  std::map<std::uint64_t, GroupState> groups_;
+  GroupState* last_group_ = nullptr;
+  int polled_peer_ = 0;
+
+  Fifo<Operation*> ready_;
+  Fifo<Operation*> finished_;
+  std::vector<std::unique_ptr<Operation>> spare_;  // Others belong to whoever must recycle them.
+  std::unordered_map<std::uint64_t, Operation*> tickets_;
+  std::uint64_t last_ticket_ = 0;
+  std::size_t in_flight_ = 0;
+  std::size_t detached_in_flight_ = 0;
+  std::uint64_t finished_count_ = 0;
+
+  TimePoint next_deadline_ = kNever;  // No later than any call's.
+  TimePoint next_review_ = TimePoint::min();
+  bool shut_down_ = false;
+};
+
+}  // namespace plait

@@ -1,0 +1,62 @@
+// One member's record of a group, and of the calls in it.
+#pragma once
+
+#include <limits>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/fifo.h"
+#include "collective/exchange.h"
+#include "collective/topology.h"
+
+namespace plait {
+
+class Operation;
+
+// Calls that match by their order and run one after another: those with one key, or those with
+// none. A rank sends a call's pieces only after the exchange, and its next signature only after the
+// call, so the order on each link is enough to tell whose a message is.
+struct Stream {
+  static constexpr std::uint64_t kNoFailure = std::numeric_limits<std::uint64_t>::max();
+
+  // Whether no further call can run.
+  bool over() const { return ended >= fails_from; }
+
+  std::string key;
+  Fifo<Operation*> calls;                 // The first is running.
+  Fifo<std::pair<int, Message*>> early;   // Messages, with their ranks, that no call wants yet.
+  // Calls are numbered from 0. For a key the numbers are this member's alone.
+  std::uint64_t submitted = 0;
+  std::uint64_t ended = 0;  // Calls that ran their course, be it to a mismatch.
+  std::uint64_t fails_from = kNoFailure;
+  Status failure;
+};
+
+struct GroupState {
+  GroupState(const Roster& roster, int mesh_rank, std::uint64_t group_id, std::string group_name,
+             std::vector<int> mesh_ranks, Duration call_timeout);
+
+  int size() const { return topology.size; }
+  std::shared_ptr<const Plan> PlanFor(const Signature& signature, const CallOptions& options);
+
+  const std::uint64_t id;
+  const std::string name;
+  const std::vector<int> members;  // Their ranks in the mesh.
+  const std::vector<int> rank_of;  // By rank in the mesh; -1 for those outside the group.
+  const int rank;
+  const Duration timeout;
+  const Topology topology;
+  const ExchangePattern pattern;
+
+  Stream ordered;
+  std::map<std::string, Stream, std::less<>> keyed;  // Those that are in use or have failed.
+  Fifo<std::string> failed_keys;                     // Oldest first.
+
+ private:
+  std::map<Signature::Words, std::shared_ptr<const Plan>> plans_;
+  std::size_t cached_lanes_ = 0;
+};
+
+}  // namespace plait

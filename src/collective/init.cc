@@ -1,0 +1,133 @@
+#include "plait/init.h"
+
+#include "base/wording.h"
+#include "collective/member.h"
+#include "mesh/launcher_report.h"
+#include "mesh/socket_store.h"
+
+namespace plait {
+namespace {
+
+constexpr int kMostDevices = 256;
+
+Status Validate(int devices, const InitOptions& options) {
+  const auto invalid = [](std::string text) { return Status(Code::kInvalidArgument, std::move(text)); };
+  if (devices < 1 || devices > kMostDevices) {
+    return invalid(fmt::format("devices is {}, but must be from 1 to {}", devices, kMostDevices));
+  }
+  if (options.timeout <= Duration::zero()) return invalid("the timeout must be above zero");
+  if (options.size < 1 || options.size > kMostRanks) {
+    return invalid(fmt::format("the size is {}, but must be from 1 to {}", options.size, kMostRanks));
+  }
+  if (options.rank < 0 || options.rank >= options.size) {
+    return invalid(fmt::format("rank {} is out of range in a job of {}", options.rank, options.size));
+  }
+  if (!options.store && options.size > 1) return invalid("a rank and a size need a store");
+  return {};
+}
+
+Result<Settings> ReadSettings(const InitOptions& options) {
+  Result<Settings> settings = Settings::FromEnvironment();
+  if (!settings.ok() || options.transport.empty()) return settings;
+  const Result<Transport> transport = ParseTransport("the transport", options.transport);
+  if (!transport.ok()) return transport.status();
+  settings->transport = *transport;
+  return settings;
+}
+
+struct Venue {
+  std::shared_ptr<Store> store;
+  int task;
+  int tasks;
+};
+
+Result<Venue> FindVenue(const InitOptions& options, const Settings& settings) {
+  if (options.store) return Venue{options.store, options.rank, options.size};
+  const Result<Placement> placement = Placement::FromEnvironment();
+  if (!placement.ok()) return placement.status();
+  if (placement->size == 1) return Venue{MakeMemoryStore(), 0, 1};
+  static std::atomic<int> rounds{0};  // Publishes nothing.
+  const Result<std::shared_ptr<Store>> store =
+      OpenSocketStore(*placement, settings, rounds.fetch_add(1, std::memory_order_relaxed));
+  if (!store.ok()) return store.status();
+  return Venue{*store, placement->rank, placement->size};
+}
+
+Status AwaitAll(const std::vector<Future<>>& futures, const Patience& patience) {
+  for (const Future<>& future : futures) {
+    while (!future.WaitFor(std::chrono::milliseconds(50))) {
+      if (patience.interrupted && patience.interrupted()) return {Code::kCancelled, "interrupted"};
+      if (SystemClock().Now() >= patience.deadline) {
+        return {Code::kDeadlineExceeded,
+                "every rank has joined, but they could not connect before the deadline"};
+      }
+    }
+    PLAIT_RETURN_IF_ERROR(future.Wait());
+  }
+  return {};
+}
+
+Status Join(std::vector<std::shared_ptr<Member>>& members, int devices, const InitOptions& options) {
+  PLAIT_RETURN_IF_ERROR(Validate(devices, options));
+  const Result<Settings> settings = ReadSettings(options);
+  if (!settings.ok()) return settings.status();
+  SetLogLevel(settings->log_level);
+  const Patience patience = {Later(SystemClock().Now(), options.timeout), options.interrupted};
+  // Rank 0 keeps the store open until the barrier below, when all have read it.
+  const Result<Venue> venue = FindVenue(options, *settings);
+  if (!venue.ok()) return venue.status();
+
+  std::vector<Mesh*> meshes;
+  for (int device = 0; device < devices; ++device) {
+    Result<std::shared_ptr<Member>> member = Member::Create();
+    if (!member.ok()) return member.status();
+    meshes.push_back(&members.emplace_back(*std::move(member))->mesh());
+  }
+  const Result<Meeting> meeting =
+      Meet(*venue->store, venue->task, venue->tasks, meshes, *settings, patience);
+  if (!meeting.ok()) return meeting.status();
+
+  const auto hub = std::make_shared<LocalHub>();
+  std::vector<Future<>> futures;
+  futures.reserve(members.size());
+  for (int rank = meeting->first_rank; const auto& member : members) {
+    futures.push_back(member->Start(*meeting, rank++, *settings, options, hub));
+  }
+  PLAIT_RETURN_IF_ERROR(AwaitAll(futures, patience));
+  // After this every rank's overlay stands, so no abort can go unheard.
+  futures.clear();
+  const CallOptions defaults;
+  for (const auto& member : members) {
+    futures.push_back(member->driver().Start(member->world(),
+                                             {.kind = Collective::kBarrier, .options = &defaults}));
+  }
+  PLAIT_RETURN_IF_ERROR(AwaitAll(futures, patience));
+  Log(LogLevel::kInfo, "{} joined group \"{}\" of {}", meeting->roster->Describe(meeting->first_rank),
+      options.name, meeting->roster->size());
+  return {};
+}
+
+}  // namespace
+
+Result<std::vector<Group>> InitDevices(int devices, const InitOptions& options) {
+  std::vector<std::shared_ptr<Member>> members;
+  if (const Status status = Join(members, devices, options); !status.ok()) {
+    if (status.code() == Code::kPeerFailed) ReportFailureOfAnotherRank();
+    for (const auto& member : members) member->Close(status.message());
+    return status.WithContext(fmt::format("joining group \"{}\" failed", options.name));
+  }
+  std::vector<Group> groups;
+  groups.reserve(members.size());
+  for (const auto& member : members) {
+    groups.emplace_back(std::make_shared<Group::Impl>(Group::Impl{member, member->world()}));
+  }
+  return groups;
+}
+
+Result<Group> Init(const InitOptions& options) {
+  const Result<std::vector<Group>> groups = InitDevices(1, options);
+  if (!groups.ok()) return groups.status();
+  return groups->front();
+}
+
+}  // namespace plait

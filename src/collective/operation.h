@@ -1,0 +1,118 @@
+// One collective call on one rank, as a state machine that never waits.
+//
+//   queued -> exchanging -> moving     -> done
+//                        -> explaining -> done     the ranks disagree
+//   any    -> draining                 -> done     aborted; links give back its memory
+//
+// Operations are recycled, and keep their buffers from call to call.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "collective/group_state.h"
+#include "collective/mismatch.h"
+#include "collective/plan_run.h"
+#include "collective/staging.h"
+
+namespace plait {
+
+class Operation final : public Client {
+ public:
+  enum class Phase : std::uint8_t { kQueued, kExchanging, kMoving, kExplaining, kDraining, kDone };
+
+  // What a call needs if its caller does not wait for it.
+  struct Detached {
+    Tensor input;
+    Tensor output;
+    CallOptions options;
+    Status refusal;  // For Collective::kRefused.
+    std::optional<Promise<>> promise;
+    std::optional<CancellationScope::Token> watch;
+  };
+
+  // It puts itself in `ready` when Advance has something to do.
+  Operation(PeerTable& peers, Fifo<Operation*>& ready) : ready_(ready) {
+    port_.peers = &peers;
+    port_.client = this;
+  }
+
+  // The call must be valid. Its arguments must last until it is done, unless `detached` is given,
+  // which then gets copies of them.
+  void Prepare(GroupState& group, Stream& stream, const Call& call,
+               std::unique_ptr<Detached> detached);
+  // Once it is the first of its stream.
+  void Start();
+
+  // Returns false if the message belongs to a later phase or call.
+  bool Accept(int rank, Message* message);
+  std::byte* PlaceFor(int rank, const Header& header) const;
+  void OnSent(std::uint32_t cookie) override;
+
+  // Returns a failure of this rank's own, for which the caller must abort the call everywhere.
+  Status Advance();
+  // The first cause stays.
+  void Abort(const Status& cause);
+
+  void Wake() {
+    if (!std::exchange(awake_, true)) ready_.Push(this);
+  }
+
+  // Whether the call cannot end without more from that rank, or without its taking more.
+  bool Needs(int rank) const;
+  std::vector<int> Awaited() const;
+
+  Phase phase() const { return phase_; }
+  bool running() const { return phase_ > Phase::kQueued && phase_ < Phase::kDraining; }
+  bool aborted() const { return aborted_; }
+  // Once done: the cause of its failure, without the name of the call.
+  const Status& cause() const { return cause_; }
+  GroupState& group() const { return *group_; }
+  Stream& stream() const { return *stream_; }
+  std::uint64_t number() const { return number_; }
+  const Call& call() const { return call_; }
+  const Detached* detached() const { return detached_.get(); }
+  std::unique_ptr<Detached> TakeDetached() { return std::move(detached_); }
+  // `all_reduce #7` or `all_reduce "key"`.
+  std::string Title() const;
+
+  // The executor's own notes.
+  TimePoint deadline = kNever;
+  std::uint64_t ticket = 0;
+  Status outcome;
+
+ private:
+  Status AdvanceExchange();
+  Status AdvancePlan();
+  void StartExplaining();
+  void TakeEarlyMessages();
+  void Enter(Phase phase);
+
+  Fifo<Operation*>& ready_;
+  bool awake_ = false;
+  bool aborted_ = false;
+  Phase phase_ = Phase::kDone;
+  Status cause_;
+
+  GroupState* group_ = nullptr;
+  Stream* stream_ = nullptr;
+  std::uint64_t number_ = 0;
+  Call call_;
+  Signature signature_;
+  std::shared_ptr<const Plan> plan_;
+  std::uint64_t plan_group_ = 0;
+  std::unique_ptr<Detached> detached_;
+
+  Port port_;
+  Operands operands_;
+  Staging staging_;
+  Exchange exchange_;
+  PlanRun run_;
+  Plan explanation_plan_;
+  std::vector<Statement> statements_;
+};
+
+// `all_reduce #7` or `all_reduce "key"`.
+std::string TitleOf(std::string_view kind, std::string_view key, std::uint64_t number);
+
+}  // namespace plait

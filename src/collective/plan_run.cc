@@ -1,0 +1,263 @@
+#include "collective/plan_run.h"
+
+#include <algorithm>
+
+namespace plait {
+
+void PlanRun::Start(const Plan& plan, const Operands& operands) {
+  plan_ = &plan;
+  operands_ = operands;
+  reduction_ = operands.reduction;
+  if (plan.widened) reduction_.dtype = Widened(reduction_.dtype);
+  element_bytes_ = SizeOf(reduction_.dtype);
+  reached_ = revoked_ = false;
+  unfinished_lanes_ = plan.lanes.size();
+
+  std::size_t scratch_bytes = 0;
+  for (std::uint32_t l = 0; const Lane& lane : plan.lanes) {
+    lanes_.push_back({.pieces = (lane.count + plan.piece - 1) / plan.piece,
+                      .first_step = steps_.size(),
+                      .scratch_at = scratch_bytes});
+    scratch_bytes += std::min(lane.count, plan.window * plan.piece) * element_bytes_;
+    for (std::uint32_t s = 0; const Step& step : lane.steps) {
+      steps_.push_back({.first_inflow = by_flow_.size(), .first_outflow = outflows_.size()});
+      for (const int rank : step.sources) {
+        if (rank < 0) continue;
+        if (by_flow_.size() == inflows_.size()) inflows_.emplace_back();
+        Inflow& inflow = inflows_[by_flow_.size()];
+        inflow = {rank, step.receive_tag, l, s, 0, std::move(inflow.held)};
+        by_flow_.push_back(static_cast<std::uint32_t>(by_flow_.size()));
+      }
+      for (const int rank : step.targets) outflows_.push_back({rank, l});
+      ++s;
+    }
+    MarkReady(l++);
+  }
+  std::ranges::sort(by_flow_, {},
+                    [&](std::uint32_t i) { return std::pair(inflows_[i].rank, inflows_[i].tag); });
+  if (plan.widened) scratch_.Reserve(scratch_bytes);
+}
+
+// Returns by_flow_.size() if there is none.
+std::size_t PlanRun::FindInflow(int rank, std::uint64_t tag) const {
+  const auto flow = [&](std::uint32_t i) {
+    return std::pair<int, std::uint64_t>(inflows_[i].rank, inflows_[i].tag);
+  };
+  const auto found = std::ranges::lower_bound(by_flow_, std::pair(rank, tag), {}, flow);
+  return found != by_flow_.end() && flow(*found) == std::pair(rank, tag) ? *found : by_flow_.size();
+}
+
+PlanRun::Piece PlanRun::PieceOf(std::size_t lane, std::size_t number) const {
+  const Lane& range = plan_->lanes[lane];
+  const std::size_t at = number * plan_->piece;
+  const std::size_t count = std::min(plan_->piece, range.count - at);
+  if (plan_->widened) {
+    std::byte* slot = scratch_.data() + lanes_[lane].scratch_at +
+                      number % plan_->window * plan_->piece * element_bytes_;
+    return {slot, slot, count};
+  }
+  const auto offset = [&](auto* base, std::size_t start) {
+    return base == nullptr ? nullptr : base + (start + at) * element_bytes_;
+  };
+  return {offset(operands_.input, range.input_at), offset(operands_.output, range.output_at), count};
+}
+
+bool PlanRun::Accept(int rank, Message* message) {
+  const Header& header = message->header;
+  if (header.type != kPieceMessage) return false;
+  const std::size_t index = FindInflow(rank, header.words[0]);
+  if (index < by_flow_.size()) {
+    Inflow& inflow = inflows_[index];
+    if (header.words[1] == inflow.received && inflow.received < lanes_[inflow.lane].pieces &&
+        header.payload_bytes == PieceOf(inflow.lane, inflow.received).count * element_bytes_) {
+      ++inflow.received;
+      inflow.held.Push(message);
+      MarkReady(inflow.lane);
+      return true;
+    }
+  }
+  error_ = ProtocolError(rank);
+  Release(message);
+  return true;
+}
+
+std::byte* PlanRun::PlaceFor(int rank, const Header& header) const {
+  const std::size_t index = FindInflow(rank, header.words[0]);
+  if (header.type != kPieceMessage || plan_->widened || index == by_flow_.size()) return nullptr;
+  const Inflow& inflow = inflows_[index];
+  if (plan_->lanes[inflow.lane].steps[inflow.step].sources.size() != 1 ||
+      header.words[1] != inflow.received || inflow.received >= Admitted(inflow.lane, inflow.step)) {
+    return nullptr;
+  }
+  const Piece piece = PieceOf(inflow.lane, inflow.received);
+  return header.payload_bytes == piece.count * element_bytes_ ? piece.output : nullptr;
+}
+
+void PlanRun::OnSent(std::uint32_t cookie) {
+  ++outflows_[cookie].sent;
+  MarkReady(outflows_[cookie].lane);
+}
+
+void PlanRun::MarkReady(std::size_t lane) {
+  if (!std::exchange(lanes_[lane].ready, true)) ready_.Push(lane);
+}
+
+// How many pieces the links have finished sending to every target.
+std::size_t PlanRun::Sent(const Step& step, const StepState& state) const {
+  std::size_t least = state.issued;
+  for (std::size_t i = 0; i < step.targets.size(); ++i) {
+    least = std::min(least, outflows_[state.first_outflow + i].sent);
+  }
+  return least;
+}
+
+// How many pieces the step has no more use for.
+std::size_t PlanRun::Passed(std::size_t lane, std::size_t step) const {
+  const Step& planned = plan_->lanes[lane].steps[step];
+  const StepState& state = steps_[lanes_[lane].first_step + step];
+  if (planned.targets.empty()) return state.combined;
+  return planned.lend && !plan_->widened ? state.issued : Sent(planned, state);
+}
+
+// How many pieces the step may have started.
+std::size_t PlanRun::Admitted(std::size_t lane, std::size_t step) const {
+  if (step > 0) return Passed(lane, step - 1);
+  const LaneState& state = lanes_[lane];
+  if (plan_->widened) return state.loaded;
+  // A lone step takes what comes, so that a slow target never makes pieces pile up here.
+  const std::size_t last = plan_->lanes[lane].steps.size() - 1;
+  if (last == 0) return state.pieces;
+  return std::min(state.pieces, steps_[state.first_step + last].combined + plan_->window);
+}
+
+bool PlanRun::Advance(Port& port) {
+  if (!reached_) {
+    reached_ = true;
+    for (const Outflow& outflow : outflows_) reached_ &= port.Reach(outflow.rank);
+    for (const std::uint32_t index : by_flow_) reached_ &= port.Reach(inflows_[index].rank);
+    if (!reached_) return false;
+  }
+  for (std::size_t left = ready_.size(); left > 0 && !revoked_; --left) {
+    const std::size_t lane = ready_.Pop();
+    lanes_[lane].ready = false;
+    if (AdvanceLane(lane, port)) MarkReady(lane);
+  }
+  return !ready_.empty() && !revoked_;
+}
+
+bool PlanRun::AdvanceLane(std::size_t lane, Port& port) {
+  LaneState& state = lanes_[lane];
+  if (state.finished) return false;
+  bool moved = plan_->widened && Load(lane);
+  bool finished = true;
+  const std::vector<Step>& steps = plan_->lanes[lane].steps;
+  for (std::size_t s = 0; s < steps.size(); ++s) {
+    StepState& progress = steps_[state.first_step + s];
+    if (progress.combined < Admitted(lane, s)) moved |= Combine(lane, steps[s], progress);
+    // The lender has given up, and its notice is on its way. What was read must go no further.
+    if (revoked_) return false;
+    if (progress.issued < progress.combined) moved |= Send(lane, steps[s], progress, port);
+    finished &= progress.issued == state.pieces;
+  }
+  if (plan_->widened) {
+    moved |= Store(lane);
+    finished &= state.stored == state.pieces;
+  }
+  state.finished = finished;
+  if (finished) --unfinished_lanes_;
+  return moved && !finished;
+}
+
+bool PlanRun::Combine(std::size_t lane, const Step& step, StepState& state) {
+  const Piece piece = PieceOf(lane, state.combined);
+  std::size_t end = state.first_inflow;
+  sources_.clear();
+  for (const int rank : step.sources) {
+    if (rank < 0) {
+      sources_.push_back(rank == kOwnInput ? piece.input : piece.output);
+    } else if (const Fifo<Message*>& held = inflows_[end++].held; !held.empty()) {
+      sources_.push_back(held.front()->payload);
+    } else {
+      return false;
+    }
+  }
+  if (!sources_.empty()) {
+    CombineSources(reduction_, step.final_op, sources_, piece.output, piece.count);
+  }
+  for (std::size_t i = state.first_inflow; i < end; ++i) {
+    Message* message = inflows_[i].held.Pop();
+    revoked_ |= !message->Intact();
+    Release(message);
+  }
+  ++state.combined;
+  return true;
+}
+
+bool PlanRun::Send(std::size_t lane, const Step& step, StepState& state, Port& port) {
+  if (state.issued >= Sent(step, state) + plan_->window) return false;
+  const Piece piece = PieceOf(lane, state.issued);
+  Outgoing outgoing = {
+      .header = {.payload_bytes = static_cast<std::uint32_t>(piece.count * element_bytes_),
+                 .type = kPieceMessage,
+                 .words = {step.send_tag, state.issued++, 0}},
+      .payload = step.sources.empty() ? piece.input : piece.output,
+      .cookie = static_cast<std::uint32_t>(state.first_outflow),
+      .lend = step.lend && !plan_->widened,
+      .content = port.peers->NewContent()};
+  for (const int rank : step.targets) {
+    if (port.Send(rank, outgoing)) ++outflows_[outgoing.cookie].sent;
+    ++outgoing.cookie;
+  }
+  return true;
+}
+
+bool PlanRun::Load(std::size_t lane) {
+  LaneState& state = lanes_[lane];
+  if (state.loaded == std::min(state.pieces, state.stored + plan_->window)) return false;
+  const DType dtype = operands_.reduction.dtype;
+  const std::size_t at = plan_->lanes[lane].input_at + state.loaded * plan_->piece;
+  const Piece piece = PieceOf(lane, state.loaded++);
+  Widen(dtype, operands_.input + at * SizeOf(dtype), piece.output, piece.count);
+  return true;
+}
+
+bool PlanRun::Store(std::size_t lane) {
+  LaneState& state = lanes_[lane];
+  if (state.stored == Passed(lane, plan_->lanes[lane].steps.size() - 1)) return false;
+  const DType dtype = operands_.reduction.dtype;
+  const std::size_t at = plan_->lanes[lane].output_at + state.stored * plan_->piece;
+  const Piece piece = PieceOf(lane, state.stored++);
+  Narrow(dtype, piece.output, operands_.output + at * SizeOf(dtype), piece.count);
+  return true;
+}
+
+bool PlanRun::Needs(int rank) const { return std::ranges::binary_search(Awaited(), rank); }
+
+std::vector<int> PlanRun::Awaited() const {
+  std::vector<int> ranks;
+  for (const std::uint32_t index : by_flow_) {
+    const Inflow& inflow = inflows_[index];
+    if (inflow.received < lanes_[inflow.lane].pieces) ranks.push_back(inflow.rank);
+  }
+  for (const Outflow& outflow : outflows_) {
+    if (outflow.sent < lanes_[outflow.lane].pieces) ranks.push_back(outflow.rank);
+  }
+  std::ranges::sort(ranks);
+  ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+  return ranks;
+}
+
+void PlanRun::Clear() {
+  for (const std::uint32_t index : by_flow_) {
+    for (Fifo<Message*>& held = inflows_[index].held; !held.empty();) Release(held.Pop());
+  }
+  while (!ready_.empty()) ready_.Pop();
+  lanes_.clear();
+  steps_.clear();
+  by_flow_.clear();
+  outflows_.clear();
+  error_ = {};
+  if (scratch_.capacity() > (4 << 20)) scratch_ = {};
+}
+
+}  // namespace plait

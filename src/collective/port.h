@@ -1,0 +1,68 @@
+// An operation's way to the links, by the ranks of its group.
+#pragma once
+
+#include <cstring>
+#include <span>
+#include <string_view>
+
+#include "collective/peer_table.h"
+#include "tensor/reduce.h"
+
+namespace plait {
+
+// Header::type.
+inline constexpr std::uint8_t kSignatureMessage = 1;  // The words are a Signature.
+inline constexpr std::uint8_t kPieceMessage = 2;      // The words are a tag and a piece's number.
+
+struct Port {
+  bool Reach(int rank) const { return peers->Reach(members[rank]); }
+
+  // The rest of the header is filled in here. Returns what Link::Send does.
+  bool Send(int rank, Outgoing& outgoing) {
+    outgoing.header.group = group;
+    outgoing.header.key_bytes = static_cast<std::uint16_t>(key.size());
+    outgoing.key = key.data();
+    outgoing.client = client;
+    if (peers->link(members[rank])->Send(outgoing)) return true;
+    ++unfinished_sends;
+    return false;
+  }
+
+  PeerTable* peers = nullptr;
+  std::span<const int> members;
+  std::uint64_t group = 0;
+  std::string_view key;
+  Client* client = nullptr;
+  std::size_t unfinished_sends = 0;
+};
+
+// The contiguous memory that a plan works on.
+struct Operands {
+  const std::byte* input = nullptr;
+  std::byte* output = nullptr;
+  std::size_t output_count = 0;
+  Reduction reduction = {DType::kBytes, ReduceOp::kSum};  // With the divisor of the final op.
+};
+
+inline void Release(Message* message) { message->link->Release(message); }
+
+// For a message that fits no plan. Ranks that passed the same check never send one.
+[[gnu::cold]] inline Status ProtocolError(int rank) {
+  return {Code::kInternal,
+          fmt::format("rank {} sent a message that does not belong to the call", rank),
+          {rank}};
+}
+
+// Stores what a step makes of its sources.
+inline void CombineSources(Reduction reduction, bool final_op,
+                           std::span<const std::byte* const> sources, std::byte* out,
+                           std::size_t count) {
+  if (sources.size() > 1) {
+    if (!final_op) reduction.divisor = 1;
+    Reduce(reduction, sources, out, count);
+  } else if (sources[0] != out) {
+    std::memcpy(out, sources[0], count * SizeOf(reduction.dtype));
+  }
+}
+
+}  // namespace plait

@@ -1,0 +1,24 @@
+// Where a group's ranks are, as far as the choice and the shape of an algorithm depend on it.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "mesh/roster.h"
+
+namespace plait {
+
+struct Topology {
+  // `members` are ranks of the roster.
+  static Topology Of(const Roster& roster, std::span<const int> members);
+
+  // Whether the group is small enough for each rank to keep a link to every other.
+  bool all_pairs() const { return size <= (shared_memory ? 8 : 4); }
+
+  int size = 1;
+  std::vector<int> task_sizes = {1};  // The runs of adjacent ranks that share a process.
+  int hosts = 1;
+  bool shared_memory = true;  // No pair needs TCP.
+};
+
+}  // namespace plait

@@ -1,0 +1,60 @@
+#include "mesh/channel.h"
+
+#include <fmt/core.h>
+
+#include "base/wire.h"
+
+namespace plait {
+
+Channel::Channel(std::unique_ptr<Socket> socket, OnFrame on_frame, OnClosed on_closed)
+    : socket_(std::move(socket)),
+      on_frame_(std::make_shared<OnFrame>(std::move(on_frame))),
+      on_closed_(std::move(on_closed)) {
+  socket_->Watch(false, [this] { Read(); });
+}
+
+void Channel::Send(std::string_view frame) {
+  unsent_ += WireWriter().PutString(frame).bytes();
+  Write();
+}
+
+void Channel::Write() {
+  if (!on_closed_ || unsent_.empty()) return;
+  const iovec part = Part(unsent_.data(), unsent_.size());
+  const Result<std::size_t> written = socket_->Write({&part, 1});
+  unsent_.erase(0, written.ok() ? *written : unsent_.size());
+  if (watching_writes_ == !unsent_.empty()) return;
+  watching_writes_ = !unsent_.empty();
+  socket_->Watch(watching_writes_, [this] {
+    Write();
+    Read();
+  });
+}
+
+void Channel::Read() {
+  char buffer[4096];
+  const iovec part = Part(buffer, sizeof buffer);
+  const Result<std::size_t> read = socket_->Read({&part, 1});
+  if (!read.ok()) return Fail(read.status());
+  received_.append(buffer, *read);
+
+  const std::shared_ptr<const OnFrame> on_frame = on_frame_;
+  constexpr std::size_t kPrefix = sizeof(std::uint32_t);
+  while (on_frame.use_count() > 1 && received_.size() >= kPrefix) {
+    const auto size = WireReader(received_).Get<std::uint32_t>();
+    if (size > kLongestFrame) {
+      return Fail({Code::kInternal, fmt::format("the other side announced {} bytes", size)});
+    }
+    if (received_.size() < kPrefix + size) return;
+    const std::string frame = received_.substr(kPrefix, size);
+    received_.erase(0, kPrefix + size);
+    (*on_frame)(frame);
+  }
+}
+
+void Channel::Fail(const Status& why) {
+  socket_->Unwatch();
+  std::exchange(on_closed_, nullptr)(why);
+}
+
+}  // namespace plait

@@ -1,0 +1,237 @@
+#include "mesh/meeting.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+#include <fstream>
+#include <map>
+#include <numeric>
+#include <thread>
+
+#include "base/cores.h"
+#include "base/wire.h"
+#include "base/wording.h"
+#include "transport/socket_address.h"
+
+namespace plait {
+namespace {
+
+struct Card {
+  std::string Encode() const {
+    WireWriter writer;
+    writer.Put(kProtocolVersion).Put(tasks).Put(devices).Put(pid).Put(transport);
+    writer.PutString(host_name).PutString(host_id).PutString(cpus).PutString(name).PutString(salt);
+    return writer.bytes();
+  }
+
+  static Result<Card> Decode(std::string_view bytes, int task) {
+    WireReader reader(bytes);
+    const auto version = reader.Get<std::uint32_t>();
+    Card card;
+    for (int* number : {&card.tasks, &card.devices, &card.pid}) *number = reader.Get<int>();
+    card.transport = reader.Get<Transport>();
+    for (std::string* text : {&card.host_name, &card.host_id, &card.cpus, &card.name, &card.salt}) {
+      *text = reader.GetString();
+    }
+    if (version == kProtocolVersion && reader.Finished() && card.devices > 0 &&
+        card.devices <= kMostRanks && card.transport <= Transport::kTcp) {
+      return card;
+    }
+    return Status(Code::kMismatch,
+                  fmt::format("rank {} speaks another protocol (version {}, against {} here): "
+                              "install the same Plait release everywhere",
+                              task, version, kProtocolVersion),
+                  {task});
+  }
+
+  std::string UnixAddress(int device) const { return fmt::format("unix:plait-{}-{}", name, device); }
+
+  int tasks = 0;
+  int devices = 0;
+  int pid = 0;
+  Transport transport = Transport::kAuto;
+  std::string host_name;
+  std::string host_id;
+  std::string cpus;
+  std::string name;
+  std::string salt;  // That of task 0 goes into the secret.
+};
+
+// Equal where Unix sockets can connect: one kernel, one network namespace and one user.
+std::string HostId(std::string_view host_name) {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  struct stat network = {};
+  stat("/proc/self/ns/net", &network);
+  return fmt::format("{}/{}/{}", boot.empty() ? host_name : boot, network.st_ino, geteuid());
+}
+
+Card OwnCard(int tasks, int devices, const Settings& settings) {
+  char host_name[256] = {};
+  gethostname(host_name, sizeof host_name - 1);
+  return {tasks,          devices,
+          getpid(),       settings.transport,
+          host_name,      HostId(host_name),
+          AffinityMask(), Hex(SystemRandom().Bytes(12)),
+          SystemRandom().Bytes(16)};
+}
+
+// Posts `own`, and hands `take` the value of every task as it appears.
+Status Exchange(Store& store, std::string_view round, int task, int tasks, const std::string& own,
+                const Patience& patience,
+                const std::function<Status(int, const std::string&)>& take) {
+  const auto key = [&](int of) { return fmt::format("plait/{}/{}", round, of); };
+  PLAIT_RETURN_IF_ERROR(store.Set(key(task), own));
+  std::vector<int> missing(tasks);
+  std::iota(missing.begin(), missing.end(), 0);
+  Duration pause = std::chrono::microseconds(100);
+  for (int poll = 0;; ++poll) {
+    // Most polls stop at the first gap, to spare a store that thousands share.
+    const bool late = SystemClock().Now() >= patience.deadline;
+    const bool thorough = late || poll % 32 == 0;
+    for (auto other = missing.begin(); other != missing.end();) {
+      const Result<std::optional<std::string>> value = store.Get(key(*other));
+      if (!value.ok()) return value.status();
+      if (*value) {
+        if (*other == task && **value != own) {
+          return {Code::kMismatch, fmt::format("two processes claim to be rank {}", task), {task}};
+        }
+        PLAIT_RETURN_IF_ERROR(take(*other, **value));
+        other = missing.erase(other);
+      } else if (thorough) {
+        ++other;
+      } else {
+        break;
+      }
+    }
+    if (missing.empty()) return {};
+    if (late) {
+      // Without rank 0 there may be no store, and so no news of anybody, this rank included.
+      if (std::ranges::count(missing, task) > 0) missing = {0};
+      return {Code::kDeadlineExceeded,
+              fmt::format("{} of {} did not join before the deadline", NameRanks(missing), tasks),
+              missing};
+    }
+    if (patience.interrupted && patience.interrupted()) return {Code::kCancelled, "interrupted"};
+    std::this_thread::sleep_for(pause);
+    pause = std::min<Duration>(pause * 5 / 4, std::chrono::milliseconds(20));
+  }
+}
+
+Result<Roster> DrawRoster(const std::vector<Card>& cards, const Settings& settings) {
+  Roster roster;
+  roster.secret = settings.token + cards[0].salt;
+  std::map<std::string_view, int> hosts;
+  for (const Card& card : cards) hosts.emplace(card.host_id, hosts.size());
+  for (int task = 0; const Card& card : cards) {
+    if (card.transport == Transport::kShm && hosts.size() > 1) {
+      return Status(Code::kInvalidArgument,
+                    fmt::format("rank {} has PLAIT_TRANSPORT=shm, but the job spans {} hosts",
+                                roster.size(), hosts.size()));
+    }
+    if (roster.size() + card.devices > kMostRanks) {
+      return Status(Code::kInvalidArgument,
+                    fmt::format("the job has more members than the limit of {}", kMostRanks));
+    }
+    for (int device = 0; device < card.devices; ++device) {
+      roster.members.push_back({card.host_name, card.pid, hosts[card.host_id], task, card.transport,
+                                card.UnixAddress(device), ""});
+    }
+    ++task;
+  }
+  return roster;
+}
+
+// A launcher that binds each rank to a core of its own leaves them enough between them.
+bool CoresSuffice(const std::vector<Card>& cards, const Card& own) {
+  const auto kernel = [](const Card& card) { return card.host_id.substr(0, card.host_id.find('/')); };
+  std::string cpus;
+  int members = 0;
+  for (const Card& card : cards) {
+    if (kernel(card) != kernel(own)) continue;
+    members += card.devices;
+    cpus.resize(std::max(cpus.size(), card.cpus.size()));
+    for (std::size_t i = 0; i < card.cpus.size(); ++i) cpus[i] = static_cast<char>(cpus[i] | card.cpus[i]);
+  }
+  int cores = 0;
+  for (const char bits : cpus) cores += std::popcount(static_cast<unsigned char>(bits));
+  return std::min<double>(cores, CpuQuota().value_or(cores)) >= members;
+}
+
+Result<std::string> ListenOnTcp(Mesh& mesh, std::string_view host, const Settings& settings) {
+  for (int port = settings.first_port;; ++port) {
+    Result<std::string> address = mesh.Listen(fmt::format("tcp:{}:{}", host, port));
+    if (address.ok() || port == 0) return address;
+    if (port == settings.last_port) {
+      return Status(Code::kResourceExhausted,
+                    fmt::format("no port of PLAIT_PORTS ({}-{}) is free: {}", settings.first_port,
+                                settings.last_port, address.status().message()));
+    }
+  }
+}
+
+Status ShareTcpAddresses(Store& store, int task, int tasks, std::span<Mesh* const> meshes,
+                         const Settings& settings, const Patience& patience, Roster& roster) {
+  const bool one_host = std::ranges::all_of(roster.members, [](auto& m) { return m.host == 0; });
+  const Result<std::string> host = one_host ? Result(std::string("127.0.0.1"))
+                                            : OutwardHost(settings.interface, settings.master_host);
+  // A failure is posted too, so that the others hear of it and need not wait.
+  Status own = host.status();
+  WireWriter addresses;
+  for (std::size_t device = 0; own.ok() && device < meshes.size(); ++device) {
+    const Result<std::string> address = ListenOnTcp(*meshes[device], *host, settings);
+    own = address.status();
+    if (own.ok()) addresses.PutString(*address);
+  }
+  const std::string post = WireWriter().PutStatus(own).PutRaw(addresses.bytes()).bytes();
+  return Exchange(store, "tcp", task, tasks, post, patience, [&](int other, const std::string& value) {
+    WireReader reader(value);
+    if (const Status status = reader.GetStatus(); !status.ok()) {
+      return Status(status.code(), fmt::format("rank {}: {}", other, status.message()), {other});
+    }
+    for (Roster::Member& member : std::ranges::equal_range(roster.members, other, {}, &Roster::Member::task)) {
+      member.tcp_address = reader.GetString();
+    }
+    return Status();
+  });
+}
+
+}  // namespace
+
+Result<Meeting> Meet(Store& store, int task, int tasks, std::span<Mesh* const> meshes,
+                     const Settings& settings, const Patience& patience) {
+  const Card own = OwnCard(tasks, static_cast<int>(meshes.size()), settings);
+  for (int device = 0; tasks + own.devices > 2 && device < own.devices; ++device) {
+    PLAIT_RETURN_IF_ERROR(meshes[device]->Listen(own.UnixAddress(device)).status());
+  }
+  std::vector<Card> cards(tasks);
+  PLAIT_RETURN_IF_ERROR(Exchange(
+      store, "card", task, tasks, own.Encode(), patience, [&](int other, const std::string& value) {
+        Result<Card> card = Card::Decode(value, other);
+        if (!card.ok()) return card.status();
+        if (card->tasks != tasks) {
+          return Status(Code::kMismatch,
+                        fmt::format("rank {} was started for a job of {}, but rank {} for one of {}",
+                                    other, card->tasks, task, tasks),
+                        {other});
+        }
+        cards[other] = *std::move(card);
+        return Status();
+      }));
+
+  Result<Roster> roster = DrawRoster(cards, settings);
+  if (!roster.ok()) return roster.status();
+  const auto& members = roster->members;
+  if (members.size() > 1 && std::ranges::any_of(members, [](const Roster::Member& member) {
+        return member.host != 0 || member.transport == Transport::kTcp;
+      })) {
+    PLAIT_RETURN_IF_ERROR(ShareTcpAddresses(store, task, tasks, meshes, settings, patience, *roster));
+  }
+  const auto first = std::ranges::find(members, task, &Roster::Member::task) - members.begin();
+  return Meeting{std::make_shared<Roster>(*std::move(roster)), static_cast<int>(first),
+                 CoresSuffice(cards, own)};
+}
+
+}  // namespace plait

@@ -1,0 +1,55 @@
+// Who is in the job, and how each pair of members is linked. The same on every rank.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "mesh/settings.h"
+
+namespace plait {
+
+enum class LinkKind : std::uint8_t { kInProcess, kShm, kTcp };
+
+struct Roster {
+  struct Member {
+    std::string host_name;
+    int pid = 0;
+    int host = 0;  // Equal for members that can share memory.
+    int task = 0;  // Equal for the devices of one process, which have adjacent ranks.
+    Transport transport = Transport::kAuto;
+    std::string unix_address;
+    std::string tcp_address;  // Empty in a job that needs no TCP.
+  };
+
+  int size() const { return static_cast<int>(members.size()); }
+
+  LinkKind KindBetween(int a, int b) const {
+    const Member& x = members[a];
+    const Member& y = members[b];
+    if (x.host != y.host || x.transport == Transport::kTcp || y.transport == Transport::kTcp) {
+      return LinkKind::kTcp;
+    }
+    return x.task == y.task && x.transport == Transport::kAuto ? LinkKind::kInProcess
+                                                               : LinkKind::kShm;
+  }
+
+  const std::string& AddressOf(int rank, int seen_from) const {
+    return KindBetween(rank, seen_from) == LinkKind::kTcp ? members[rank].tcp_address
+                                                          : members[rank].unix_address;
+  }
+
+  // "rank 2 (host b, pid 4411)", where `shown` is its rank in the group that is meant.
+  std::string Describe(int rank, int shown) const {
+    const Member& member = members[rank];
+    return fmt::format("rank {} ({}host {}, pid {})", shown,
+                       shown == rank ? "" : fmt::format("global rank {}, ", rank), member.host_name,
+                       member.pid);
+  }
+  std::string Describe(int rank) const { return Describe(rank, rank); }
+
+  std::vector<Member> members;
+  std::string secret;
+};
+
+}  // namespace plait

@@ -1,0 +1,52 @@
+// The allocator behind Tensor::Empty.
+//
+// All blocks of a process lie in one shared file. A peer gets that file once, when a link opens,
+// and can then read any block from its offset alone: no block costs a descriptor or a message.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "tensor/shared_file.h"
+
+namespace plait {
+
+// Thread-safe. A forked child keeps the blocks that it inherited, and starts a heap of its own.
+class MappedHeap {
+ public:
+  static MappedHeap& Get();
+
+  // Page-aligned. Dropping the last reference gives the pages back to the system.
+  Result<std::shared_ptr<void>> Allocate(std::size_t bytes);
+
+  // Where the range lies in the file, if it lies in one block.
+  std::optional<std::uint64_t> Find(const void* data, std::size_t bytes);
+
+  // The file, for passing to a peer.
+  Result<int> fd();
+
+ private:
+  struct Block {
+    Mapping mapping;
+    std::uint64_t offset;
+    std::uint64_t forks;  // forks_ at its allocation.
+  };
+
+  MappedHeap();
+  Status OpenFile();
+  void Free(std::uintptr_t address);
+
+  std::atomic<bool> used_{false};  // Spares the lock in processes that never allocate.
+  std::mutex mutex_;               // Guards all below, and is held across fork.
+  std::optional<SharedFile> file_;
+  std::map<std::uintptr_t, Block> blocks_;      // By address.
+  std::map<std::uintptr_t, Block> inherited_;   // The same, in the file of an ancestor.
+  std::map<std::uint64_t, std::uint64_t> free_;  // Offset to size; no two touch.
+  std::uint64_t forks_ = 0;
+};
+
+}  // namespace plait

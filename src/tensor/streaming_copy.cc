@@ -1,0 +1,50 @@
+#include "tensor/streaming_copy.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "tensor/streaming_copy.cc"
+#include <hwy/foreach_target.h>  // Must come before highway.h.
+
+#include <hwy/cache_control.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace plait::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// Only whole cache lines are streamed: part of one would cost a read of the rest.
+void StreamLines(std::byte* to, const std::byte* from, std::size_t bytes) {
+  constexpr std::size_t kLine = 64;
+  const hn::CappedTag<std::uint8_t, kLine> d;
+  std::size_t at = std::min(bytes, -reinterpret_cast<std::uintptr_t>(to) % kLine);
+  std::memcpy(to, from, at);
+  for (; at + kLine <= bytes; at += kLine) {
+    for (std::size_t i = 0; i < kLine; i += hn::Lanes(d)) {
+      hn::Stream(hn::LoadU(d, reinterpret_cast<const std::uint8_t*>(from + at + i)), d,
+                 reinterpret_cast<std::uint8_t*>(to + at + i));
+    }
+  }
+  std::memcpy(to + at, from + at, bytes - at);
+  hwy::FlushStream();
+}
+
+}  // namespace
+}  // namespace plait::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace plait {
+
+HWY_EXPORT(StreamLines);
+
+void StreamingCopy(std::byte* to, const std::byte* from, std::size_t bytes) {
+  HWY_DYNAMIC_DISPATCH(StreamLines)(to, from, bytes);
+}
+
+}  // namespace plait
+#endif

@@ -1,0 +1,41 @@
+// Copies into memory that another core has just read, in whichever way is faster at the moment.
+//
+// Between cores that share a cache, ordinary stores win. Between cores that do not (two sockets, or
+// two dies of one), each ordinary store must first take its line back from the reader, and
+// streaming stores are about three times as fast, for the reader as well. Which case holds cannot
+// be looked up: ranks migrate, and a virtual machine hides where its cores are. So now and then a
+// copy is timed, in each way by turns. The bytes are the same either way.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+
+namespace plait {
+
+class AdaptiveCopy {
+ public:
+  void Copy(std::byte* to, const std::byte* from, std::size_t bytes) {
+    if (bytes >= kSmallest) return CopyLarge(to, from, bytes);
+    if (bytes > 0) std::memcpy(to, from, bytes);
+  }
+
+ private:
+  static constexpr std::size_t kSmallest = 2048;
+  static constexpr std::size_t kSamples = 3;
+
+  struct SizeClass {
+    std::uint32_t copies = 0;
+    std::uint32_t trials = 0;
+    bool streaming = false;
+    // The latest nanoseconds a byte, ordinary and streaming.
+    std::array<std::array<float, kSamples>, 2> costs = {};
+  };
+
+  void CopyLarge(std::byte* to, const std::byte* from, std::size_t bytes);
+
+  std::array<SizeClass, 3> classes_;  // From 2, 8 and 32 KiB.
+};
+
+}  // namespace plait

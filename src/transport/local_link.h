@@ -1,0 +1,30 @@
+// The link between two members in one process. A loan is simply a pointer.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+
+#include "transport/link.h"
+
+namespace plait {
+
+// Where the members of one process get their ends of the links between them. Thread-safe.
+class LocalHub {
+ public:
+  // Once for each ordered pair. The peer need not have taken its end yet.
+  Result<std::unique_ptr<Link>> Take(int rank, int peer);
+
+  // Closes the links to `rank` whose end it never took, and all that are taken later.
+  void Leave(int rank);
+
+  struct Pair;
+
+ private:
+  std::mutex mutex_;  // Guards both.
+  std::map<std::pair<int, int>, std::shared_ptr<Pair>> untaken_;  // By the taker and its peer.
+  std::set<int> left_;
+};
+
+}  // namespace plait

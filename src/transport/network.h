@@ -1,0 +1,56 @@
+// Non-blocking byte streams as interfaces, so that a simulator can supply its own.
+#pragma once
+
+#include <sys/uio.h>
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "plait/status.h"
+
+namespace plait {
+
+// Made on a scheduler. Once unwatched, it may be used and destroyed on any one thread.
+class Socket {
+ public:
+  virtual ~Socket() = default;
+
+  // Both return 0 where they would block. The end of the stream is an error.
+  virtual Result<std::size_t> Read(std::span<const iovec> parts) = 0;
+  virtual Result<std::size_t> Write(std::span<const iovec> parts) = 0;
+
+  // Has the scheduler call `ready` while a Read, or if asked a Write, would not return 0.
+  virtual void Watch(bool writable, std::function<void()> ready) = 0;
+  virtual void Unwatch() = 0;
+
+  // Bytes that were written and that the peer's system has not yet confirmed.
+  virtual std::size_t Unconfirmed() const = 0;
+  virtual std::string remote() const = 0;
+  virtual int fd() const = 0;
+};
+
+// Accepts connections until destroyed.
+class Listener {
+ public:
+  virtual ~Listener() = default;
+  virtual std::string address() const = 0;
+};
+
+// Addresses read "unix:NAME", in the abstract namespace, or "tcp:HOST:PORT".
+class Network {
+ public:
+  using OnAccept = std::function<void(std::unique_ptr<Socket>)>;
+
+  virtual ~Network() = default;
+  // Port 0 picks a free one.
+  virtual Result<std::unique_ptr<Listener>> Listen(std::string_view address, OnAccept accept) = 0;
+  // Returns before the connection stands. A later failure shows in Read or Write.
+  virtual Result<std::unique_ptr<Socket>> Connect(std::string_view address) = 0;
+};
+
+inline iovec Part(const void* data, std::size_t bytes) { return {const_cast<void*>(data), bytes}; }
+
+}  // namespace plait

@@ -1,0 +1,171 @@
+#include "transport/system_network.h"
+
+#include <fmt/core.h>
+#include <linux/sockios.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "base/log.h"
+#include "transport/socket_address.h"
+
+namespace plait {
+namespace {
+
+constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+
+void Enable(const Fd& fd, int level, int option) {
+  const int on = 1;
+  setsockopt(fd.get(), level, option, &on, sizeof on);
+}
+
+Result<Fd> OpenSocket(const SocketAddress& address) {
+  return Fd::Open("cannot create a socket",
+                  [&] { return socket(address.family(), SOCK_STREAM | kSocketFlags, 0); });
+}
+
+class SystemSocket final : public Socket {
+ public:
+  static Result<std::unique_ptr<Socket>> Create(EventLoop& loop, Fd fd,
+                                                const SocketAddress& remote) {
+    if (remote.family() == AF_UNIX) {
+      ucred peer = {};
+      socklen_t size = sizeof peer;
+      if (getsockopt(fd.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
+          peer.uid != geteuid()) {
+        return Status(Code::kUnavailable,
+                      fmt::format("process {} belongs to another user", peer.pid));
+      }
+    } else {
+      Enable(fd, IPPROTO_TCP, TCP_NODELAY);
+    }
+    return std::unique_ptr<Socket>(new SystemSocket(loop, std::move(fd), remote));
+  }
+
+  ~SystemSocket() override { Unwatch(); }
+
+  Result<std::size_t> Read(std::span<const iovec> parts) override {
+    msghdr message = Describe(parts);
+    const ssize_t bytes = parts.size() == 1 ? recv(fd(), parts[0].iov_base, parts[0].iov_len, 0)
+                                            : recvmsg(fd(), &message, 0);
+    if (bytes == 0) return Status(Code::kUnavailable, "the other side closed the connection");
+    return Outcome(bytes);
+  }
+
+  Result<std::size_t> Write(std::span<const iovec> parts) override {
+    const msghdr message = Describe(parts);
+    return Outcome(parts.size() == 1
+                       ? send(fd(), parts[0].iov_base, parts[0].iov_len, MSG_NOSIGNAL)
+                       : sendmsg(fd(), &message, MSG_NOSIGNAL));
+  }
+
+  void Watch(bool writable, std::function<void()> ready) override {
+    watched_ = true;
+    loop_.Watch(fd(), writable, std::move(ready));
+  }
+
+  void Unwatch() override {
+    if (std::exchange(watched_, false)) loop_.Unwatch(fd());
+  }
+
+  std::size_t Unconfirmed() const override {
+    int bytes = 0;
+    if (remote_.family() != AF_UNIX) ioctl(fd(), SIOCOUTQ, &bytes);
+    return static_cast<std::size_t>(bytes);
+  }
+
+  std::string remote() const override { return remote_.ToString(); }
+  int fd() const override { return fd_.get(); }
+
+ private:
+  SystemSocket(EventLoop& loop, Fd fd, const SocketAddress& remote)
+      : loop_(loop), fd_(std::move(fd)), remote_(remote) {}
+
+  static msghdr Describe(std::span<const iovec> parts) {
+    return {.msg_iov = const_cast<iovec*>(parts.data()), .msg_iovlen = parts.size()};
+  }
+
+  static Result<std::size_t> Outcome(ssize_t bytes) {
+    if (bytes >= 0) return static_cast<std::size_t>(bytes);
+    if (errno == EAGAIN || errno == EINTR) return std::size_t{0};
+    return SystemError("the connection failed");
+  }
+
+  EventLoop& loop_;
+  Fd fd_;
+  SocketAddress remote_;
+  bool watched_ = false;
+};
+
+class SystemListener final : public Listener {
+ public:
+  SystemListener(EventLoop& loop, Fd fd, Network::OnAccept accept)
+      : loop_(loop), fd_(std::move(fd)), accept_(std::move(accept)), pause_(loop) {
+    Resume();
+  }
+
+  ~SystemListener() override { loop_.Unwatch(fd_.get()); }
+
+  std::string address() const override {
+    SocketAddress own;
+    getsockname(fd_.get(), own.raw(), &own.size);
+    return own.ToString();
+  }
+
+ private:
+  void Resume() {
+    loop_.Watch(fd_.get(), false, [this] { Accept(); });
+  }
+
+  void Accept() {
+    SocketAddress remote;
+    Result<Fd> fd = Fd::Open("cannot accept a connection", [&] {
+      return accept4(fd_.get(), remote.raw(), &remote.size, kSocketFlags);
+    });
+    if (fd.ok()) {
+      Result<std::unique_ptr<Socket>> socket = SystemSocket::Create(loop_, *std::move(fd), remote);
+      if (socket.ok()) accept_(*std::move(socket));
+    } else if (fd.status().code() == Code::kResourceExhausted) {
+      // The connection stays pending, and would wake the loop without end.
+      Log(LogLevel::kWarning, "{}", fd.status().message());
+      loop_.Unwatch(fd_.get());
+      pause_.Start(std::chrono::seconds(1), [this] { Resume(); });
+    }
+  }
+
+  EventLoop& loop_;
+  Fd fd_;
+  Network::OnAccept accept_;
+  Timer pause_;
+};
+
+}  // namespace
+
+Result<std::unique_ptr<Listener>> SystemNetwork::Listen(std::string_view address, OnAccept accept) {
+  const Result<SocketAddress> own = SocketAddress::Parse(address);
+  if (!own.ok()) return own.status();
+  Result<Fd> fd = OpenSocket(*own);
+  if (!fd.ok()) return fd.status();
+  Enable(*fd, SOL_SOCKET, SO_REUSEADDR);
+  if (bind(fd->get(), own->raw(), own->size) != 0 || listen(fd->get(), SOMAXCONN) != 0) {
+    return SystemError(fmt::format("cannot listen at {}", address));
+  }
+  return std::unique_ptr<Listener>(new SystemListener(loop_, *std::move(fd), std::move(accept)));
+}
+
+Result<std::unique_ptr<Socket>> SystemNetwork::Connect(std::string_view address) {
+  const Result<SocketAddress> remote = SocketAddress::Parse(address);
+  if (!remote.ok()) return remote.status();
+  Result<Fd> fd = OpenSocket(*remote);
+  if (!fd.ok()) return fd.status();
+  if (connect(fd->get(), remote->raw(), remote->size) != 0 && errno != EINPROGRESS) {
+    return SystemError("the connection failed");
+  }
+  return SystemSocket::Create(loop_, *std::move(fd), *remote);
+}
+
+}  // namespace plait
