@@ -1,7 +1,9 @@
 cmake_minimum_required(VERSION 3.22)
-project(plait VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(plait VERSION ${version} LANGUAGES CXX)
 
-option(PLAIT_PYTHON "Build the Python extension" ${SKBUILD})
+option(PLAIT_PYTHON "Build the Python extension" OFF)
 option(PLAIT_TESTS "Build the tests and examples" OFF)
 set(PLAIT_SANITIZE "" CACHE STRING "A list for -fsanitize=, such as address,undefined or thread")
 
@@ -56,6 +58,10 @@ target_link_libraries(plait_core PUBLIC Threads::Threads
 target_compile_options(plait_core PRIVATE ${PLAIT_WARNINGS} -ffp-contract=off
                        -fno-semantic-interposition)
 target_link_options(plait_core PRIVATE -Wl,-Bsymbolic-functions)
+include(CheckIPOSupported)
+check_ipo_supported(RESULT can_inline_across_files)
+set_target_properties(plait_core PROPERTIES
+                      INTERPROCEDURAL_OPTIMIZATION_RELEASE ${can_inline_across_files})
 set_source_files_properties(src/base/version.cc PROPERTIES
                             COMPILE_DEFINITIONS PLAIT_VERSION="${PROJECT_VERSION}")
 

@@ -323,6 +323,7 @@ void Driver::Disconnect() {
     if (!executor_->Poll()) std::this_thread::sleep_for(microseconds(200));
   }
   executor_->Disconnect();
+  doorbell_ = Doorbell(Fd());
 }
 
 }  // namespace plait

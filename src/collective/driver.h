@@ -75,7 +75,7 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
   void RunInBackground();
 
   const Options options_;
-  const Doorbell doorbell_;  // Wakes the thread in poll(2).
+  Doorbell doorbell_;  // Wakes the thread in poll(2). Closed by Disconnect.
   const std::uint32_t fork_depth_;
 
   std::mutex mail_mutex_;  // Guards mail_.

@@ -1,0 +1,14 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS *.cc)
+nanobind_add_module(plait_python NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+set_target_properties(plait_python PROPERTIES OUTPUT_NAME _core INSTALL_RPATH "$ORIGIN/lib")
+target_link_libraries(plait_python PRIVATE plait::core fmt::fmt)
+target_compile_options(plait_python PRIVATE ${PLAIT_WARNINGS})
+install(TARGETS plait_python LIBRARY DESTINATION .)
+
+# The PyTorch adapter ships as source, and is compiled for whichever release is installed.
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/torch/ DESTINATION torch/adapter)

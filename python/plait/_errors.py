@@ -1,0 +1,66 @@
+"""The exceptions that Plait raises."""
+
+from collections.abc import Iterable
+from typing import NoReturn
+
+
+class Error(RuntimeError):
+    """The base of all of Plait's errors.
+
+    `ranks` lists the ranks at fault, if any are. `derived` says that the error only reports an
+    abort whose cause lies elsewhere.
+    """
+
+    __module__ = "plait"
+
+    def __init__(self, message: str = "", ranks: Iterable[int] = (), derived: bool = False) -> None:
+        super().__init__(message)
+        self.ranks = list(ranks)
+        self.derived = derived
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ == __name__:
+            cls.__module__ = "plait"  # Tracebacks show the public name.
+
+
+class ArgumentError(Error, ValueError):
+    """An argument or a setting is not valid."""
+
+
+class PeerError(Error):
+    """Another rank died, left or went silent."""
+
+
+class MismatchError(Error):
+    """The ranks disagree about a call, or about the job."""
+
+
+class DeadlineError(Error):
+    """A call or start-up ran past its deadline, and was aborted."""
+
+
+class WaitTimeoutError(DeadlineError, TimeoutError):
+    """`Future.wait` ran out of time. The call itself goes on."""
+
+
+class CancelledError(Error):
+    """A rank cancelled the call, was interrupted, or aborted the group."""
+
+
+class OpError(Error):
+    """An operation failed on the rank that ran it, as for want of memory."""
+
+
+_BY_CODE: dict[str, type[Error]] = {
+    "invalid argument": ArgumentError,
+    "mismatch": MismatchError,
+    "peer failed": PeerError,
+    "deadline exceeded": DeadlineError,
+    "cancelled": CancelledError,
+    "resource exhausted": OpError,
+}
+
+
+def raise_error(code: str, message: bytes, ranks: list[int], derived: bool) -> NoReturn:
+    """Raises the exception for a status of the C++ library."""
+    raise _BY_CODE.get(code, Error)(message.decode(errors="replace"), ranks, derived)

@@ -1,0 +1,8 @@
+"""Plait as a backend of torch.distributed.
+
+Nothing needs importing: `init_process_group("plait")` works once Plait is installed.
+"""
+
+from plait.torch._adapter import build_adapter
+
+__all__ = ["build_adapter"]

@@ -1,0 +1,25 @@
+"""Makes "plait" a backend name whenever PyTorch is imported.
+
+This is apart from the `plait` package so that it loads no native code: a program that does not ask
+for the backend must notice nothing.
+"""
+
+import logging
+from typing import Any
+
+
+def _create_backend(options: Any, backend_options: Any) -> Any:
+    from plait.torch._backend import create_backend
+
+    return create_backend(options)
+
+
+def register() -> None:
+    """The `torch.backends` entry point. An exception from here would fail `import torch`."""
+    try:
+        import torch.distributed as dist
+
+        if dist.is_available():
+            dist.Backend.register_backend("plait", _create_backend, extended_api=True, devices=["cpu"])
+    except Exception:
+        logging.getLogger("plait").warning("cannot register the backend", exc_info=True)

@@ -1,0 +1,105 @@
+#include "collective/planner.h"
+
+#include <gtest/gtest.h>
+
+#include <map>
+#include <numeric>
+
+#include "collective/ring.h"
+#include "collective/tree.h"
+
+namespace plait {
+namespace {
+
+Topology Tasks(const std::vector<int>& sizes) {
+  return {.size = std::reduce(sizes.begin(), sizes.end()), .task_sizes = sizes};
+}
+
+Signature Sum(std::size_t count, Algorithm algorithm = Algorithm::kAuto) {
+  return {.count = count, .kind = Collective::kAllReduce, .dtype = DType::kFloat32, .algorithm = algorithm};
+}
+
+TEST(Ring, OffsetsRotateAndReverseInsideEachTask) {
+  EXPECT_EQ(RingOrder(Tasks({4, 4}), 0), (std::vector{0, 1, 2, 3, 4, 5, 6, 7}));
+  EXPECT_EQ(RingOrder(Tasks({4, 4}), 2), (std::vector{2, 3, 0, 1, 6, 7, 4, 5}));
+  EXPECT_EQ(RingOrder(Tasks({4, 4}), -1), (std::vector{2, 1, 0, 3, 6, 5, 4, 7}));
+  EXPECT_EQ(RingOrder(Tasks({3, 1, 2}), -4), (std::vector{1, 0, 2, 3, 5, 4}));
+  EXPECT_EQ(RingOrder(Tasks({1, 1, 1}), INT_MIN), (std::vector{0, 1, 2}));
+}
+
+TEST(Ring, DefaultSubdivisionsBringFieldsToFourMebibytes) {
+  EXPECT_EQ(DefaultSubdivisions(Tasks({4, 4}), 32 << 20), 1);
+  EXPECT_EQ(DefaultSubdivisions(Tasks({4, 4}), (32 << 20) + 1), 2);
+  EXPECT_EQ(DefaultSubdivisions(Tasks({4, 4}), 1 << 30), 8);
+  EXPECT_EQ(DefaultOffsets(Tasks({4, 4}), 2), (std::vector{0, -2}));
+  EXPECT_EQ(DefaultOffsets(Tasks({4, 4}), 3), (std::vector{0, -1, 2}));
+}
+
+TEST(Ring, AFieldGoesRoundTwiceAndIsFinishedOnce) {
+  EXPECT_EQ(MakePlan(Tasks({1, 1, 1}), 1, Sum(40, Algorithm::kRing), {}).ToString(),
+            "ring\n"
+            "[0, 16): in+0 -> 2; 0;\n"
+            "[16, 32): in -> 2; 0 -> 2;\n"
+            "[32, 40): in+0 final -> 2;");
+}
+
+TEST(Ring, EachRankSendsTwiceItsShare) {
+  std::size_t sent = 0;
+  for (const Lane& lane : RingAllReduce(Tasks({3, 2}), 2, 3200, 4, std::vector{0, -1})) {
+    for (const Step& step : lane.steps) sent += lane.count * step.targets.size();
+  }
+  EXPECT_EQ(sent, 3200U * 2 * 4 / 5);
+}
+
+TEST(Tree, EveryRankReceivesOnceAndEveryTaskIsEnteredOnce) {
+  const std::vector<int> task_of = {0, 0, 0, 0, 0, 1, 2, 2, 3, 3, 3};
+  const Topology topology = Tasks({5, 1, 2, 3});
+  for (int root = 0; root < topology.size; ++root) {
+    int crossings = 0;
+    for (int rank = 0; rank < topology.size; ++rank) {
+      const Step step = TreeBroadcast(topology, rank, 1, root)[0].steps[0];
+      ASSERT_EQ(step.sources.size(), rank == root ? 0U : 1U);
+      if (rank != root && task_of[step.sources[0]] != task_of[rank]) ++crossings;
+    }
+    EXPECT_EQ(crossings, 3);
+  }
+}
+
+TEST(Planner, EverySendMeetsOneReceiveOfTheSameSize) {
+  for (const Topology& topology : {Tasks({2}), Tasks({1, 2}), Tasks({3, 1, 2}), Tasks({4, 4, 5})}) {
+    for (const Collective kind : {Collective::kAllReduce, Collective::kBroadcast, Collective::kAllGather}) {
+      for (const Algorithm algorithm : AlgorithmsFor(kind)) {
+        for (const std::size_t count : {1, 17, 100003}) {
+          std::map<std::tuple<int, int, std::uint32_t>, std::size_t> sends;
+          auto receives = sends;
+          for (int rank = 0; rank < topology.size; ++rank) {
+            const Signature call = {count, 0, 1, kind, DType::kInt32, ReduceOp::kSum, algorithm};
+            for (const Lane& lane : MakePlan(topology, rank, call, {}).lanes) {
+              for (const Step& step : lane.steps) {
+                for (const int to : step.targets) {
+                  EXPECT_TRUE(sends.try_emplace({rank, to, step.send_tag}, lane.count).second);
+                }
+                for (const int from : step.sources) {
+                  EXPECT_TRUE(from < 0 || receives.try_emplace({from, rank, step.receive_tag}, lane.count).second);
+                }
+              }
+            }
+          }
+          EXPECT_EQ(sends, receives) << Name(kind) << " by " << Name(algorithm);
+        }
+      }
+    }
+  }
+}
+
+TEST(Planner, LargeGroupsTalkToLogarithmicallyManyRanks) {
+  const Topology topology = Tasks(std::vector(1000, 1));
+  std::size_t peers = 0;
+  for (const Step& step : ExchangeSteps(topology, 3)) peers += step.targets.size();
+  EXPECT_EQ(peers, 10U);
+  EXPECT_EQ(MakePlan(topology, 3, Sum(10), {}).ride, Ride::kDoubling);
+  EXPECT_EQ(MakePlan(topology, 3, Sum(1 << 20), {}).algorithm, Algorithm::kRing);
+}
+
+}  // namespace
+}  // namespace plait

@@ -1,0 +1,49 @@
+"""Two hosts of two ranks, made of network namespaces."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+import plait
+from jobs import run, succeed
+
+
+@pytest.fixture
+def hosts():
+    names = [f"plait-test-{os.getpid()}-{side}" for side in "ab"]
+    if not shutil.which("ip") or run("ip", "netns", "add", names[0]).code != 0:
+        pytest.skip("network namespaces need iproute2 and root")
+    try:
+        commands = [
+            f"netns add {names[1]}",
+            f"link add eth0 netns {names[0]} type veth peer eth0 netns {names[1]}",
+        ]
+        for number, name in enumerate(names, 1):
+            commands.append(f"-n {name} addr add 192.0.2.{number}/24 dev eth0")
+            commands += [f"-n {name} link set {device} up" for device in ("eth0", "lo")]
+        for command in commands:
+            outcome = run("ip", *command.split())
+            assert outcome.code == 0, outcome.err
+        yield names
+    finally:
+        for name in names:
+            run("ip", "netns", "delete", name)
+
+
+def test_each_pair_gets_its_own_kind_of_link(hosts):
+    def body():
+        with plait.init() as world:
+            for count in (3, 2_000_000):
+                assert (world.all_reduce(np.full(count, world.rank)) == 6).all()
+                assert (world.broadcast(np.full(count, world.rank), root=3) == 3).all()
+
+    outcomes = succeed(
+        4,
+        body,
+        env={"MASTER_ADDR": "192.0.2.1", "PLAIT_LOG": "debug", "PLAIT_PORTS": "5000-5001"},
+        prefix=lambda rank: ["ip", "netns", "exec", hosts[rank // 2]],
+    )
+    for line in ("shm link to rank 0", "tcp link to rank 2", "tcp link to rank 3"):
+        assert line in outcomes[1].err

@@ -1,0 +1,25 @@
+"""The shape of the source tree."""
+
+import re
+
+from jobs import ROOT
+
+LAYERS = ["base", "tensor", "transport", "mesh", "collective"]
+
+
+def includes(path):
+    return re.findall(r'^#include ([<"])(.*)[>"]', path.read_text(), re.MULTILINE)
+
+
+def test_a_folder_includes_only_those_before_it():
+    assert sorted(folder.name for folder in (ROOT / "src").iterdir()) == sorted(LAYERS)
+    for depth, layer in enumerate(LAYERS):
+        for path in (ROOT / "src" / layer).iterdir():
+            folders = {name.split("/")[0] for quote, name in includes(path) if quote == '"'}
+            assert folders <= {"plait", *LAYERS[: depth + 1]}, path
+
+
+def test_public_headers_need_only_the_standard_library():
+    for path in (ROOT / "include/plait").iterdir():
+        for _, name in includes(path):
+            assert re.fullmatch(r"plait/\w+\.h|\w+", name), path

@@ -1,0 +1,119 @@
+import copy
+import os
+import re
+import signal
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import plait
+from jobs import PLAIT, ROOT, run, succeed
+
+DEMO = ROOT / "examples/train_digits.py"
+
+
+def test_the_demo_learns_as_with_gloo_under_either_launcher():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    launchers = {
+        "gloo": [PLAIT, "run", "-n", 2, "--", sys.executable],
+        "plait": [*torchrun, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"],
+    }
+    figures = {}
+    for backend, launcher in launchers.items():
+        outcome = run(*launcher, DEMO, backend, "--epochs", 4, env={"GLOO_SOCKET_IFNAME": "lo"})
+        assert outcome.code == 0, outcome.err
+        figures[backend] = [float(x) for x in re.findall(r"(?:loss|accuracy) ([\d.]+)", outcome.out)]
+    assert figures["plait"] == figures["gloo"]
+    assert figures["plait"][-1] > 90
+
+
+def test_ddp_follows_one_process(link):
+    def body():
+        dist.init_process_group("plait")
+        rank, size = dist.get_rank(), dist.get_world_size()
+        torch.manual_seed(rank)  # DDP must broadcast the weights of rank 0.
+        network = nn.Sequential(nn.Linear(20, 300), nn.Tanh(), nn.Linear(300, 300), nn.Linear(300, 1))
+        model = nn.parallel.DistributedDataParallel(network.double(), bucket_cap_mb=0.1)
+        alone = copy.deepcopy(network)
+        torch.manual_seed(9)
+        for _ in range(5):
+            x = torch.randn(4 * size, 20, dtype=torch.float64)
+            for each, batch in ((model, x.chunk(size)[rank]), (alone, x)):
+                each.zero_grad()
+                each(batch).square().mean().backward()
+                torch.optim.SGD(each.parameters(), lr=0.05).step()
+        torch.testing.assert_close(network.state_dict(), alone.state_dict())
+
+    assert [outcome.err for outcome in succeed(3, body, env=link)] == [""] * 3
+
+
+def test_calls_types_and_layouts():
+    def body():
+        for _ in range(2):  # A second world, on the same store.
+            dist.init_process_group("plait", store=dist.FileStore("store", 99), rank=int(os.environ["RANK"]), world_size=2)
+            rank = dist.get_rank()
+            for dtype in (torch.bfloat16, torch.half, torch.int8, torch.int64, torch.cfloat):
+                base = torch.full((3, 4), rank + 1, dtype=dtype)
+                dist.all_reduce(base[:, 1])
+                assert base.tolist() == [[rank + 1, 3, rank + 1, rank + 1]] * 3
+            x = torch.full((2,), rank + 1.0).to(torch.float8_e4m3fn)
+            parts = [torch.empty_like(x) for _ in range(2)]
+            dist.all_gather(parts, x, async_op=True).get_future().wait()
+            assert [part.float().tolist() for part in parts] == [[1, 1], [2, 2]]
+            work = dist.all_reduce(y := torch.tensor(float(rank)), dist.ReduceOp.AVG, async_op=True)
+            while not work.is_completed():
+                pass
+            assert y == 0.5
+            with pytest.raises(plait.ArgumentError, match="float32 has no operator band"):
+                dist.all_reduce(y, dist.ReduceOp.BAND)
+            with pytest.raises(plait.ArgumentError, match="overlap"):
+                dist.all_reduce(y.expand(3), async_op=True)
+            dist.barrier(dist.new_group([0, 1]))
+            dist.destroy_process_group()
+
+    succeed(2, body)
+
+
+def test_failures_name_the_rank():
+    def body():
+        dist.init_process_group("plait")
+        rank = dist.get_rank()
+        groups = [dist.new_group(timeout=timedelta(minutes=5)) for _ in range(2)]
+        with pytest.raises(plait.MismatchError, match=r"rank 2 disagrees .* the length"):
+            dist.all_reduce(torch.ones(3 + (rank == 2)), group=groups[0])
+        work = dist.all_reduce(torch.ones(3 + (rank == 1)), group=groups[1], async_op=True)
+        with pytest.raises(RuntimeError, match="rank 1 disagrees"):
+            work.get_future().wait()
+        model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+        if rank == 2:
+            os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(RuntimeError, match=r"rank 2 \(host .* died"):
+            model(torch.ones(2)).sum().backward()
+
+    succeed(3, body, wait_for=[0, 1])
+
+
+def test_the_python_package_takes_tensors_in_place():
+    groups = plait.init_devices(2)
+    tensors = [torch.full((2, 3), rank + 1.0, dtype=torch.bfloat16, requires_grad=True) for rank in range(2)]
+    for future in [g.all_reduce(x.T, wait=False) for g, x in zip(groups, tensors, strict=True)]:
+        future.wait()
+    futures = [g.all_gather(x, wait=False) for g, x in zip(groups, tensors, strict=True)]
+    torch.testing.assert_close(futures[0].wait(), torch.full((4, 3), 3, dtype=torch.bfloat16))
+    with pytest.raises(plait.ArgumentError, match="not a dense one on the CPU"):
+        groups[0].all_reduce(torch.empty(2, device="meta"))
+
+
+def test_importing_torch_registers_the_name_and_loads_no_native_code():
+    code = "import sys, torch; print(torch.distributed.Backend.PLAIT, 'plait' in sys.modules)"
+    assert run(sys.executable, "-I", "-c", code).out == "plait False\n"
+
+
+def test_a_missing_compiler_is_explained(tmp_path):
+    code = "import plait.torch; plait.torch.build_adapter()"
+    outcome = run(sys.executable, "-I", "-c", code, env={"PLAIT_CACHE": str(tmp_path), "CXX": "nocc"})
+    assert 'no C++ compiler "nocc"' in outcome.err

@@ -1,0 +1,191 @@
+#include "sim/world.h"
+
+#include <cstring>
+
+namespace plait::sim {
+
+class SimSocket;
+
+// One direction of a connection.
+struct Pipe : std::enable_shared_from_this<Pipe> {
+  explicit Pipe(World& in) : world(in), capacity(in.Draw(3) == 0 ? 3000 : 200'000) {}
+
+  void Later(std::function<void()> change);
+  void Close() {
+    if (!std::exchange(closed, true)) Later([this] { ended = true; });
+  }
+
+  World& world;
+  const std::size_t capacity;
+  std::string bytes;
+  std::size_t read = 0;     // Offsets in `bytes`.
+  std::size_t arrived = 0;
+  TimePoint last_arrival;
+  bool closed = false;  // By the writer.
+  bool ended = false;   // As the reader sees it.
+  SimSocket* reader = nullptr;
+  SimSocket* writer = nullptr;
+};
+
+class SimSocket final : public Socket {
+ public:
+  SimSocket(Host& host, std::shared_ptr<Pipe> in, std::shared_ptr<Pipe> out)
+      : host_(host), in_(std::move(in)), out_(std::move(out)), timer_(host) {
+    in_->reader = out_->writer = this;
+    host.Own(out_);
+  }
+
+  ~SimSocket() override {
+    in_->reader = out_->writer = nullptr;
+    out_->Close();
+  }
+
+  Result<std::size_t> Read(std::span<const iovec> parts) override {
+    if (in_->read == in_->arrived && in_->ended) return Status(Code::kUnavailable, "closed");
+    std::size_t total = 0;
+    const std::size_t allowed = Some(in_->arrived - in_->read);
+    for (const iovec& part : parts) {
+      const std::size_t bytes = std::min(part.iov_len, allowed - total);
+      if (bytes > 0) std::memcpy(part.iov_base, &in_->bytes[in_->read + total], bytes);
+      total += bytes;
+    }
+    in_->read += total;
+    if (in_->read > in_->capacity) {
+      in_->bytes.erase(0, in_->read);
+      in_->arrived -= std::exchange(in_->read, 0);
+    }
+    if (total > 0 && in_->writer != nullptr) in_->writer->Notify();
+    if (total > 0) Notify();
+    return total;
+  }
+
+  Result<std::size_t> Write(std::span<const iovec> parts) override {
+    if (in_->ended || out_->closed) return Status(Code::kUnavailable, "reset");
+    std::size_t total = 0;
+    const std::size_t allowed = Some(Room());
+    for (const iovec& part : parts) {
+      const std::size_t bytes = std::min(part.iov_len, allowed - total);
+      if (bytes > 0) out_->bytes.append(static_cast<const char*>(part.iov_base), bytes);
+      total += bytes;
+    }
+    if (total > 0) out_->Later([pipe = out_.get(), total] { pipe->arrived += total; });
+    if (total > 0) Notify();
+    return total;
+  }
+
+  void Watch(bool writable, std::function<void()> ready) override {
+    wants_room_ = writable;
+    ready_ = std::move(ready);
+    Notify();
+  }
+
+  void Unwatch() override { ready_ = nullptr; }
+  std::size_t Unconfirmed() const override { return 0; }
+  std::string remote() const override { return "sim"; }
+  int fd() const override { return -1; }
+
+  void Notify() {
+    if (!ready_) return host_.NoteTraffic();
+    timer_.Start({}, [this] {
+      const bool readable = in_->read < in_->arrived || in_->ended;
+      if (!readable && !(wants_room_ && Room() > 0)) return;
+      if (const std::function<void()> ready = ready_) {
+        ready();
+      } else {
+        host_.NoteTraffic();
+      }
+    });
+  }
+
+ private:
+  std::size_t Room() const { return out_->capacity - (out_->bytes.size() - out_->read); }
+  std::size_t Some(std::size_t most) const {
+    return most > 0 && host_.world().Draw(3) == 0 ? 1 + host_.world().Draw(most - 1) : most;
+  }
+
+  Host& host_;
+  const std::shared_ptr<Pipe> in_;
+  const std::shared_ptr<Pipe> out_;
+  bool wants_room_ = false;
+  std::function<void()> ready_;
+  Timer timer_;
+};
+
+void Pipe::Later(std::function<void()> change) {
+  last_arrival = std::max(last_arrival, world.now() + world.Delay());
+  world.At(last_arrival, [self = shared_from_this(), change = std::move(change)] {
+    change();
+    if (self->reader != nullptr) self->reader->Notify();
+  });
+}
+
+std::uint64_t World::At(TimePoint time, std::function<void()> task) {
+  tasks_[{time, ++last_id_}] = std::move(task);
+  due_[last_id_] = time;
+  return last_id_;
+}
+
+void World::Cancel(std::uint64_t id) {
+  if (const auto entry = due_.extract(id)) tasks_.erase({entry.mapped(), id});
+}
+
+bool World::RunUntil(const std::function<bool()>& done, Duration limit) {
+  const TimePoint end = now_ + limit;
+  while (!done()) {
+    if (tasks_.empty() || tasks_.begin()->first.first > end) {
+      now_ = end;
+      return false;
+    }
+    const auto task = tasks_.extract(tasks_.begin());
+    due_.erase(task.key().second);
+    now_ = std::max(now_, task.key().first);
+    trace_.Add(now_.time_since_epoch().count()).Add(task.key().second);
+    task.mapped()();
+  }
+  return true;
+}
+
+Scheduler::TimerId Host::After(Duration delay, std::function<void()> task) {
+  return world_.At(Later(Now(), delay), [this, task = std::move(task)] {
+    if (!stopped_) task();
+  });
+}
+
+Result<std::unique_ptr<Listener>> Host::Listen(std::string_view address, OnAccept accept) {
+  struct Entry final : Listener {
+    Entry(World& in, std::string_view at) : world(in), name(at) {}
+    ~Entry() override { world.listeners.erase(name); }
+    std::string address() const override { return name; }
+    World& world;
+    const std::string name;
+  };
+  world_.listeners[std::string(address)] = {this, std::move(accept)};
+  return std::unique_ptr<Listener>(new Entry(world_, address));
+}
+
+Result<std::unique_ptr<Socket>> Host::Connect(std::string_view address) {
+  const auto out = std::make_shared<Pipe>(world_);
+  const auto in = std::make_shared<Pipe>(world_);
+  world_.At(Now() + world_.Delay(), [&world = world_, name = std::string(address), in, out] {
+    const auto listener = world.listeners.find(name);
+    if (listener == world.listeners.end() || listener->second.first->killed_) return in->Close();
+    const auto& [host, accept] = listener->second;
+    if (!host->stopped_) accept(std::make_unique<SimSocket>(*host, out, in));
+  });
+  return std::unique_ptr<Socket>(new SimSocket(*this, in, out));
+}
+
+std::string Host::Bytes(std::size_t count) {
+  std::string bytes(count, '\0');
+  for (char& byte : bytes) byte = static_cast<char>(world_.Draw(255));
+  return bytes;
+}
+
+void Host::Kill() {
+  stopped_ = killed_ = true;
+  for (const std::weak_ptr<Pipe>& weak : pipes_) {
+    if (const auto pipe = weak.lock()) pipe->Close();
+  }
+}
+
+}  // namespace plait::sim

@@ -1,0 +1,81 @@
+// Virtual time and a virtual network on one thread. Everything follows from the seed.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <random>
+
+#include "base/clock.h"
+#include "base/hash.h"
+#include "base/random.h"
+#include "transport/network.h"
+
+namespace plait::sim {
+
+class Host;
+
+class World {
+ public:
+  explicit World(std::uint64_t seed) : random_(seed) {}
+
+  TimePoint now() const { return now_; }
+  // From 0 to `most`. The standard distributions differ between libraries, so none is used.
+  std::uint64_t Draw(std::uint64_t most) { return random_() % (most + 1); }
+  // Mostly microseconds, and now and then a stall of milliseconds.
+  Duration Delay() { return Duration(Draw(Draw(200) == 0 ? 5'000'000 : 50'000)); }
+
+  std::uint64_t At(TimePoint time, std::function<void()> task);
+  void Cancel(std::uint64_t id);
+  // Returns false if `done` is still not true after `limit` of virtual time.
+  bool RunUntil(const std::function<bool()>& done, Duration limit);
+
+  // Sums up when every task ran.
+  std::uint64_t trace() const { return trace_.value(); }
+
+  std::map<std::string, std::pair<Host*, Network::OnAccept>, std::less<>> listeners;
+
+ private:
+  std::mt19937_64 random_;
+  TimePoint now_;
+  std::uint64_t last_id_ = 0;
+  std::map<std::pair<TimePoint, std::uint64_t>, std::function<void()>> tasks_;
+  std::map<std::uint64_t, TimePoint> due_;
+  Hash trace_;
+};
+
+struct Pipe;
+
+// One process's view of the world. Its sockets take partial writes, give partial reads, and deliver
+// late but in order.
+class Host final : public Scheduler, public Network, public Random {
+ public:
+  // `on_traffic` runs whenever one of its sockets may have become ready.
+  Host(World& world, std::function<void()> on_traffic)
+      : world_(world), on_traffic_(std::move(on_traffic)) {}
+
+  TimePoint Now() const override { return world_.now(); }
+  void Post(std::function<void()> task) override { After({}, std::move(task)); }
+  TimerId After(Duration delay, std::function<void()> task) override;
+  void Cancel(TimerId timer) override { world_.Cancel(timer); }
+  Result<std::unique_ptr<Listener>> Listen(std::string_view address, OnAccept accept) override;
+  Result<std::unique_ptr<Socket>> Connect(std::string_view address) override;
+  std::string Bytes(std::size_t count) override;
+
+  // Runs none of its tasks any more. Its sockets stay open.
+  void Freeze() { stopped_ = true; }
+  // The same, and its sockets close.
+  void Kill();
+
+  World& world() const { return world_; }
+  void NoteTraffic() const { on_traffic_(); }
+  void Own(const std::shared_ptr<Pipe>& outgoing) { pipes_.push_back(outgoing); }
+
+ private:
+  World& world_;
+  std::function<void()> on_traffic_;
+  bool stopped_ = false;
+  bool killed_ = false;
+  std::vector<std::weak_ptr<Pipe>> pipes_;
+};
+
+}  // namespace plait::sim

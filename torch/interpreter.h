@@ -1,0 +1,72 @@
+// Waiting inside a Python process. The Python package's own extension uses this too.
+#pragma once
+
+#include <Python.h>
+#include <unistd.h>
+
+#include <sys/syscall.h>
+
+#include <chrono>
+#include <utility>
+
+#include "plait/future.h"
+
+namespace plait::python {
+
+// Before 3.14, Python ends a daemon thread that wants the GIL during shutdown by unwinding it, which
+// aborts the process at the first noexcept frame. This parks the thread instead, as 3.14 does.
+inline void RetakeGil(PyThreadState* state) {
+  struct ParkOnUnwind {
+    ~ParkOnUnwind() {
+      for (const bool forever = unwinding; forever;) pause();
+    }
+    bool unwinding = true;
+  } guard;
+  PyEval_RestoreThread(state);
+  guard.unwinding = false;
+}
+
+// Lets other Python threads run while it lives. Does nothing on a thread that lacks the GIL.
+class WithoutGil {
+ public:
+  WithoutGil()
+      : state_(Py_IsInitialized() != 0 && PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr) {}
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil() {
+    if (state_ != nullptr) RetakeGil(state_);
+  }
+
+ private:
+  PyThreadState* state_;
+};
+
+// Runs Python's signal handlers, on the main thread. If one raises, as that of Ctrl-C does, returns
+// true and leaves the exception set.
+inline bool Interrupted() {
+  if (syscall(SYS_gettid) != getpid() || Py_IsInitialized() == 0) return false;
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  const bool raised = PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
+  PyGILState_Release(gil);
+  return raised;
+}
+
+enum class Waited : std::uint8_t { kReady, kTimedOut, kInterrupted };
+
+// Call it without the GIL. An interruption cancels the work, which tells the other ranks.
+inline Waited Await(const Future<>& future, Duration timeout) {
+  constexpr Duration kSlice = std::chrono::milliseconds(50);
+  const auto start = std::chrono::steady_clock::now();
+  for (Duration left = timeout; !future.WaitFor(std::min(left, kSlice));) {
+    if (Interrupted()) {
+      future.Cancel();
+      future.WaitFor(Duration::max());
+      return Waited::kInterrupted;
+    }
+    left = timeout - (std::chrono::steady_clock::now() - start);
+    if (left <= Duration::zero()) return Waited::kTimedOut;
+  }
+  return Waited::kReady;
+}
+
+}  // namespace plait::python

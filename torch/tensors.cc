@@ -1,0 +1,75 @@
+#include "tensors.h"
+
+#include "errors.h"
+
+namespace plait::c10d_adapter {
+namespace {
+
+DType TypeOf(at::ScalarType type) {
+  switch (type) {
+    case at::kBool: return DType::kBool;
+    case at::kChar: return DType::kInt8;
+    case at::kShort: return DType::kInt16;
+    case at::kInt: return DType::kInt32;
+    case at::kLong: return DType::kInt64;
+    case at::kByte: return DType::kUInt8;
+    case at::kUInt16: return DType::kUInt16;
+    case at::kUInt32: return DType::kUInt32;
+    case at::kUInt64: return DType::kUInt64;
+    case at::kHalf: return DType::kFloat16;
+    case at::kBFloat16: return DType::kBFloat16;
+    case at::kFloat: return DType::kFloat32;
+    case at::kDouble: return DType::kFloat64;
+    case at::kComplexFloat: return DType::kComplex64;
+    case at::kComplexDouble: return DType::kComplex128;
+    default: return DType::kBytes;
+  }
+}
+
+}  // namespace
+
+void ThrowInvalid(std::string message) {
+  throw StatusError({Code::kInvalidArgument, std::move(message)});
+}
+
+Tensor View(const at::Tensor& tensor, bool keep) {
+  if (!tensor.is_cpu() || tensor.layout() != at::kStrided || tensor.is_nested()) {
+    ThrowInvalid(c10::str("expected a dense tensor on the CPU, but got a ", tensor.layout(),
+                          " one on ", tensor.device()));
+  }
+  if (tensor.is_conj() || tensor.is_neg()) {
+    ThrowInvalid("the tensor is a lazy view: call resolve_conj() or resolve_neg() first");
+  }
+  const DType dtype = TypeOf(tensor.scalar_type());
+  const std::int64_t item_bytes = tensor.element_size();
+  Dims shape(std::span(tensor.sizes().data(), tensor.sizes().size()));
+  Dims strides;
+  if (!tensor.is_contiguous()) {
+    for (const std::int64_t stride : tensor.strides()) strides.push_back(stride * item_bytes);
+  }
+  if (dtype == DType::kBytes) {
+    shape.push_back(item_bytes);
+    if (!strides.empty()) strides.push_back(1);
+  }
+  // The storage, not the tensor, whose data the program may replace while the call runs.
+  Tensor view(tensor.data_ptr(), dtype, std::move(shape), std::move(strides),
+              keep ? std::make_shared<c10::Storage>(tensor.storage()) : nullptr);
+  if (dtype == DType::kBytes) view.set_type_name(c10::toString(tensor.scalar_type()));
+  return view;
+}
+
+ReduceOp Convert(const c10d::ReduceOp& op) {
+  switch (op.op_) {
+    case c10d::ReduceOp::SUM: return ReduceOp::kSum;
+    case c10d::ReduceOp::AVG: return ReduceOp::kMean;
+    case c10d::ReduceOp::PRODUCT: return ReduceOp::kProd;
+    case c10d::ReduceOp::MIN: return ReduceOp::kMin;
+    case c10d::ReduceOp::MAX: return ReduceOp::kMax;
+    case c10d::ReduceOp::BAND: return ReduceOp::kBitAnd;
+    case c10d::ReduceOp::BOR: return ReduceOp::kBitOr;
+    case c10d::ReduceOp::BXOR: return ReduceOp::kBitXor;
+    default: ThrowInvalid("the operator must be SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR or BXOR");
+  }
+}
+
+}  // namespace plait::c10d_adapter

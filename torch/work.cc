@@ -1,0 +1,82 @@
+#include "work.h"
+
+#include <ATen/record_function.h>
+#include <pybind11/pybind11.h>
+
+#include "errors.h"
+#include "interpreter.h"
+#include "tensors.h"
+
+namespace plait::c10d_adapter {
+
+void ThrowInterruption() {
+  const pybind11::gil_scoped_acquire gil;
+  throw pybind11::error_already_set();
+}
+
+Work::Work(int rank, c10d::OpType type, const char* title, std::uint64_t number,
+           const std::vector<at::Tensor>& inputs, std::vector<at::Tensor> outputs)
+    : c10d::Work(rank, type, at::hasCallbacks() ? title : nullptr,
+                 at::hasCallbacks() ? std::optional(inputs) : std::nullopt),
+      number_(number),
+      outputs_(std::move(outputs)) {}
+
+void Work::Follow(Future<> future) {
+  pending_.emplace(std::move(future));
+  pending_->OnReady([self = c10::intrusive_ptr<Work>::reclaim_copy(this)](const Status& status) {
+    self->Settle(status);
+  });
+}
+
+void Work::Settle(const Status& status) {
+  std::exception_ptr error = status.ok() ? nullptr : std::make_exception_ptr(StatusError(status));
+  try {
+    if (const auto epilogue = std::exchange(epilogue_, nullptr); epilogue && !error) epilogue();
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  finish(error);
+  std::unique_lock lock(mutex_);
+  const auto future = std::exchange(unpublished_, false) ? torch_future_ : nullptr;
+  lock.unlock();
+  if (future) Publish(*future);
+}
+
+void Work::Publish(c10::ivalue::Future& future) const {
+  if (exception_) return future.setError(exception_);
+  future.markCompleted(c10::IValue(outputs_));
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
+  const std::lock_guard lock(mutex_);
+  if (!torch_future_) {
+    torch_future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+    unpublished_ = !completed_;
+    if (completed_) Publish(*torch_future_);  // It has no callbacks yet.
+  }
+  return torch_future_;
+}
+
+bool Work::wait(std::chrono::milliseconds timeout) {
+  if (pending_ && !isCompleted()) {
+    const python::WithoutGil released;
+    const python::Waited waited =
+        python::Await(*pending_, timeout > kNoTimeout ? ToDuration(timeout) : Duration::max());
+    if (waited == python::Waited::kInterrupted) ThrowInterruption();
+    if (waited == python::Waited::kTimedOut) {
+      throw StatusError({Code::kDeadlineExceeded,
+                         c10::str("Operation timed out! The call has not ended in ", timeout.count(),
+                                  " ms, and goes on")});
+    }
+    std::unique_lock lock(mutex_);
+    cv_.wait(lock, [&] { return completed_; });  // Another thread may still be in Settle.
+  }
+  if (exception_) std::rethrow_exception(exception_);
+  return true;
+}
+
+void Work::abort() {
+  if (pending_) pending_->Cancel();
+}
+
+}  // namespace plait::c10d_adapter
