@@ -39,7 +39,9 @@ def native(ranks: int, sizes: list[int], *flags: str) -> Command:
     return [PLAIT, "bench", "all_reduce", *options]
 
 
-def mpi(names: list[str], ranks: int, sizes: list[int], *, tcp: bool = False, rewrite: bool = False) -> dict[str, Command]:
+def mpi(
+    names: list[str], ranks: int, sizes: list[int], *, tcp: bool = False, rewrite: bool = False
+) -> dict[str, Command]:
     arguments = ["all_reduce", SECONDS, str(int(rewrite)), *map(str, sizes)]
     titles = {"openmpi": "Open MPI", "mpich": "MPICH"}
     return {

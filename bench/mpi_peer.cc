@@ -25,7 +25,8 @@ std::function<void()> CallOf(std::string_view name, float* input, float* output,
   }
   if (name == "broadcast") return [=] { MPI_Bcast(input, count, MPI_FLOAT, 0, MPI_COMM_WORLD); };
   if (name == "all_gather") {
-    return [=] { MPI_Allgather(input, count, MPI_FLOAT, output, count, MPI_FLOAT, MPI_COMM_WORLD); };
+    return
+        [=] { MPI_Allgather(input, count, MPI_FLOAT, output, count, MPI_FLOAT, MPI_COMM_WORLD); };
   }
   return [] { MPI_Barrier(MPI_COMM_WORLD); };
 }

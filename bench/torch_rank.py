@@ -49,7 +49,13 @@ def measure(collective: str, size: int, seconds: float) -> dict[str, object]:
         times = time_calls(call, max(least, int(span * 1e6 / largest(times[len(times) // 2]))))
     check()
     median, p99 = (largest(times[len(times) * percent // 100]) for percent in (50, 99))
-    return {"collective": collective, "bytes": size, "ranks": ranks, "median_us": median, "p99_us": p99}
+    return {
+        "collective": collective,
+        "bytes": size,
+        "ranks": ranks,
+        "median_us": median,
+        "p99_us": p99,
+    }
 
 
 def main() -> None:

@@ -30,9 +30,10 @@ Result<std::size_t> ParseSize(std::string_view text) {
       (number << shift) % sizeof(float) == 0) {
     return number << shift;
   }
-  return Status(Code::kInvalidArgument,
-                fmt::format("the size \"{}\" must be a multiple of 4 bytes up to 64G, like 8, 4K or 1M",
-                            text));
+  return Status(
+      Code::kInvalidArgument,
+      fmt::format("the size \"{}\" must be a multiple of 4 bytes up to 64G, like 8, 4K or 1M",
+                  text));
 }
 
 Result<Tensor> Allocate(std::size_t count, bool mapped) {
@@ -60,14 +61,16 @@ Result<Timing> Time(const Group& world, const BenchOptions& options, std::size_t
     if (!status.ok() && failure.ok()) failure = std::move(status);
   };
   const CallOptions how = {.algorithm = *ParseAlgorithm(options.algorithm)};
-  Workload work = {name, world.rank(), world.size(), input->elements<float>(), output->elements<float>()};
+  Workload work = {name, world.rank(), world.size(), input->elements<float>(),
+                   output->elements<float>()};
   work.barrier = [&] { check(world.Barrier()); };
   work.largest = [&](double value) {
     check(world.AllReduce(Tensor(&value, DType::kFloat64, {}), ReduceOp::kMax));
     return value;
   };
   work.call = [&] { check(world.Barrier(how)); };
-  if (name == "all_reduce") work.call = [&] { check(world.AllReduce(*input, ReduceOp::kSum, how)); };
+  if (name == "all_reduce")
+    work.call = [&] { check(world.AllReduce(*input, ReduceOp::kSum, how)); };
   if (name == "broadcast") work.call = [&] { check(world.Broadcast(*input, 0, how)); };
   if (name == "all_gather") work.call = [&] { check(world.AllGather(*input, *output, how)); };
 
@@ -96,7 +99,8 @@ void Print(const BenchOptions& options, int ranks, std::size_t bytes, const Timi
 }  // namespace
 
 const std::vector<std::string>& BenchCollectives() {
-  static const std::vector<std::string> kNames = {"all_reduce", "broadcast", "all_gather", "barrier"};
+  static const std::vector<std::string> kNames = {"all_reduce", "broadcast", "all_gather",
+                                                  "barrier"};
   return kNames;
 }
 

@@ -30,7 +30,9 @@ constexpr int kCannotRun = 127;
 
 struct Rank {
   bool failed() const { return !running && status != 0; }
-  int exit_code() const { return WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status); }
+  int exit_code() const {
+    return WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+  }
 
   pid_t pid = 0;
   bool running = true;
@@ -40,7 +42,9 @@ struct Rank {
   bool stopped_by_launcher = false;
 };
 
-void Say(std::string_view line) { std::fputs(fmt::format("plait run: {}\n", line).c_str(), stderr); }
+void Say(std::string_view line) {
+  std::fputs(fmt::format("plait run: {}\n", line).c_str(), stderr);
+}
 
 Result<Fd> BoundSocket(const std::string& address, int type) {
   const Result<SocketAddress> own = SocketAddress::Parse(address);
@@ -99,16 +103,17 @@ class Job {
     const std::string size = std::to_string(options_.ranks);
     for (int rank = 0; rank < options_.ranks; ++rank) {
       const std::string number = std::to_string(rank);
-      Result<Child> child = processes_.Spawn(options_.command,
-                                             {{"RANK", number},
-                                              {"LOCAL_RANK", number},
-                                              {"WORLD_SIZE", size},
-                                              {"LOCAL_WORLD_SIZE", size},
-                                              {"GROUP_RANK", "0"},
-                                              {"MASTER_ADDR", "127.0.0.1"},
-                                              {"MASTER_PORT", address.substr(address.rfind(':') + 1)},
-                                              {kReportVariable, fmt::format("{} {}", report_name, rank)}},
-                                             rank == 0);
+      Result<Child> child =
+          processes_.Spawn(options_.command,
+                           {{"RANK", number},
+                            {"LOCAL_RANK", number},
+                            {"WORLD_SIZE", size},
+                            {"LOCAL_WORLD_SIZE", size},
+                            {"GROUP_RANK", "0"},
+                            {"MASTER_ADDR", "127.0.0.1"},
+                            {"MASTER_PORT", address.substr(address.rfind(':') + 1)},
+                            {kReportVariable, fmt::format("{} {}", report_name, rank)}},
+                           rank == 0);
       if (!child.ok()) return child.status();
       const std::string prefix = options_.prefix_output ? fmt::format("[rank {}] ", rank) : "";
       ranks_.push_back({.pid = child->pid});
@@ -174,7 +179,8 @@ class Job {
   void Reap() {
     int status = 0;
     for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
-      const auto rank = std::ranges::find_if(ranks_, [&](auto& r) { return r.running && r.pid == pid; });
+      const auto rank =
+          std::ranges::find_if(ranks_, [&](auto& r) { return r.running && r.pid == pid; });
       if (rank == ranks_.end()) continue;
       processes_.Forget(pid);
       rank->running = false;
@@ -196,7 +202,8 @@ class Job {
 
   int Conclude() const {
     const auto first = std::ranges::min_element(ranks_, {}, [](const Rank& rank) {
-      return std::tuple(!rank.failed(), rank.stopped_by_launcher, rank.blames_another, rank.end_order);
+      return std::tuple(!rank.failed(), rank.stopped_by_launcher, rank.blames_another,
+                        rank.end_order);
     });
     if (!first->failed()) return 0;
     const std::string fate =
@@ -205,8 +212,9 @@ class Job {
                           strsignal(WTERMSIG(first->status)))
             : fmt::format("exited with code {}", first->exit_code());
     const auto others = std::ranges::count_if(ranks_, &Rank::failed) - 1;
-    Say(fmt::format("rank {} (pid {}) {}{}", first - ranks_.begin(), first->pid, fate,
-                    others == 0 ? "" : fmt::format("; {} more failed or were stopped after it", others)));
+    Say(fmt::format(
+        "rank {} (pid {}) {}{}", first - ranks_.begin(), first->pid, fate,
+        others == 0 ? "" : fmt::format("; {} more failed or were stopped after it", others)));
     return first->exit_code();
   }
 

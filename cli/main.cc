@@ -28,8 +28,9 @@ void AddBench(CLI::App& bench, BenchOptions& options, int& ranks) {
   bench.add_option("collective", options.collective, "What to time")
       ->required()
       ->check(CLI::IsMember(BenchCollectives()));
-  bench.add_option("-n,--ranks", ranks,
-                   "How many ranks to start (default 2; under a launcher, be one of its ranks)")
+  bench
+      .add_option("-n,--ranks", ranks,
+                  "How many ranks to start (default 2; under a launcher, be one of its ranks)")
       ->check(CLI::Range(1, kMostLocalRanks));
   bench.add_option("--sizes", options.sizes, "Bytes of each rank's part, like 8,4K,1M")
       ->delimiter(',')
@@ -37,14 +38,16 @@ void AddBench(CLI::App& bench, BenchOptions& options, int& ranks) {
   bench.add_option("--algorithm", options.algorithm, "Force an algorithm");
   bench.add_option("--seconds", options.seconds, "Time to spend on each size")
       ->check(CLI::Range(0.001, 3600.0));
-  bench.add_flag("--mapped", options.mapped, "Use buffers that local peers map, as from plait.empty");
+  bench.add_flag("--mapped", options.mapped,
+                 "Use buffers that local peers map, as from plait.empty");
   bench.add_flag("--rewrite", options.rewrite, "Overwrite the input before each call");
   bench.add_flag("--json", options.json, "Print one JSON object a line");
 }
 
 int Bench(const BenchOptions& options, int ranks, std::vector<std::string> arguments) {
   constexpr const char* kIsRank = "PLAIT_BENCH_RANK";
-  const bool is_rank = std::getenv(kIsRank) != nullptr || (ranks == 0 && std::getenv("RANK") != nullptr);
+  const bool is_rank =
+      std::getenv(kIsRank) != nullptr || (ranks == 0 && std::getenv("RANK") != nullptr);
   Status status = CheckBench(options);
   const int code = status.ok() ? 1 : kUsageError;
   if (status.ok() && !is_rank) {
@@ -80,7 +83,8 @@ int Main(int argc, char** argv) {
         launch.command.insert(launch.command.end(), dashes + (launch.command.empty() ? 1 : 0),
                               arguments.end());
       }
-      if (launch.command.empty()) throw CLI::RequiredError("A command, as in `plait run -n 2 -- python train.py`,");
+      if (launch.command.empty())
+        throw CLI::RequiredError("A command, as in `plait run -n 2 -- python train.py`,");
       if (launch.command[0].starts_with('-')) throw CLI::ExtrasError({launch.command[0]});
     }
   } catch (const CLI::ParseError& error) {

@@ -27,11 +27,14 @@ struct Workload {
   }
 
   // Small whole numbers, so that sums are exact in any order.
-  static float Input(int of_rank, std::size_t i) { return static_cast<float>((i + 7 * static_cast<std::size_t>(of_rank)) % 251); }
+  static float Input(int of_rank, std::size_t i) {
+    return static_cast<float>((i + 7 * static_cast<std::size_t>(of_rank)) % 251);
+  }
 
   float Expected(std::size_t i) const {
     if (collective == "broadcast") return Input(0, i);
-    if (collective == "all_gather") return Input(static_cast<int>(i / input.size()), i % input.size());
+    if (collective == "all_gather")
+      return Input(static_cast<int>(i / input.size()), i % input.size());
     float sum = 0;
     for (int other = 0; other < ranks; ++other) sum += Input(other, i);
     return sum;
@@ -97,7 +100,8 @@ inline std::optional<Timing> Measure(const Workload& work, bool rewrite, double 
   run(calls_in(seconds, warm_round, 10));
   if (!work.Check()) return std::nullopt;
   std::ranges::sort(times);
-  return Timing{work.largest(times[times.size() / 2]), work.largest(times[times.size() * 99 / 100])};
+  return Timing{work.largest(times[times.size() / 2]),
+                work.largest(times[times.size() * 99 / 100])};
 }
 
 }  // namespace plait::cli

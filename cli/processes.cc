@@ -38,7 +38,9 @@ struct Pipe {
   int child = -1;
 };
 
-void Tell(int fd, int number) { [[maybe_unused]] const ssize_t n = write(fd, &number, sizeof number); }
+void Tell(int fd, int number) {
+  [[maybe_unused]] const ssize_t n = write(fd, &number, sizeof number);
+}
 
 [[noreturn]] void Guard(int pipe) {
   setsid();

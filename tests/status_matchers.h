@@ -10,13 +10,15 @@
 namespace plait {
 
 inline testing::AssertionResult Succeeded(const Status& status) {
-  return status.ok() ? testing::AssertionSuccess() : testing::AssertionFailure() << status.ToString();
+  return status.ok() ? testing::AssertionSuccess()
+                     : testing::AssertionFailure() << status.ToString();
 }
 
 inline testing::AssertionResult FailedWith(const Status& status, Code code,
                                            std::initializer_list<std::string_view> words = {}) {
   if (status.code() != code) {
-    return testing::AssertionFailure() << "expected " << Name(code) << ", got " << status.ToString();
+    return testing::AssertionFailure()
+           << "expected " << Name(code) << ", got " << status.ToString();
   }
   for (const std::string_view word : words) {
     if (status.message().find(word) == std::string_view::npos) {

@@ -127,7 +127,8 @@ Backend::WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptio
   Call call(*this, c10d::OpType::ALLREDUCE, "plait:all_reduce", options, tensors, tensors);
   return call.Guard([&] {
     call.Make<const Tensor&, ReduceOp, const CallOptions&>(
-        &Group::AllReduce, &Group::AllReduceAsync, call.View(Only(tensors)), Convert(options.reduceOp));
+        &Group::AllReduce, &Group::AllReduceAsync, call.View(Only(tensors)),
+        Convert(options.reduceOp));
   });
 }
 

@@ -13,8 +13,9 @@
 
 namespace plait::python {
 
-// Before 3.14, Python ends a daemon thread that wants the GIL during shutdown by unwinding it, which
-// aborts the process at the first noexcept frame. This parks the thread instead, as 3.14 does.
+// Before 3.14, Python ends a daemon thread that wants the GIL during shutdown by unwinding it,
+// which aborts the process at the first noexcept frame. This parks the thread instead, as 3.14
+// does.
 inline void RetakeGil(PyThreadState* state) {
   struct ParkOnUnwind {
     ~ParkOnUnwind() {
@@ -30,7 +31,8 @@ inline void RetakeGil(PyThreadState* state) {
 class WithoutGil {
  public:
   WithoutGil()
-      : state_(Py_IsInitialized() != 0 && PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr) {}
+      : state_(Py_IsInitialized() != 0 && PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr) {
+  }
   WithoutGil(const WithoutGil&) = delete;
   WithoutGil& operator=(const WithoutGil&) = delete;
   ~WithoutGil() {

@@ -39,8 +39,9 @@ class TorchStore final : public Store {
  private:
   static Status Failure(const std::exception& error) {
     const auto* own = dynamic_cast<const c10::Error*>(&error);
-    return {Code::kUnavailable, c10::str("PyTorch's store, which rank 0 or the launcher keeps, failed: ",
-                                         own != nullptr ? own->what_without_backtrace() : error.what())};
+    return {Code::kUnavailable,
+            c10::str("PyTorch's store, which rank 0 or the launcher keeps, failed: ",
+                     own != nullptr ? own->what_without_backtrace() : error.what())};
   }
 
   c10::intrusive_ptr<c10d::Store> store_;

@@ -64,9 +64,9 @@ bool Work::wait(std::chrono::milliseconds timeout) {
         python::Await(*pending_, timeout > kNoTimeout ? ToDuration(timeout) : Duration::max());
     if (waited == python::Waited::kInterrupted) ThrowInterruption();
     if (waited == python::Waited::kTimedOut) {
-      throw StatusError({Code::kDeadlineExceeded,
-                         c10::str("Operation timed out! The call has not ended in ", timeout.count(),
-                                  " ms, and goes on")});
+      throw StatusError(
+          {Code::kDeadlineExceeded, c10::str("Operation timed out! The call has not ended in ",
+                                             timeout.count(), " ms, and goes on")});
     }
     std::unique_lock lock(mutex_);
     cv_.wait(lock, [&] { return completed_; });  // Another thread may still be in Settle.

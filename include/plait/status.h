@@ -87,8 +87,7 @@ class [[nodiscard]] Result {
 }  // namespace plait
 
 // Returns from the enclosing function if `expression` gives an error.
-#define PLAIT_RETURN_IF_ERROR(expression)                                \
-  do {                                                                   \
-    if (::plait::Status plait_status = (expression); !plait_status.ok()) \
-      return plait_status;                                               \
+#define PLAIT_RETURN_IF_ERROR(expression)                                                     \
+  do {                                                                                        \
+    if (::plait::Status plait_status = (expression); !plait_status.ok()) return plait_status; \
   } while (false)

@@ -20,7 +20,8 @@ class Dims {
  public:
   Dims() = default;
   Dims(std::span<const std::int64_t> values);
-  Dims(std::initializer_list<std::int64_t> values) : Dims(std::span(values.begin(), values.end())) {}
+  Dims(std::initializer_list<std::int64_t> values)
+      : Dims(std::span(values.begin(), values.end())) {}
 
   std::size_t size() const { return size_; }
   bool empty() const { return size_ == 0; }
@@ -56,7 +57,8 @@ class Tensor {
     using Element = std::remove_reference_t<std::ranges::range_reference_t<Range>>;
     using Plain = std::remove_cv_t<Element>;
     static_assert(std::is_trivially_copyable_v<Plain>);
-    static_assert(std::ranges::borrowed_range<Range>, "the elements would be gone before their use");
+    static_assert(std::ranges::borrowed_range<Range>,
+                  "the elements would be gone before their use");
     constexpr DType kType = DTypeOf<Plain>();
     const std::size_t count = std::ranges::size(range) * (sizeof(Plain) / SizeOf(kType));
     Tensor tensor(const_cast<Plain*>(std::ranges::data(range)), kType,

@@ -65,28 +65,41 @@ DType TypeOfFormat(std::string_view format, std::int64_t bytes) {
   if (format.find_first_of("bhilqn") == 0) return BySize(DType::kInt8, bytes);
   if (format.find_first_of("BHILQN") == 0) return BySize(DType::kUInt8, bytes);
   switch (format[0]) {
-    case '?': return DType::kBool;
-    case 'e': return DType::kFloat16;
-    case 'f': return DType::kFloat32;
-    case 'd': return DType::kFloat64;
-    default: return DType::kBytes;
+    case '?':
+      return DType::kBool;
+    case 'e':
+      return DType::kFloat16;
+    case 'f':
+      return DType::kFloat32;
+    case 'd':
+      return DType::kFloat64;
+    default:
+      return DType::kBytes;
   }
 }
 
 DType TypeOfDlpack(nb::dlpack::dtype type) {
   using Kind = nb::dlpack::dtype_code;
   if (type.lanes != 1) return DType::kBytes;
-  const auto sized = [&](int bits, DType dtype) { return type.bits == bits ? dtype : DType::kBytes; };
+  const auto sized = [&](int bits, DType dtype) {
+    return type.bits == bits ? dtype : DType::kBytes;
+  };
   switch (static_cast<Kind>(type.code)) {
-    case Kind::Int: return BySize(DType::kInt8, type.bits / 8);
-    case Kind::UInt: return BySize(DType::kUInt8, type.bits / 8);
-    case Kind::Bool: return sized(8, DType::kBool);
-    case Kind::Bfloat: return sized(16, DType::kBFloat16);
-    case Kind::Complex: return type.bits == 64 ? DType::kComplex64 : sized(128, DType::kComplex128);
+    case Kind::Int:
+      return BySize(DType::kInt8, type.bits / 8);
+    case Kind::UInt:
+      return BySize(DType::kUInt8, type.bits / 8);
+    case Kind::Bool:
+      return sized(8, DType::kBool);
+    case Kind::Bfloat:
+      return sized(16, DType::kBFloat16);
+    case Kind::Complex:
+      return type.bits == 64 ? DType::kComplex64 : sized(128, DType::kComplex128);
     case Kind::Float:
       if (type.bits == 16) return DType::kFloat16;
       return type.bits == 32 ? DType::kFloat32 : sized(64, DType::kFloat64);
-    default: return DType::kBytes;
+    default:
+      return DType::kBytes;
   }
 }
 
@@ -139,7 +152,8 @@ Status ReadDlpack(nb::handle array, Hold& hold, Layout& layout) {
 
 // For all but the plain buffers, which must be quick.
 Status ReadAdapted(nb::handle array, Hold& hold, Layout& layout) {
-  static const nb::handle kAdapt = nb::object(nb::module_::import_("plait._arrays").attr("adapt")).release();
+  static const nb::handle kAdapt =
+      nb::object(nb::module_::import_("plait._arrays").attr("adapt")).release();
   try {
     const nb::object adapted = kAdapt(array);
     const nb::object view = adapted[0];
@@ -168,7 +182,8 @@ Result<Tensor> ViewArray(nb::handle array) {
     if (layout.strides.size() == layout.shape.size()) layout.strides.push_back(1);
     layout.shape.push_back(layout.item_bytes);
   }
-  Tensor tensor(layout.data, layout.dtype, std::move(layout.shape), std::move(layout.strides), hold);
+  Tensor tensor(layout.data, layout.dtype, std::move(layout.shape), std::move(layout.strides),
+                hold);
   if (layout.read_only) tensor.set_read_only();
   if (!layout.type_name.empty()) tensor.set_type_name(std::move(layout.type_name));
   return tensor;

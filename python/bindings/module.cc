@@ -23,10 +23,9 @@ void Check(const Status& status) {
   ReleaseArrays();
   if (status.ok()) return;
   nb::module_::import_("plait._errors")
-      .attr("raise_error")(Name(status.code()),
-                           nb::bytes(status.message().data(), status.message().size()),
-                           std::vector<int>(status.ranks().begin(), status.ranks().end()),
-                           status.derived());
+      .attr("raise_error")(
+          Name(status.code()), nb::bytes(status.message().data(), status.message().size()),
+          std::vector<int>(status.ranks().begin(), status.ranks().end()), status.derived());
 }
 
 template <typename Work>
@@ -37,8 +36,8 @@ auto Unlocked(Work work) {
 
 // Makes one call in the form that `wait` asks for, or refuses it.
 template <typename Block, typename Start>
-std::optional<Future<>> Invoke(const Group& group, std::string_view name, const Arguments& arguments,
-                               bool wait, Block block, Start start) {
+std::optional<Future<>> Invoke(const Group& group, std::string_view name,
+                               const Arguments& arguments, bool wait, Block block, Start start) {
   if (!arguments.error().ok()) {
     Check(Unlocked([&] { return group.Refuse(name, arguments.error(), arguments.options().key); }));
   }

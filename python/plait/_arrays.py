@@ -23,7 +23,9 @@ def empty(shape: int | Sequence[int], dtype: DTypeLike = float) -> NDArray[Any]:
         sizes: Sequence[SupportsIndex] = (shape,) if np.ndim(shape) == 0 else shape  # type: ignore[assignment]
         axes = tuple(operator.index(size) for size in sizes)
     except (TypeError, ValueError) as error:
-        raise ArgumentError(f"cannot make an array of {dtype!r} in shape {shape!r}: {error}") from None
+        raise ArgumentError(
+            f"cannot make an array of {dtype!r} in shape {shape!r}: {error}"
+        ) from None
     if kind.hasobject:
         raise ArgumentError(f"the type {kind} holds Python objects, which cannot be shared")
     size = math.prod(axes) * kind.itemsize
@@ -43,7 +45,9 @@ def adapt(x: Any) -> tuple[object, str | None]:
         if x.device.type != "cpu" or str(x.layout) != "torch.strided":
             raise ValueError(f"the tensor is {x.layout} on {x.device}, not a dense one on the CPU")
         if x.is_conj() or x.is_neg():
-            raise ValueError("the tensor is a lazy view: call resolve_conj() or resolve_neg() first")
+            raise ValueError(
+                "the tensor is a lazy view: call resolve_conj() or resolve_neg() first"
+            )
         return x.detach(), None
     if not isinstance(x, np.ndarray):
         if hasattr(x, "__dlpack__"):

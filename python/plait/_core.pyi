@@ -20,10 +20,25 @@ class Group:
     @property
     def name(self) -> str: ...
     def all_reduce(
-        self, x: object, op: object, subdivisions: object, key: object, timeout: object, algorithm: object, wait: bool, /
+        self,
+        x: object,
+        op: object,
+        subdivisions: object,
+        key: object,
+        timeout: object,
+        algorithm: object,
+        wait: bool,
+        /,
     ) -> Future | None: ...
     def broadcast(
-        self, x: object, root: object, key: object, timeout: object, algorithm: object, wait: bool, /
+        self,
+        x: object,
+        root: object,
+        key: object,
+        timeout: object,
+        algorithm: object,
+        wait: bool,
+        /,
     ) -> Future | None: ...
     def all_gather(
         self, x: object, out: object, key: object, timeout: object, algorithm: object, wait: bool, /

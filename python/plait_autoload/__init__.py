@@ -20,6 +20,8 @@ def register() -> None:
         import torch.distributed as dist
 
         if dist.is_available():
-            dist.Backend.register_backend("plait", _create_backend, extended_api=True, devices=["cpu"])
+            dist.Backend.register_backend(
+                "plait", _create_backend, extended_api=True, devices=["cpu"]
+            )
     except Exception:
         logging.getLogger("plait").warning("cannot register the backend", exc_info=True)

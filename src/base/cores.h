@@ -1,9 +1,11 @@
 // Which cores this process may use.
 #pragma once
 
+#include <sched.h>
+
+#include <cstdint>
 #include <optional>
 #include <string>
-#include <string_view>
 
 namespace plait {
 
@@ -12,6 +14,9 @@ std::string AffinityMask();
 
 // The cores' worth of time that this process's control groups allow, if they set a limit.
 std::optional<double> CpuQuota();
+
+// Modulo 256.
+inline std::uint8_t CurrentCpu() { return static_cast<std::uint8_t>(sched_getcpu()); }
 
 // Tells the core that this is a spin loop.
 inline void RelaxCpu() {

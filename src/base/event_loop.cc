@@ -33,7 +33,8 @@ Result<std::thread> StartThread(const char* name, std::function<void()> body) {
 }
 
 Result<std::unique_ptr<EventLoop>> EventLoop::Create() {
-  Result<Fd> epoll = Fd::Open("cannot create an epoll", [] { return epoll_create1(EPOLL_CLOEXEC); });
+  Result<Fd> epoll =
+      Fd::Open("cannot create an epoll", [] { return epoll_create1(EPOLL_CLOEXEC); });
   if (!epoll.ok()) return epoll.status();
   Result<Doorbell> doorbell = Doorbell::Create();
   if (!doorbell.ok()) return doorbell.status();

@@ -72,7 +72,8 @@ bool Blame::Loses(const PeerTable::Trouble& trouble, const Operation& operation,
     }
     case Departure::How::kDied:
       return operation.phase() == Operation::Phase::kExchanging && since >= kExchangeTime;
-    case Departure::How::kLost: break;
+    case Departure::How::kLost:
+      break;
   }
   return true;
 }
@@ -88,8 +89,8 @@ Status Blame::Word(const PeerTable::Trouble& trouble, const GroupState& group) c
     what = "left the group";
     // Call #0 is the barrier of start-up.
     if (const auto ended = farewell.ended.find(group.id); ended != farewell.ended.end()) {
-      what += ended->second > 1 ? fmt::format(" after call #{}", ended->second - 1)
-                                : " before call #1";
+      what +=
+          ended->second > 1 ? fmt::format(" after call #{}", ended->second - 1) : " before call #1";
     }
     if (!farewell.reason.empty()) what += fmt::format(": {}", farewell.reason);
   } else if (trouble.departure->how == Departure::How::kDied) {
@@ -97,7 +98,8 @@ Status Blame::Word(const PeerTable::Trouble& trouble, const GroupState& group) c
   } else {
     what = trouble.departure->detail;
   }
-  return {Code::kPeerFailed, fmt::format("{} {}", roster_.Describe(trouble.rank, rank), what), {rank}};
+  return {
+      Code::kPeerFailed, fmt::format("{} {}", roster_.Describe(trouble.rank, rank), what), {rank}};
 }
 
 Status Blame::ForDeadline(const Operation& operation, Duration timeout) const {

@@ -19,10 +19,6 @@ template <typename... Args>
   return {Code::kInvalidArgument, fmt::format(format, std::forward<Args>(args)...)};
 }
 
-bool Subdivided(const CallOptions& options) {
-  return options.subdivisions != 0 || !options.subdivision_offsets.empty();
-}
-
 Status ValidateSubdivisions(const Call& call) {
   const CallOptions& options = *call.options;
   const auto offsets = std::ssize(options.subdivision_offsets);
@@ -147,8 +143,8 @@ std::string Describe(const Call& call) {
   std::string text(Name(call.kind));
   if (const Tensor* tensor = call.subject()) {
     const bool opaque = tensor->dtype() == DType::kBytes && tensor->type_name() != "bytes";
-    text += fmt::format(" of {} {}{}", tensor->count(), opaque ? "bytes of " : "",
-                        tensor->type_name());
+    text +=
+        fmt::format(" of {} {}{}", tensor->count(), opaque ? "bytes of " : "", tensor->type_name());
     if (!options.key.empty()) text += fmt::format(" in shape {}", tensor->shape().ToString());
   }
   if (call.kind == Collective::kAllReduce) text += fmt::format(" with {}", Name(call.op));

@@ -25,7 +25,11 @@ std::string_view Name(Collective kind);
 struct Signature {
   using Words = std::array<std::uint64_t, 3>;
   Words words() const { return std::bit_cast<Words>(*this); }
-  bool operator==(const Signature& other) const { return words() == other.words(); }
+  bool operator==(const Signature& other) const {
+    const Words a = words();
+    const Words b = other.words();
+    return ((a[0] ^ b[0]) | (a[1] ^ b[1]) | (a[2] ^ b[2])) == 0;
+  }
 
   std::uint64_t count = 0;  // Elements of one rank's part.
   // A hash of what has no fixed size: subdivisions, an opaque type's name, a keyed call's shape.
@@ -48,7 +52,12 @@ struct Call {
   ReduceOp op = ReduceOp::kSum;
   int root = 0;
   const CallOptions* options = nullptr;
+  std::size_t signatures_sent = 0;  // By Express, to the first peers of the exchange.
 };
+
+inline bool Subdivided(const CallOptions& options) {
+  return options.subdivisions != 0 || !options.subdivision_offsets.empty();
+}
 
 // Checks what one rank can check alone.
 Status Validate(const Call& call, int group_size);

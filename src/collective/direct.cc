@@ -53,7 +53,8 @@ Lanes DirectBroadcast(int size, int rank, std::size_t count, int root) {
 }
 
 Lanes DirectAllGather(int size, int rank, std::size_t count) {
-  Lanes lanes = {{count, 0, rank * count, {{.targets = Others(size, rank)}, {.sources = {kOwnInput}}}}};
+  Lanes lanes = {
+      {count, 0, rank * count, {{.targets = Others(size, rank)}, {.sources = {kOwnInput}}}}};
   for (const int origin : Others(size, rank)) {
     lanes.push_back({count, 0, origin * count, {{.sources = {origin}}}});
   }

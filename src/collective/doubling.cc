@@ -6,7 +6,8 @@ namespace plait {
 
 Lanes DoublingAllReduce(int size, int rank, std::size_t count) {
   const auto core = static_cast<int>(std::bit_floor(static_cast<unsigned>(size)));
-  if (rank >= core) return {{count, 0, 0, {{.targets = {rank - core}}, {.sources = {rank - core}}}}};
+  if (rank >= core)
+    return {{count, 0, 0, {{.targets = {rank - core}}, {.sources = {rank - core}}}}};
 
   const bool has_guest = rank + core < size;
   std::vector<Step> steps(1);

@@ -157,6 +157,9 @@ bool Driver::Pause(Lock& lock, Waiter& waiter, bool moved) {
   const bool yields = !spins && !waiter.background && idle < kYieldTime;
   waiter.sleep_until =
       spins || yields ? TimePoint::min() : std::min(waiter.until, waiter.next_interrupt_check);
+  if (yields && options_.may_hop) {
+    balancer_.Balance(executor_->peers().cpus(), executor_->rank(), now);
+  }
   if (yields || contenders_.load(std::memory_order_relaxed) > 0) {
     lock.unlock();
     sched_yield();
@@ -233,8 +236,31 @@ std::optional<CancellationScope::Token> Driver::WatchScope(Operation& operation)
   return token;
 }
 
-Status Driver::Run(GroupState& group, const Call& call) {
+// It keeps the lock and reads no clock, so it must give up soon.
+bool Driver::RunExpress(GroupState& group, Call& call) {
+  constexpr int kMostSpins = 512;
+  constexpr int kMostYields = 8;
+  constexpr unsigned kYieldsPerBalance = 64;
+  constexpr int kMostSpinsInCrowd = 64;
+  int spins = 0;
+  int yields = 0;
+  return executor_->TryExpress(group, call, [&](const Express& express) {
+    // Yielding to a rank that waits for the same others would only cost two switches.
+    if (options_.may_spin ||
+        (spins < kMostSpinsInCrowd && express.AwaitsOnlyOtherCpus(executor_->peers()))) {
+      RelaxCpu();
+      return ++spins < kMostSpins;
+    }
+    // Now and then the long way is taken, on which the ranks are balanced.
+    if (++express_yields_ % kYieldsPerBalance == 0) return false;
+    sched_yield();
+    return ++yields < kMostYields && contenders_.load(std::memory_order_relaxed) == 0;
+  });
+}
+
+Status Driver::Run(GroupState& group, Call call) {
   Lock lock = Enter();
+  if (RunExpress(group, call)) return {};
   const Result<Operation*> submitted = executor_->Submit(group, call, nullptr);
   if (!submitted.ok()) return Refused(lock, group, submitted.status());
   Operation* operation = *submitted;

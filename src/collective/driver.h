@@ -15,6 +15,7 @@
 #include <mutex>
 #include <thread>
 
+#include "base/core_balancer.h"
 #include "base/fd.h"
 #include "collective/executor.h"
 
@@ -24,6 +25,7 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
  public:
   struct Options {
     bool may_spin = false;
+    bool may_hop = false;  // Whether the job is small and on one host, for CoreBalancer.
     std::function<bool()> interrupted;
   };
 
@@ -32,9 +34,10 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
   Status StartProgressThread();
 
   // All of these are thread-safe.
-  Status Run(GroupState& group, const Call& call);
+  Status Run(GroupState& group, Call call);
   Future<> Start(GroupState& group, const Call& call);
-  Status Refuse(GroupState& group, std::string_view kind, const Status& cause, std::string_view key);
+  Status Refuse(GroupState& group, std::string_view kind, const Status& cause,
+                std::string_view key);
   void Abort(GroupState& group, std::string_view reason);
   void Help(std::uint64_t ticket, TimePoint until) override;
   void Cancel(std::uint64_t ticket) override;
@@ -67,6 +70,7 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
   std::optional<CancellationScope::Token> WatchScope(Operation& operation);
   template <typename Done>
   void Drive(Lock& lock, Waiter waiter, Done done);
+  bool RunExpress(GroupState& group, Call& call);
   bool Pause(Lock& lock, Waiter& waiter, bool moved);
   void AttendCall(Lock& lock, Waiter& waiter, TimePoint now);
   Status Refused(Lock& lock, const GroupState& group, Status error);
@@ -92,6 +96,8 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
   bool stopping_ = false;
   std::condition_variable changed_;  // A call finished, or a thread stopped driving.
   std::condition_variable unattended_;
+  CoreBalancer balancer_;
+  unsigned express_yields_ = 0;
   std::vector<int> armed_;
   std::vector<pollfd> watches_;
   std::thread progress_thread_;

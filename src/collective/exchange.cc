@@ -5,16 +5,19 @@
 namespace plait {
 namespace {
 
-constexpr std::uint8_t kDisagreement = 1;  // In Header::flags.
+// Header::flags, which each rank passes on from all that it has heard.
+constexpr std::uint8_t kDisagreement = 1;
+constexpr std::uint8_t kAllMapped = 2;
 
 }  // namespace
 
 ExchangePattern::ExchangePattern(std::vector<Step> made) : steps(std::move(made)) {
-  for (const Step& step : steps) peers.insert(peers.end(), step.targets.begin(), step.targets.end());
+  for (const Step& step : steps)
+    peers.insert(peers.end(), step.targets.begin(), step.targets.end());
 }
 
 void Exchange::Start(const ExchangePattern& pattern, const Signature& signature, const Plan& plan,
-                     const Operands& operands) {
+                     const Operands& operands, std::size_t already_sent) {
   pattern_ = &pattern;
   plan_ = &plan;
   operands_ = operands;
@@ -22,7 +25,9 @@ void Exchange::Start(const ExchangePattern& pattern, const Signature& signature,
   step_ = 0;
   reached_ = false;
   agreed_ = true;
-  received_ = issued_ = unsent_ = 0;
+  all_mapped_ = operands.mapped;
+  received_ = unsent_ = 0;
+  issued_ = (1U << already_sent) - 1;
   if (plan.ride == Ride::kDoubling) LoadAccumulator();
 }
 
@@ -63,12 +68,17 @@ bool Exchange::Check(const Step& step) {
     if (rank < 0) continue;
     const Message* message = messages_[pattern_->SlotOf(rank)];
     if (message == nullptr) return false;
-    agreed_ &= message->header.words == signature_.words() && message->header.flags == 0;
+    const Header& header = message->header;
+    agreed_ &= std::bit_cast<Signature>(header.words) == signature_;
+    agreed_ &= (header.flags & kDisagreement) == 0;
+    all_mapped_ &= (header.flags & kAllMapped) != 0;
   }
   return true;
 }
 
 void Exchange::Send(const Step& step, Port& port) {
+  const auto flags =
+      static_cast<std::uint8_t>((agreed_ ? 0 : kDisagreement) | (all_mapped_ ? kAllMapped : 0));
   std::span<const std::byte> previous;
   std::uint64_t content = 0;
   for (const int rank : step.targets) {
@@ -78,9 +88,10 @@ void Exchange::Send(const Step& step, Port& port) {
       previous = rider;
     }
     const auto slot = static_cast<std::uint32_t>(pattern_->SlotOf(rank));
+    if ((issued_ & (1U << slot)) != 0) continue;
     Outgoing outgoing = {.header = {.payload_bytes = static_cast<std::uint32_t>(rider.size()),
                                     .type = kSignatureMessage,
-                                    .flags = agreed_ ? std::uint8_t{0} : kDisagreement,
+                                    .flags = flags,
                                     .words = signature_.words()},
                          .payload = rider.data(),
                          .cookie = slot,
@@ -157,7 +168,8 @@ void Exchange::MergeAccumulator(const Step& step) {
 
 void Exchange::StoreAccumulator() const {
   if (plan_->widened) {
-    Narrow(operands_.reduction.dtype, accumulator_.data(), operands_.output, operands_.output_count);
+    Narrow(operands_.reduction.dtype, accumulator_.data(), operands_.output,
+           operands_.output_count);
   } else if (operands_.output != nullptr) {
     std::memcpy(operands_.output, accumulator_.data(), accumulator_bytes_);
   }

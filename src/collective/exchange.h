@@ -37,7 +37,7 @@ struct ExchangePattern {
 class Exchange {
  public:
   void Start(const ExchangePattern& pattern, const Signature& signature, const Plan& plan,
-             const Operands& operands);
+             const Operands& operands, std::size_t already_sent);
 
   // Takes the message if it is the first signature from that rank.
   bool Accept(int rank, Message* message);
@@ -46,6 +46,7 @@ class Exchange {
   // Returns whether the exchange has ended. Then, if agreed(), so has a call that rides.
   bool Advance(Port& port);
   bool agreed() const { return agreed_; }
+  bool all_mapped() const { return all_mapped_; }
   const Status& error() const { return error_; }
 
   // Whether anything is still to come from that rank or to go to it.
@@ -75,6 +76,7 @@ class Exchange {
   std::size_t step_ = 0;
   bool reached_ = false;
   bool agreed_ = true;
+  bool all_mapped_ = false;
   // One bit for each slot of the pattern.
   std::uint32_t received_ = 0;
   std::uint32_t issued_ = 0;

@@ -90,7 +90,8 @@ Result<Operation*> Executor::Submit(GroupState& group, const Call& call,
   const std::string& key = call.options->key;
   Stream* stream = FindStream(group, key);
   const Status invalid = Validate(call, group.size());
-  if (!invalid.ok() || shut_down_ || key.size() > kLongestKey || Obstacle(group, stream) != nullptr) {
+  if (!invalid.ok() || shut_down_ || key.size() > kLongestKey ||
+      Obstacle(group, stream) != nullptr) {
     return Refuse(group, Name(call.kind), invalid, key);
   }
   return Enqueue(group, stream != nullptr ? *stream : StreamOf(group, key), call,
@@ -175,6 +176,14 @@ bool Executor::Poll() {
     }
   };
   run_ready();
+  moved |= PollLinks();
+  run_ready();
+  FlushLinks();
+  return moved;
+}
+
+bool Executor::PollLinks() {
+  bool moved = false;
   const std::vector<int>& open = peers_.open();
   for (std::size_t i = open.size(); i-- > 0;) {
     polled_peer_ = open[i];
@@ -185,12 +194,15 @@ bool Executor::Poll() {
     peers_.OnLinkClosed(polled_peer_);
     ForEachCall([](Operation& operation) { operation.Wake(); });
   }
-  run_ready();
-  for (const int peer : open) peers_.link(peer)->Flush();
   return moved;
 }
 
+void Executor::FlushLinks() {
+  for (const int peer : peers_.open()) peers_.link(peer)->Flush();
+}
+
 void Executor::OnMessage(Message* message) {
+  peers_.cpus()[polled_peer_] = message->header.cpu;
   GroupState* group = GroupOf(message->header.group);
   const int rank = group == nullptr ? -1 : group->rank_of[polled_peer_];
   if (rank < 0 || shut_down_ || (!message->key.empty() && !group->ordered.failure.ok())) {
@@ -215,7 +227,8 @@ Receiver::Place Executor::PlaceFor(const Header& header, std::string_view key) {
 void Executor::Run(Operation& operation) {
   if (const Status failure = operation.Advance(); !failure.ok()) {
     const int rank = operation.group().rank;
-    Fail(operation, {failure.code(), fmt::format("on rank {}, {}", rank, failure.message()),
+    Fail(operation, {failure.code(),
+                     fmt::format("on rank {}, {}", rank, failure.message()),
                      {failure.ranks().empty() ? rank : failure.ranks()[0]}});
   } else if (operation.phase() == Phase::kDone) {
     Finish(operation);
@@ -289,10 +302,11 @@ void Executor::Cancel(Operation& operation, std::string_view verb) {
 
 void Executor::Abort(GroupState& group, std::string_view reason) {
   if (shut_down_) return;
-  Fail(group, group.ordered, group.ordered.ended,
-       {Code::kCancelled,
-        fmt::format("rank {} aborted the group{}{}", group.rank, reason.empty() ? "" : ": ", reason),
-        {group.rank}});
+  Fail(
+      group, group.ordered, group.ordered.ended,
+      {Code::kCancelled,
+       fmt::format("rank {} aborted the group{}{}", group.rank, reason.empty() ? "" : ": ", reason),
+       {group.rank}});
 }
 
 std::string Executor::Shutdown(std::string_view reason) {
@@ -307,8 +321,10 @@ std::string Executor::Shutdown(std::string_view reason) {
     const std::string text =
         fmt::format("{} left the group during {}{}{}", roster_->Describe(rank_, rank),
                     operation.Title(), reason.empty() ? "" : ": ", reason);
-    Doom(operation.group(), operation.stream(), operation.number(), {Code::kCancelled, text, {rank}});
-    Announce(operation.group(), operation.stream(), operation.number(), {Code::kPeerFailed, text, {rank}});
+    Doom(operation.group(), operation.stream(), operation.number(),
+         {Code::kCancelled, text, {rank}});
+    Announce(operation.group(), operation.stream(), operation.number(),
+             {Code::kPeerFailed, text, {rank}});
   });
   shut_down_ = true;
   Farewell farewell = {std::string(reason), {}};
@@ -334,7 +350,8 @@ void Executor::Fail(GroupState& group, Stream& stream, std::uint64_t from, const
 
 void Executor::Announce(const GroupState& group, const Stream& stream, std::uint64_t from,
                         const Status& cause) {
-  mesh_.Announce(WireWriter().Put(group.id).PutString(stream.key).Put(from).PutStatus(cause).bytes());
+  mesh_.Announce(
+      WireWriter().Put(group.id).PutString(stream.key).Put(from).PutStatus(cause).bytes());
 }
 
 void Executor::OnNotice(const Notice& notice) {

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "collective/blame.h"
+#include "collective/express.h"
 #include "collective/operation.h"
 
 namespace plait {
@@ -29,8 +30,28 @@ class Executor final : private Receiver {
   // comes out of TakeFinished. Without, the caller watches its phase and calls StartClock.
   Result<Operation*> Submit(GroupState& group, const Call& call,
                             std::unique_ptr<Operation::Detached> detached);
+  // Tries to end a call by way of Express, polling for as long as `wait` returns true. If that
+  // fails the call must be submitted next, with nothing in between.
+  template <typename Wait>
+  bool TryExpress(GroupState& group, Call& call, Wait wait) {
+    if (in_flight_ > 0 || shut_down_ || !peers_.troubles().empty() || !Express::Fits(group, call)) {
+      return false;
+    }
+    Express express(group, call);
+    call.signatures_sent = express.Send(peers_);
+    if (call.signatures_sent < group.pattern.peers.size()) return false;
+    while (!express.Arrived()) {
+      if (PollLinks()) continue;
+      FlushLinks();
+      if (!wait(express)) return false;
+    }
+    const bool ended = express.Finish();
+    FlushLinks();
+    return ended;
+  }
   // See Group::Refuse.
-  Status Refuse(GroupState& group, std::string_view kind, const Status& cause, std::string_view key);
+  Status Refuse(GroupState& group, std::string_view kind, const Status& cause,
+                std::string_view key);
   // Apart from Submit so that a call that ends at once never reads the clock.
   void StartClock(Operation& operation, TimePoint now);
 
@@ -60,7 +81,8 @@ class Executor final : private Receiver {
   // Destroys the links. Needs Shutdown, and no call in flight.
   void Disconnect();
 
-  const PeerTable& peers() const { return peers_; }
+  int rank() const { return rank_; }
+  PeerTable& peers() { return peers_; }
   std::size_t in_flight() const { return in_flight_; }
   // Until they have been taken.
   std::size_t detached_in_flight() const { return detached_in_flight_; }
@@ -72,6 +94,8 @@ class Executor final : private Receiver {
   void OnMessage(Message* message) override;
   Place PlaceFor(const Header& header, std::string_view key) override;
 
+  bool PollLinks();
+  void FlushLinks();
   GroupState* GroupOf(std::uint64_t id);
   Stream& StreamOf(GroupState& group, std::string_view key);
   Operation* Enqueue(GroupState& group, Stream& stream, const Call& call,

@@ -8,10 +8,11 @@ namespace plait {
 namespace {
 
 [[gnu::cold]] Status Inherited(const GroupState& group) {
-  return {Code::kFailedPrecondition,
-          fmt::format("group \"{}\" was inherited through fork by process {}, and only works in the "
-                      "process that made it",
-                      group.name, getpid())};
+  return {
+      Code::kFailedPrecondition,
+      fmt::format("group \"{}\" was inherited through fork by process {}, and only works in the "
+                  "process that made it",
+                  group.name, getpid())};
 }
 
 Status Run(const Group::Impl& group, const Call& call) {

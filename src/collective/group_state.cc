@@ -23,11 +23,13 @@ GroupState::GroupState(const Roster& roster, int mesh_rank, std::uint64_t group_
       rank(rank_of[mesh_rank]),
       timeout(call_timeout),
       topology(Topology::Of(roster, members)),
-      pattern(ExchangeSteps(topology, rank)) {}
+      pattern(ExchangeSteps(topology, rank)),
+      express_bytes(ExpressBytes(topology)) {}
 
 std::shared_ptr<const Plan> GroupState::PlanFor(const Signature& signature,
                                                 const CallOptions& options) {
-  if (const auto found = plans_.find(signature.words()); found != plans_.end()) return found->second;
+  if (const auto found = plans_.find(signature.words()); found != plans_.end())
+    return found->second;
   constexpr std::size_t kMostCachedLanes = 4096;  // About a megabyte.
   if (cached_lanes_ > kMostCachedLanes) {
     plans_.clear();

@@ -25,8 +25,8 @@ struct Stream {
   bool over() const { return ended >= fails_from; }
 
   std::string key;
-  Fifo<Operation*> calls;                 // The first is running.
-  Fifo<std::pair<int, Message*>> early;   // Messages, with their ranks, that no call wants yet.
+  Fifo<Operation*> calls;                // The first is running.
+  Fifo<std::pair<int, Message*>> early;  // Messages, with their ranks, that no call wants yet.
   // Calls are numbered from 0. For a key the numbers are this member's alone.
   std::uint64_t submitted = 0;
   std::uint64_t ended = 0;  // Calls that ran their course, be it to a mismatch.
@@ -49,6 +49,7 @@ struct GroupState {
   const Duration timeout;
   const Topology topology;
   const ExchangePattern pattern;
+  const std::size_t express_bytes;
 
   Stream ordered;
   std::map<std::string, Stream, std::less<>> keyed;  // Those that are in use or have failed.

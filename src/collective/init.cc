@@ -11,16 +11,20 @@ namespace {
 constexpr int kMostDevices = 256;
 
 Status Validate(int devices, const InitOptions& options) {
-  const auto invalid = [](std::string text) { return Status(Code::kInvalidArgument, std::move(text)); };
+  const auto invalid = [](std::string text) {
+    return Status(Code::kInvalidArgument, std::move(text));
+  };
   if (devices < 1 || devices > kMostDevices) {
     return invalid(fmt::format("devices is {}, but must be from 1 to {}", devices, kMostDevices));
   }
   if (options.timeout <= Duration::zero()) return invalid("the timeout must be above zero");
   if (options.size < 1 || options.size > kMostRanks) {
-    return invalid(fmt::format("the size is {}, but must be from 1 to {}", options.size, kMostRanks));
+    return invalid(
+        fmt::format("the size is {}, but must be from 1 to {}", options.size, kMostRanks));
   }
   if (options.rank < 0 || options.rank >= options.size) {
-    return invalid(fmt::format("rank {} is out of range in a job of {}", options.rank, options.size));
+    return invalid(
+        fmt::format("rank {} is out of range in a job of {}", options.rank, options.size));
   }
   if (!options.store && options.size > 1) return invalid("a rank and a size need a store");
   return {};
@@ -67,7 +71,8 @@ Status AwaitAll(const std::vector<Future<>>& futures, const Patience& patience) 
   return {};
 }
 
-Status Join(std::vector<std::shared_ptr<Member>>& members, int devices, const InitOptions& options) {
+Status Join(std::vector<std::shared_ptr<Member>>& members, int devices,
+            const InitOptions& options) {
   PLAIT_RETURN_IF_ERROR(Validate(devices, options));
   const Result<Settings> settings = ReadSettings(options);
   if (!settings.ok()) return settings.status();
@@ -102,8 +107,8 @@ Status Join(std::vector<std::shared_ptr<Member>>& members, int devices, const In
                                              {.kind = Collective::kBarrier, .options = &defaults}));
   }
   PLAIT_RETURN_IF_ERROR(AwaitAll(futures, patience));
-  Log(LogLevel::kInfo, "{} joined group \"{}\" of {}", meeting->roster->Describe(meeting->first_rank),
-      options.name, meeting->roster->size());
+  Log(LogLevel::kInfo, "{} joined group \"{}\" of {}",
+      meeting->roster->Describe(meeting->first_rank), options.name, meeting->roster->size());
   return {};
 }
 

@@ -25,8 +25,11 @@ Future<> Member::Start(const Meeting& meeting, int rank, const Settings& setting
   std::vector<int> everybody(meeting.roster->size());
   std::iota(everybody.begin(), everybody.end(), 0);
   world_ = &executor->AddGroup(0, options.name, std::move(everybody), options.timeout);
-  driver_ = std::make_shared<Driver>(std::move(executor), *std::move(doorbell),
-                                     Driver::Options{meeting.cores_suffice, options.interrupted});
+  const Topology& topology = world_->topology;
+  const Driver::Options waiting = {.may_spin = meeting.cores_suffice,
+                                   .may_hop = topology.hosts == 1 && topology.all_pairs(),
+                                   .interrupted = options.interrupted};
+  driver_ = std::make_shared<Driver>(std::move(executor), *std::move(doorbell), waiting);
 
   Future<> connected =
       mesh().Start({meeting.roster, rank, settings.peer_timeout, std::move(hub)},

@@ -59,7 +59,9 @@ Status ExplainMismatch(std::span<const Statement> statements) {
   }
   std::ranges::stable_sort(parties, std::greater(), [](const Party& p) { return p.ranks.size(); });
 
-  const auto invalid = [](const Party& p) { return p.statement->signature.kind == Collective::kRefused; };
+  const auto invalid = [](const Party& p) {
+    return p.statement->signature.kind == Collective::kRefused;
+  };
   const bool any_invalid = std::ranges::any_of(parties, invalid);
   const bool majority = parties.size() > 1 && parties[0].ranks.size() > parties[1].ranks.size();
   std::vector<int> blamed;
@@ -84,7 +86,8 @@ Status ExplainMismatch(std::span<const Statement> statements) {
     text += fmt::format("\n  {}: {}{}", NameRanks(party.ranks), TextOf(*party.statement),
                         marked ? "  <--" : "");
   }
-  if (parties.size() > kMostRows) text += fmt::format("\n  and {} more", parties.size() - kMostRows);
+  if (parties.size() > kMostRows)
+    text += fmt::format("\n  and {} more", parties.size() - kMostRows);
   return {Code::kMismatch, std::move(text), std::move(blamed)};
 }
 

@@ -1,6 +1,7 @@
 #include "collective/operation.h"
 
 #include "collective/planner.h"
+#include "tensor/mapped_heap.h"
 
 namespace plait {
 
@@ -44,7 +45,11 @@ void Operation::Start() {
   cause_ = staging_.Begin(call_, group_->rank, operands_);
   Wake();
   if (!cause_.ok()) return;
-  exchange_.Start(group_->pattern, signature_, *plan_, operands_);
+  const auto mapped = [](const void* data) {
+    return data == nullptr || MappedHeap::Get().Find(data, 1);
+  };
+  operands_.mapped = plan_->if_mapped && mapped(operands_.input) && mapped(operands_.output);
+  exchange_.Start(group_->pattern, signature_, *plan_, operands_, call_.signatures_sent);
   phase_ = Phase::kExchanging;
   TakeEarlyMessages();
 }
@@ -77,14 +82,18 @@ void Operation::OnSent(std::uint32_t cookie) {
 Status Operation::Advance() {
   awake_ = false;
   switch (phase_) {
-    case Phase::kQueued: return std::exchange(cause_, {});  // Start failed, if anything did.
-    case Phase::kExchanging: return AdvanceExchange();
+    case Phase::kQueued:
+      return std::exchange(cause_, {});  // Start failed, if anything did.
+    case Phase::kExchanging:
+      return AdvanceExchange();
     case Phase::kMoving:
-    case Phase::kExplaining: return AdvancePlan();
+    case Phase::kExplaining:
+      return AdvancePlan();
     case Phase::kDraining:
       if (port_.unfinished_sends == 0) Enter(Phase::kDone);
       break;
-    case Phase::kDone: break;
+    case Phase::kDone:
+      break;
   }
   return {};
 }
@@ -96,7 +105,8 @@ Status Operation::AdvanceExchange() {
     StartExplaining();
   } else if (plan_->ride == Ride::kNone && !plan_->lanes.empty()) {
     Enter(Phase::kMoving);
-    run_.Start(*plan_, operands_);
+    operands_.mapped = exchange_.all_mapped();
+    run_.Start(operands_.mapped ? *plan_->if_mapped : *plan_, operands_);
   } else {
     staging_.Commit(call_);
     Enter(Phase::kDone);

@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "mesh/mesh.h"
+#include "transport/adaptive_copy.h"
 
 namespace plait {
 
@@ -22,7 +23,7 @@ class PeerTable {
   };
 
   PeerTable(Mesh& mesh, const Clock& clock, int size)
-      : mesh_(mesh), clock_(clock), links_(size), requested_(size) {}
+      : mesh_(mesh), clock_(clock), links_(size), requested_(size), cpus_(size, -1) {}
 
   // Null until the link has opened. It stays, even once closed.
   Link* link(int rank) const { return links_[rank].get(); }
@@ -37,6 +38,12 @@ class PeerTable {
 
   // A fresh number for Outgoing::content.
   std::uint64_t NewContent() { return ++last_content_; }
+
+  // For writing to mapped memory. What it learns lasts from call to call.
+  AdaptiveCopy& copier() { return copier_; }
+
+  // Where each peer ran when it last sent, or -1.
+  std::span<int> cpus() { return cpus_; }
 
   void OnLink(LinkEvent event);
   void OnLinkClosed(int rank);
@@ -59,9 +66,11 @@ class PeerTable {
   const Clock& clock_;
   std::vector<std::unique_ptr<Link>> links_;
   std::vector<bool> requested_;
+  std::vector<int> cpus_;
   std::vector<int> open_;
   std::vector<Trouble> troubles_;
   std::uint64_t last_content_ = 0;
+  AdaptiveCopy copier_;
 };
 
 }  // namespace plait

@@ -10,6 +10,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -64,6 +65,8 @@ struct Plan {
   std::size_t window = 1;
   // Whether pieces travel and accumulate in the Widened type, and are narrowed once at the end.
   bool widened = false;
+  // What to do instead if every rank turns out to have mapped buffers. It gives the same bits.
+  std::shared_ptr<const Plan> if_mapped;
 };
 
 }  // namespace plait

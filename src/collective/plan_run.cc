@@ -59,7 +59,8 @@ PlanRun::Piece PlanRun::PieceOf(std::size_t lane, std::size_t number) const {
   const auto offset = [&](auto* base, std::size_t start) {
     return base == nullptr ? nullptr : base + (start + at) * element_bytes_;
   };
-  return {offset(operands_.input, range.input_at), offset(operands_.output, range.output_at), count};
+  return {offset(operands_.input, range.input_at), offset(operands_.output, range.output_at),
+          count};
 }
 
 bool PlanRun::Accept(int rank, Message* message) {
@@ -153,7 +154,7 @@ bool PlanRun::AdvanceLane(std::size_t lane, Port& port) {
   const std::vector<Step>& steps = plan_->lanes[lane].steps;
   for (std::size_t s = 0; s < steps.size(); ++s) {
     StepState& progress = steps_[state.first_step + s];
-    if (progress.combined < Admitted(lane, s)) moved |= Combine(lane, steps[s], progress);
+    if (progress.combined < Admitted(lane, s)) moved |= Combine(lane, steps[s], progress, port);
     // The lender has given up, and its notice is on its way. What was read must go no further.
     if (revoked_) return false;
     if (progress.issued < progress.combined) moved |= Send(lane, steps[s], progress, port);
@@ -168,7 +169,7 @@ bool PlanRun::AdvanceLane(std::size_t lane, Port& port) {
   return moved && !finished;
 }
 
-bool PlanRun::Combine(std::size_t lane, const Step& step, StepState& state) {
+bool PlanRun::Combine(std::size_t lane, const Step& step, StepState& state, Port& port) {
   const Piece piece = PieceOf(lane, state.combined);
   std::size_t end = state.first_inflow;
   sources_.clear();
@@ -181,7 +182,10 @@ bool PlanRun::Combine(std::size_t lane, const Step& step, StepState& state) {
       return false;
     }
   }
-  if (!sources_.empty()) {
+  if (operands_.mapped && sources_.size() == 1 && sources_[0] != piece.output) {
+    // A peer may just have read what this overwrites.
+    port.peers->copier().Copy(piece.output, sources_[0], piece.count * element_bytes_);
+  } else if (!sources_.empty()) {
     CombineSources(reduction_, step.final_op, sources_, piece.output, piece.count);
   }
   for (std::size_t i = state.first_inflow; i < end; ++i) {

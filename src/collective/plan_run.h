@@ -78,7 +78,7 @@ class PlanRun {
   std::size_t Passed(std::size_t lane, std::size_t step) const;
   std::size_t Admitted(std::size_t lane, std::size_t step) const;
   bool AdvanceLane(std::size_t lane, Port& port);
-  bool Combine(std::size_t lane, const Step& step, StepState& state);
+  bool Combine(std::size_t lane, const Step& step, StepState& state, Port& port);
   bool Send(std::size_t lane, const Step& step, StepState& state, Port& port);
   bool Load(std::size_t lane);
   bool Store(std::size_t lane);
@@ -91,7 +91,7 @@ class PlanRun {
 
   std::vector<LaneState> lanes_;
   std::vector<StepState> steps_;
-  std::vector<Inflow> inflows_;  // Only the first by_flow_.size() are in use.
+  std::vector<Inflow> inflows_;         // Only the first by_flow_.size() are in use.
   std::vector<std::uint32_t> by_flow_;  // Indices of inflows, sorted by rank and tag.
   std::vector<Outflow> outflows_;
   Fifo<std::size_t> ready_;

@@ -14,26 +14,25 @@ namespace {
 
 constexpr std::size_t kKiB = 1024;
 
-static std::size_t Knob(const char* name, std::size_t value) { const char* v = getenv(name); return v ? atol(v) : value; }
-
 // The sizes were measured with `./dev bench`. All ranks must use the same, so changing one changes
 // the protocol version.
 struct Tuning {
   explicit Tuning(const Topology& topology) {
-    if (!topology.shared_memory) {
-      piece = 256 * kKiB;
-      ride = topology.size == 2 ? 256 * kKiB : 32 * kKiB;
-    } else if (topology.size > 2) {
-      ride = 16 * kKiB;
+    const bool pair = topology.size == 2;
+    if (topology.shared_memory) {
+      piece = 64 * kKiB;
+      window = pair ? 2 : 4;
+      ride = (pair ? 64 : topology.size <= 4 ? 32 : 16) * kKiB;
+    } else {
+      piece = (pair ? 512 : 256) * kKiB;
+      window = 2;
+      ride = (pair ? 512 : 32) * kKiB;
     }
-    one_shot = ride;
-    piece = Knob("K_PIECE", piece); ride = Knob("K_RIDE", ride); one_shot = Knob("K_ONE", one_shot); window = Knob("K_WINDOW", window);
   }
 
-  std::size_t piece = 64 * kKiB;
-  std::size_t window = 4;
-  std::size_t ride = 64 * kKiB;  // The most that joins a signature.
-  std::size_t one_shot = 0;      // Up to here, saving a hop is worth more than moving less.
+  std::size_t piece;  // Over shared memory a window of pieces must stay in the cache.
+  std::size_t window;
+  std::size_t ride;  // The most that joins a signature.
 };
 
 Algorithm Select(const Topology& topology, Collective kind, std::size_t bytes) {
@@ -43,12 +42,15 @@ Algorithm Select(const Topology& topology, Collective kind, std::size_t bytes) {
   const bool direct = topology.all_pairs() && (flat || bytes <= tuning.ride);
   switch (kind) {
     case Collective::kAllReduce:
-      if (bytes > tuning.one_shot) return direct ? Algorithm::kDirect : Algorithm::kRing;
+      // Between two ranks one hop moves no more than two do.
+      if (bytes > tuning.ride && topology.size > 2)
+        return direct ? Algorithm::kDirect : Algorithm::kRing;
       return topology.all_pairs() ? Algorithm::kOneShot : Algorithm::kRecursiveDoubling;
     case Collective::kBroadcast:
       return direct && (topology.shared_memory || bytes <= tuning.ride) ? Algorithm::kDirect
                                                                         : Algorithm::kTree;
-    default: return direct ? Algorithm::kDirect : Algorithm::kRing;
+    default:
+      return direct ? Algorithm::kDirect : Algorithm::kRing;
   }
 }
 
@@ -56,10 +58,14 @@ Lanes AllReduceLanes(const Topology& topology, int rank, const Signature& call, 
                      const CallOptions& options) {
   const std::size_t element = SizeOf(call.dtype);
   switch (algorithm) {
-    case Algorithm::kOneShot: return OneShotAllReduce(topology.size, rank, call.count);
-    case Algorithm::kDirect: return DirectAllReduce(topology.size, rank, call.count, element);
-    case Algorithm::kRecursiveDoubling: return DoublingAllReduce(topology.size, rank, call.count);
-    default: break;
+    case Algorithm::kOneShot:
+      return OneShotAllReduce(topology.size, rank, call.count);
+    case Algorithm::kDirect:
+      return DirectAllReduce(topology.size, rank, call.count, element);
+    case Algorithm::kRecursiveDoubling:
+      return DoublingAllReduce(topology.size, rank, call.count);
+    default:
+      break;
   }
   std::vector<int> offsets = options.subdivision_offsets;
   if (offsets.empty()) {
@@ -74,7 +80,8 @@ Lanes LanesFor(const Topology& topology, int rank, const Signature& call, Algori
                const CallOptions& options) {
   const bool direct = algorithm == Algorithm::kDirect;
   switch (call.kind) {
-    case Collective::kAllReduce: return AllReduceLanes(topology, rank, call, algorithm, options);
+    case Collective::kAllReduce:
+      return AllReduceLanes(topology, rank, call, algorithm, options);
     case Collective::kBroadcast:
       return direct ? DirectBroadcast(topology.size, rank, call.count, call.root)
                     : TreeBroadcast(topology, rank, call.count, call.root);
@@ -119,6 +126,19 @@ Plan PlanWithoutRide(const Topology& topology, int rank, const Signature& call,
   return plan;
 }
 
+// Lent pieces need not fit the cache. And a one-shot cannot lend, since it overwrites what it
+// sends, but the direct algorithm reduces in the same order.
+std::shared_ptr<const Plan> PlanForMapped(const Topology& topology, int rank, const Signature& call,
+                                          Plan plan) {
+  if (call.algorithm == Algorithm::kAuto && plan.algorithm == Algorithm::kOneShot) {
+    plan.algorithm = Algorithm::kDirect;
+    plan.lanes = LanesFor(topology, rank, call, plan.algorithm, {});
+  }
+  plan.piece = 256 * kKiB / SizeOf(call.dtype);
+  plan.window = 4;
+  return std::make_shared<const Plan>(std::move(plan));
+}
+
 }  // namespace
 
 std::span<const Algorithm> AlgorithmsFor(Collective kind) {
@@ -127,10 +147,14 @@ std::span<const Algorithm> AlgorithmsFor(Collective kind) {
   static constexpr std::array kBroadcasts = {kDirect, kTree};
   static constexpr std::array kGathers = {kRing, kDirect};
   switch (kind) {
-    case Collective::kAllReduce: return kReductions;
-    case Collective::kBroadcast: return kBroadcasts;
-    case Collective::kAllGather: return kGathers;
-    default: return {};
+    case Collective::kAllReduce:
+      return kReductions;
+    case Collective::kBroadcast:
+      return kBroadcasts;
+    case Collective::kAllGather:
+      return kGathers;
+    default:
+      return {};
   }
 }
 
@@ -143,11 +167,19 @@ Plan MakePlan(const Topology& topology, int rank, const Signature& signature,
     const std::size_t at = signature.kind == Collective::kAllGather ? rank * signature.count : 0;
     plan.lanes = {{signature.count, 0, at, {}}};
   }
+  if (plan.ride == Ride::kNone && topology.shared_memory && !plan.widened) {
+    plan.if_mapped = PlanForMapped(topology, rank, signature, plan);
+  }
   return plan;
 }
 
 Plan MakeGatherPlan(const Topology& topology, int rank, std::size_t bytes) {
   return PlanWithoutRide(topology, rank, {.count = bytes, .kind = Collective::kAllGather}, {});
+}
+
+std::size_t ExpressBytes(const Topology& topology) {
+  const bool fits = topology.size > 1 && topology.shared_memory && topology.all_pairs();
+  return fits ? Tuning(topology).ride : 0;
 }
 
 std::vector<Step> ExchangeSteps(const Topology& topology, int rank) {

@@ -20,6 +20,9 @@ Plan MakePlan(const Topology& topology, int rank, const Signature& signature,
 // An all-gather of `bytes` from each rank that needs no exchange of signatures to ride in.
 Plan MakeGatherPlan(const Topology& topology, int rank, std::size_t bytes);
 
+// Up to this size an all-reduce by default is a one-shot that rides, over shared memory.
+std::size_t ExpressBytes(const Topology& topology);
+
 // The steps of the exchange of signatures, which depend on nothing but the group.
 std::vector<Step> ExchangeSteps(const Topology& topology, int rank);
 

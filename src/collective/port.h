@@ -5,6 +5,7 @@
 #include <span>
 #include <string_view>
 
+#include "base/cores.h"
 #include "collective/peer_table.h"
 #include "tensor/reduce.h"
 
@@ -21,6 +22,7 @@ struct Port {
   bool Send(int rank, Outgoing& outgoing) {
     outgoing.header.group = group;
     outgoing.header.key_bytes = static_cast<std::uint16_t>(key.size());
+    outgoing.header.cpu = CurrentCpu();
     outgoing.key = key.data();
     outgoing.client = client;
     if (peers->link(members[rank])->Send(outgoing)) return true;
@@ -41,6 +43,7 @@ struct Operands {
   const std::byte* input = nullptr;
   std::byte* output = nullptr;
   std::size_t output_count = 0;
+  bool mapped = false;  // On this rank before the exchange, and on all after it.
   Reduction reduction = {DType::kBytes, ReduceOp::kSum};  // With the divisor of the final op.
 };
 

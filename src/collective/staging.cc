@@ -7,12 +7,6 @@
 namespace plait {
 namespace {
 
-bool Plain(const Tensor& tensor) {
-  const std::size_t alignment = std::min<std::size_t>(SizeOf(tensor.dtype()), 8);
-  return tensor.contiguous() &&
-         (reinterpret_cast<std::uintptr_t>(tensor.data()) & (alignment - 1)) == 0;
-}
-
 bool Collide(const Call& call, int rank) {
   const Tensor& input = *call.input;
   const Tensor& output = *call.output;
@@ -27,8 +21,8 @@ Status Staging::Begin(const Call& call, int rank, Operands& operands) {
   operands.input = call.input == nullptr ? nullptr : call.input->data();
   operands.output = call.output == nullptr ? nullptr : call.output->data();
   operands.output_count = call.output == nullptr ? 0 : call.output->count();
-  copy_output_ = call.output != nullptr && !Plain(*call.output);
-  bool copy_input = call.input != nullptr && !Plain(*call.input);
+  copy_output_ = call.output != nullptr && !NeedsNoStaging(*call.output);
+  bool copy_input = call.input != nullptr && !NeedsNoStaging(*call.input);
   if (call.input != nullptr && call.output != nullptr && call.input != call.output &&
       !copy_output_) {
     copy_input |= Collide(call, rank);

@@ -8,6 +8,12 @@
 
 namespace plait {
 
+inline bool NeedsNoStaging(const Tensor& tensor) {
+  const std::size_t alignment = std::min<std::size_t>(SizeOf(tensor.dtype()), 8);
+  return tensor.contiguous() &&
+         (reinterpret_cast<std::uintptr_t>(tensor.data()) & (alignment - 1)) == 0;
+}
+
 class Staging {
  public:
   // Reads the input. Fails only for want of memory.

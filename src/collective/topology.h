@@ -13,7 +13,8 @@ struct Topology {
   static Topology Of(const Roster& roster, std::span<const int> members);
 
   // Whether the group is small enough for each rank to keep a link to every other.
-  bool all_pairs() const { return size <= (shared_memory ? 8 : 4); }
+  bool all_pairs() const { return size <= (shared_memory ? kMostAllPairs : 4); }
+  static constexpr int kMostAllPairs = 8;
 
   int size = 1;
   std::vector<int> task_sizes = {1};  // The runs of adjacent ranks that share a process.

@@ -46,7 +46,9 @@ struct Card {
                   {task});
   }
 
-  std::string UnixAddress(int device) const { return fmt::format("unix:plait-{}-{}", name, device); }
+  std::string UnixAddress(int device) const {
+    return fmt::format("unix:plait-{}-{}", name, device);
+  }
 
   int tasks = 0;
   int devices = 0;
@@ -71,10 +73,14 @@ std::string HostId(std::string_view host_name) {
 Card OwnCard(int tasks, int devices, const Settings& settings) {
   char host_name[256] = {};
   gethostname(host_name, sizeof host_name - 1);
-  return {tasks,          devices,
-          getpid(),       settings.transport,
-          host_name,      HostId(host_name),
-          AffinityMask(), Hex(SystemRandom().Bytes(12)),
+  return {tasks,
+          devices,
+          getpid(),
+          settings.transport,
+          host_name,
+          HostId(host_name),
+          AffinityMask(),
+          Hex(SystemRandom().Bytes(12)),
           SystemRandom().Bytes(16)};
 }
 
@@ -146,14 +152,17 @@ Result<Roster> DrawRoster(const std::vector<Card>& cards, const Settings& settin
 
 // A launcher that binds each rank to a core of its own leaves them enough between them.
 bool CoresSuffice(const std::vector<Card>& cards, const Card& own) {
-  const auto kernel = [](const Card& card) { return card.host_id.substr(0, card.host_id.find('/')); };
+  const auto kernel = [](const Card& card) {
+    return card.host_id.substr(0, card.host_id.find('/'));
+  };
   std::string cpus;
   int members = 0;
   for (const Card& card : cards) {
     if (kernel(card) != kernel(own)) continue;
     members += card.devices;
     cpus.resize(std::max(cpus.size(), card.cpus.size()));
-    for (std::size_t i = 0; i < card.cpus.size(); ++i) cpus[i] = static_cast<char>(cpus[i] | card.cpus[i]);
+    for (std::size_t i = 0; i < card.cpus.size(); ++i)
+      cpus[i] = static_cast<char>(cpus[i] | card.cpus[i]);
   }
   int cores = 0;
   for (const char bits : cpus) cores += std::popcount(static_cast<unsigned char>(bits));
@@ -186,16 +195,19 @@ Status ShareTcpAddresses(Store& store, int task, int tasks, std::span<Mesh* cons
     if (own.ok()) addresses.PutString(*address);
   }
   const std::string post = WireWriter().PutStatus(own).PutRaw(addresses.bytes()).bytes();
-  return Exchange(store, "tcp", task, tasks, post, patience, [&](int other, const std::string& value) {
-    WireReader reader(value);
-    if (const Status status = reader.GetStatus(); !status.ok()) {
-      return Status(status.code(), fmt::format("rank {}: {}", other, status.message()), {other});
-    }
-    for (Roster::Member& member : std::ranges::equal_range(roster.members, other, {}, &Roster::Member::task)) {
-      member.tcp_address = reader.GetString();
-    }
-    return Status();
-  });
+  return Exchange(
+      store, "tcp", task, tasks, post, patience, [&](int other, const std::string& value) {
+        WireReader reader(value);
+        if (const Status status = reader.GetStatus(); !status.ok()) {
+          return Status(status.code(), fmt::format("rank {}: {}", other, status.message()),
+                        {other});
+        }
+        for (Roster::Member& member :
+             std::ranges::equal_range(roster.members, other, {}, &Roster::Member::task)) {
+          member.tcp_address = reader.GetString();
+        }
+        return Status();
+      });
 }
 
 }  // namespace
@@ -212,10 +224,11 @@ Result<Meeting> Meet(Store& store, int task, int tasks, std::span<Mesh* const> m
         Result<Card> card = Card::Decode(value, other);
         if (!card.ok()) return card.status();
         if (card->tasks != tasks) {
-          return Status(Code::kMismatch,
-                        fmt::format("rank {} was started for a job of {}, but rank {} for one of {}",
-                                    other, card->tasks, task, tasks),
-                        {other});
+          return Status(
+              Code::kMismatch,
+              fmt::format("rank {} was started for a job of {}, but rank {} for one of {}", other,
+                          card->tasks, task, tasks),
+              {other});
         }
         cards[other] = *std::move(card);
         return Status();
@@ -227,7 +240,8 @@ Result<Meeting> Meet(Store& store, int task, int tasks, std::span<Mesh* const> m
   if (members.size() > 1 && std::ranges::any_of(members, [](const Roster::Member& member) {
         return member.host != 0 || member.transport == Transport::kTcp;
       })) {
-    PLAIT_RETURN_IF_ERROR(ShareTcpAddresses(store, task, tasks, meshes, settings, patience, *roster));
+    PLAIT_RETURN_IF_ERROR(
+        ShareTcpAddresses(store, task, tasks, meshes, settings, patience, *roster));
   }
   const auto first = std::ranges::find(members, task, &Roster::Member::task) - members.begin();
   return Meeting{std::make_shared<Roster>(*std::move(roster)), static_cast<int>(first),

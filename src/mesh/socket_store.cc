@@ -45,7 +45,8 @@ class Relay {
     PLAIT_RETURN_IF_ERROR(station_.gate.Listen(address).status());
     station_.gate.Open(std::move(terms), [this, round](Connection connection) {
       const Introduction& caller = connection.introduction;
-      if (caller.purpose == Purpose::kStore && caller.to == round) Add(std::move(connection.socket));
+      if (caller.purpose == Purpose::kStore && caller.to == round)
+        Add(std::move(connection.socket));
     });
     return station_.loop->Start("plait-store");
   }
@@ -110,7 +111,8 @@ class SocketStore final : public Store {
         return;
       }
       channel_ = std::make_unique<Channel>(
-          std::move(connection->socket), [this](std::string_view frame) { Insert(frame, entries_); },
+          std::move(connection->socket),
+          [this](std::string_view frame) { Insert(frame, entries_); },
           [this](const Status& /*why*/) { channel_.reset(); });
       for (const std::string& frame : own_) channel_->Send(frame);
     });
@@ -156,9 +158,9 @@ Result<std::shared_ptr<Store>> OpenSocketStore(const Placement& placement, const
   }
   Result<std::unique_ptr<EventLoop>> loop = EventLoop::Create();
   if (!loop.ok()) return loop.status();
-  return std::shared_ptr<Store>(
-      new SocketStore(*std::move(loop), std::move(relay), placement.store_address, terms,
-                      {Purpose::kStore, placement.rank, round}));
+  return std::shared_ptr<Store>(new SocketStore(*std::move(loop), std::move(relay),
+                                                placement.store_address, terms,
+                                                {Purpose::kStore, placement.rank, round}));
 }
 
 }  // namespace plait

@@ -33,13 +33,17 @@ bool Supports(DType dtype, ReduceOp op) {
   if (dtype == DType::kBytes) return false;
   switch (op) {
     case ReduceOp::kSum:
-    case ReduceOp::kProd: return true;
-    case ReduceOp::kMean: return dtype != DType::kBool;
+    case ReduceOp::kProd:
+      return true;
+    case ReduceOp::kMean:
+      return dtype != DType::kBool;
     case ReduceOp::kMin:
-    case ReduceOp::kMax: return dtype != DType::kComplex64 && dtype != DType::kComplex128;
+    case ReduceOp::kMax:
+      return dtype != DType::kComplex64 && dtype != DType::kComplex128;
     case ReduceOp::kBitAnd:
     case ReduceOp::kBitOr:
-    case ReduceOp::kBitXor: return dtype == DType::kBool || IsInteger(dtype);
+    case ReduceOp::kBitXor:
+      return dtype == DType::kBool || IsInteger(dtype);
   }
   return false;
 }

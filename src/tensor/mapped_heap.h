@@ -43,8 +43,8 @@ class MappedHeap {
   std::atomic<bool> used_{false};  // Spares the lock in processes that never allocate.
   std::mutex mutex_;               // Guards all below, and is held across fork.
   std::optional<SharedFile> file_;
-  std::map<std::uintptr_t, Block> blocks_;      // By address.
-  std::map<std::uintptr_t, Block> inherited_;   // The same, in the file of an ancestor.
+  std::map<std::uintptr_t, Block> blocks_;       // By address.
+  std::map<std::uintptr_t, Block> inherited_;    // The same, in the file of an ancestor.
   std::map<std::uint64_t, std::uint64_t> free_;  // Offset to size; no two touch.
   std::uint64_t forks_ = 0;
 };

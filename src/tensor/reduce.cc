@@ -98,10 +98,14 @@ template <typename Type>
 void ReduceFloats(const Reduction& r, Operands operands, std::byte* out, std::size_t count) {
   if (r.divisor != 1) return Run<Type, ReduceOp::kMean>(operands, out, count, r.divisor);
   switch (r.op) {
-    case ReduceOp::kProd: return Run<Type, ReduceOp::kProd>(operands, out, count);
-    case ReduceOp::kMin: return Run<Type, ReduceOp::kMin>(operands, out, count);
-    case ReduceOp::kMax: return Run<Type, ReduceOp::kMax>(operands, out, count);
-    default: return Run<Type, ReduceOp::kSum>(operands, out, count);
+    case ReduceOp::kProd:
+      return Run<Type, ReduceOp::kProd>(operands, out, count);
+    case ReduceOp::kMin:
+      return Run<Type, ReduceOp::kMin>(operands, out, count);
+    case ReduceOp::kMax:
+      return Run<Type, ReduceOp::kMax>(operands, out, count);
+    default:
+      return Run<Type, ReduceOp::kSum>(operands, out, count);
   }
 }
 
@@ -111,13 +115,20 @@ void ReduceIntegers(const Reduction& r, Operands operands, std::byte* out, std::
   using Bits = Plain<std::uint8_t>;
   const std::size_t bytes = count * sizeof(T);
   switch (r.op) {
-    case ReduceOp::kProd: return Run<Wrapping, ReduceOp::kProd>(operands, out, count);
-    case ReduceOp::kMin: return Run<Plain<T>, ReduceOp::kMin>(operands, out, count);
-    case ReduceOp::kMax: return Run<Plain<T>, ReduceOp::kMax>(operands, out, count);
-    case ReduceOp::kBitAnd: return Run<Bits, ReduceOp::kBitAnd>(operands, out, bytes);
-    case ReduceOp::kBitOr: return Run<Bits, ReduceOp::kBitOr>(operands, out, bytes);
-    case ReduceOp::kBitXor: return Run<Bits, ReduceOp::kBitXor>(operands, out, bytes);
-    default: Run<Wrapping, ReduceOp::kSum>(operands, out, count);
+    case ReduceOp::kProd:
+      return Run<Wrapping, ReduceOp::kProd>(operands, out, count);
+    case ReduceOp::kMin:
+      return Run<Plain<T>, ReduceOp::kMin>(operands, out, count);
+    case ReduceOp::kMax:
+      return Run<Plain<T>, ReduceOp::kMax>(operands, out, count);
+    case ReduceOp::kBitAnd:
+      return Run<Bits, ReduceOp::kBitAnd>(operands, out, bytes);
+    case ReduceOp::kBitOr:
+      return Run<Bits, ReduceOp::kBitOr>(operands, out, bytes);
+    case ReduceOp::kBitXor:
+      return Run<Bits, ReduceOp::kBitXor>(operands, out, bytes);
+    default:
+      Run<Wrapping, ReduceOp::kSum>(operands, out, count);
   }
   if (r.divisor == 1) return;
   using Wide = std::conditional_t<std::is_signed_v<T>, std::int64_t, std::uint64_t>;
@@ -130,9 +141,12 @@ void ReduceBooleans(const Reduction& r, Operands operands, std::byte* out, std::
   switch (r.op) {
     case ReduceOp::kProd:
     case ReduceOp::kMin:
-    case ReduceOp::kBitAnd: return Run<Boolean, ReduceOp::kBitAnd>(operands, out, count);
-    case ReduceOp::kBitXor: return Run<Boolean, ReduceOp::kBitXor>(operands, out, count);
-    default: return Run<Boolean, ReduceOp::kBitOr>(operands, out, count);
+    case ReduceOp::kBitAnd:
+      return Run<Boolean, ReduceOp::kBitAnd>(operands, out, count);
+    case ReduceOp::kBitXor:
+      return Run<Boolean, ReduceOp::kBitXor>(operands, out, count);
+    default:
+      return Run<Boolean, ReduceOp::kBitOr>(operands, out, count);
   }
 }
 
@@ -157,21 +171,36 @@ void ReduceComplex(const Reduction& r, Operands operands, std::byte* out, std::s
 void ReduceAny(const Reduction& r, Operands operands, std::byte* out, std::size_t count) {
   switch (r.dtype) {
     case DType::kBytes:
-    case DType::kUInt8: return ReduceIntegers<std::uint8_t>(r, operands, out, count);
-    case DType::kBool: return ReduceBooleans(r, operands, out, count);
-    case DType::kInt8: return ReduceIntegers<std::int8_t>(r, operands, out, count);
-    case DType::kInt16: return ReduceIntegers<std::int16_t>(r, operands, out, count);
-    case DType::kInt32: return ReduceIntegers<std::int32_t>(r, operands, out, count);
-    case DType::kInt64: return ReduceIntegers<std::int64_t>(r, operands, out, count);
-    case DType::kUInt16: return ReduceIntegers<std::uint16_t>(r, operands, out, count);
-    case DType::kUInt32: return ReduceIntegers<std::uint32_t>(r, operands, out, count);
-    case DType::kUInt64: return ReduceIntegers<std::uint64_t>(r, operands, out, count);
-    case DType::kFloat16: return ReduceFloats<Float16>(r, operands, out, count);
-    case DType::kBFloat16: return ReduceFloats<BFloat16>(r, operands, out, count);
-    case DType::kFloat32: return ReduceFloats<Plain<float>>(r, operands, out, count);
-    case DType::kFloat64: return ReduceFloats<Plain<double>>(r, operands, out, count);
-    case DType::kComplex64: return ReduceComplex<float>(r, operands, out, count);
-    case DType::kComplex128: return ReduceComplex<double>(r, operands, out, count);
+    case DType::kUInt8:
+      return ReduceIntegers<std::uint8_t>(r, operands, out, count);
+    case DType::kBool:
+      return ReduceBooleans(r, operands, out, count);
+    case DType::kInt8:
+      return ReduceIntegers<std::int8_t>(r, operands, out, count);
+    case DType::kInt16:
+      return ReduceIntegers<std::int16_t>(r, operands, out, count);
+    case DType::kInt32:
+      return ReduceIntegers<std::int32_t>(r, operands, out, count);
+    case DType::kInt64:
+      return ReduceIntegers<std::int64_t>(r, operands, out, count);
+    case DType::kUInt16:
+      return ReduceIntegers<std::uint16_t>(r, operands, out, count);
+    case DType::kUInt32:
+      return ReduceIntegers<std::uint32_t>(r, operands, out, count);
+    case DType::kUInt64:
+      return ReduceIntegers<std::uint64_t>(r, operands, out, count);
+    case DType::kFloat16:
+      return ReduceFloats<Float16>(r, operands, out, count);
+    case DType::kBFloat16:
+      return ReduceFloats<BFloat16>(r, operands, out, count);
+    case DType::kFloat32:
+      return ReduceFloats<Plain<float>>(r, operands, out, count);
+    case DType::kFloat64:
+      return ReduceFloats<Plain<double>>(r, operands, out, count);
+    case DType::kComplex64:
+      return ReduceComplex<float>(r, operands, out, count);
+    case DType::kComplex128:
+      return ReduceComplex<double>(r, operands, out, count);
   }
 }
 
@@ -182,7 +211,8 @@ void ConvertFloats(const std::byte* from_bytes, std::byte* to_bytes, std::size_t
   const hn::ScalableTag<float> d;
   const hn::CappedTag<float, 1> one;
   std::size_t i = 0;
-  for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) To::Store(d, From::Load(d, from + i), to + i);
+  for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d))
+    To::Store(d, From::Load(d, from + i), to + i);
   for (; i < count; ++i) To::Store(one, From::Load(one, from + i), to + i);
 }
 
@@ -203,15 +233,24 @@ void ConvertInteger(bool widen, const std::byte* from, std::byte* to, std::size_
 
 void Convert(DType dtype, bool widen, const std::byte* from, std::byte* to, std::size_t count) {
   switch (dtype) {
-    case DType::kFloat16: return ConvertHalf<Float16>(widen, from, to, count);
-    case DType::kBFloat16: return ConvertHalf<BFloat16>(widen, from, to, count);
-    case DType::kInt8: return ConvertInteger<std::int8_t>(widen, from, to, count);
-    case DType::kInt16: return ConvertInteger<std::int16_t>(widen, from, to, count);
-    case DType::kInt32: return ConvertInteger<std::int32_t>(widen, from, to, count);
-    case DType::kUInt8: return ConvertInteger<std::uint8_t>(widen, from, to, count);
-    case DType::kUInt16: return ConvertInteger<std::uint16_t>(widen, from, to, count);
-    case DType::kUInt32: return ConvertInteger<std::uint32_t>(widen, from, to, count);
-    default: std::memcpy(to, from, count * SizeOf(dtype));
+    case DType::kFloat16:
+      return ConvertHalf<Float16>(widen, from, to, count);
+    case DType::kBFloat16:
+      return ConvertHalf<BFloat16>(widen, from, to, count);
+    case DType::kInt8:
+      return ConvertInteger<std::int8_t>(widen, from, to, count);
+    case DType::kInt16:
+      return ConvertInteger<std::int16_t>(widen, from, to, count);
+    case DType::kInt32:
+      return ConvertInteger<std::int32_t>(widen, from, to, count);
+    case DType::kUInt8:
+      return ConvertInteger<std::uint8_t>(widen, from, to, count);
+    case DType::kUInt16:
+      return ConvertInteger<std::uint16_t>(widen, from, to, count);
+    case DType::kUInt32:
+      return ConvertInteger<std::uint32_t>(widen, from, to, count);
+    default:
+      std::memcpy(to, from, count * SizeOf(dtype));
   }
 }
 

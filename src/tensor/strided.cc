@@ -48,12 +48,18 @@ void CopyRuns(const Tensor& tensor, Copy copy) {
     runs.ForEach(tensor.data(), visit);
   };
   switch (runs.bytes) {
-    case 0: return;
-    case 1: return with_size(std::integral_constant<std::size_t, 1>());
-    case 2: return with_size(std::integral_constant<std::size_t, 2>());
-    case 4: return with_size(std::integral_constant<std::size_t, 4>());
-    case 8: return with_size(std::integral_constant<std::size_t, 8>());
-    default: return with_size(runs.bytes);
+    case 0:
+      return;
+    case 1:
+      return with_size(std::integral_constant<std::size_t, 1>());
+    case 2:
+      return with_size(std::integral_constant<std::size_t, 2>());
+    case 4:
+      return with_size(std::integral_constant<std::size_t, 4>());
+    case 8:
+      return with_size(std::integral_constant<std::size_t, 8>());
+    default:
+      return with_size(runs.bytes);
   }
 }
 

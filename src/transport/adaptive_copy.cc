@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <cstdlib>
 
 #include "tensor/streaming_copy.h"
 
@@ -18,8 +17,6 @@ constexpr std::uint32_t kTrialPeriod = 127;
 constexpr float kStreamingHandicap = 1.2F;
 
 void CopyOneWay(bool streaming, std::byte* to, const std::byte* from, std::size_t bytes) {
-  static const int force = getenv("K_NT") ? atoi(getenv("K_NT")) : -1;
-  if (force >= 0) streaming = force;
   if (streaming) return StreamingCopy(to, from, bytes);
   std::memcpy(to, from, bytes);
 }

@@ -25,8 +25,9 @@ struct Header {
   std::uint64_t group = 0;
   std::uint32_t payload_bytes = 0;
   std::uint16_t key_bytes = 0;
-  std::uint8_t type = 0;
-  std::uint8_t flags = 0;
+  std::uint8_t type : 4 = 0;
+  std::uint8_t flags : 4 = 0;
+  std::uint8_t cpu = 0;  // Where the sender was running, modulo 256.
   std::array<std::uint64_t, 3> words = {};
 };
 static_assert(sizeof(Header) == 40);
@@ -49,6 +50,8 @@ struct Outgoing {
   std::uint32_t cookie = 0;
   // Lets the peer read the payload where it is. The send then lasts until the peer has released it.
   bool lend = false;
+  // Unless the link can take a copy at once, Send returns false and does nothing.
+  bool now_or_never = false;
   // Sends with the same non-zero number have the same key and payload, and may share one copy.
   std::uint64_t content = 0;
 };

@@ -22,7 +22,7 @@ class LocalHub {
   struct Pair;
 
  private:
-  std::mutex mutex_;  // Guards both.
+  std::mutex mutex_;                                              // Guards both.
   std::map<std::pair<int, int>, std::shared_ptr<Pair>> untaken_;  // By the taker and its peer.
   std::set<int> left_;
 };

@@ -36,7 +36,7 @@ class ShmLink final : public Link {
 
   bool Send(const Outgoing& outgoing) override {
     const Posted posted = queue_.empty() ? Post(outgoing) : Posted::kNoRoom;
-    if (posted == Posted::kNoRoom) queue_.Push(outgoing);
+    if (posted == Posted::kNoRoom && !outgoing.now_or_never) queue_.Push(outgoing);
     return posted == Posted::kCopied;
   }
 
@@ -189,7 +189,8 @@ class ShmLink final : public Link {
     Reclaim(released);
     const std::uint64_t returned = released & lent_;
     lent_ &= ~returned;
-    ForEachBit(returned, [&](std::uint32_t cell) { sent_[cell].lender->OnSent(sent_[cell].cookie); });
+    ForEachBit(returned,
+               [&](std::uint32_t cell) { sent_[cell].lender->OnSent(sent_[cell].cookie); });
     bool moved = returned != 0;
     while (!queue_.empty()) {
       const Posted posted = Post(queue_.front());
@@ -220,7 +221,8 @@ class ShmLink final : public Link {
     } else if (copied + header.key_bytes > kInlineBytes) {
       body = nullptr;
     }
-    const std::byte* payload = lent ? parts_.peer_heap.At(cell.at.loan, header.payload_bytes) : body;
+    const std::byte* payload =
+        lent ? parts_.peer_heap.At(cell.at.loan, header.payload_bytes) : body;
     if (body == nullptr || payload == nullptr || (held_ & Bit(index)) != 0) {
       Close({Code::kInternal, "a message lies outside the peer's memory, or cannot be mapped"});
       return nullptr;
@@ -251,7 +253,8 @@ class ShmLink final : public Link {
   // If what this side holds leaves the peer no room, moves it to private memory. The holders may be
   // waiting for a message that is stuck behind their own.
   void Unblock() {
-    if ((held_ & Bit(received_count_ % kCells)) == 0 && std::popcount(held_slots_) < kSlotsPerLink) {
+    if ((held_ & Bit(received_count_ % kCells)) == 0 &&
+        std::popcount(held_slots_) < kSlotsPerLink) {
       return;
     }
     ForEachBit(held_, [&](std::uint32_t index) {

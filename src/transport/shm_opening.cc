@@ -22,10 +22,8 @@ struct Offer {
   std::uint64_t outbox_offset = 0;
   iovec part = Part(&outbox_offset, sizeof outbox_offset);
   alignas(cmsghdr) char control[CMSG_SPACE(kFds * sizeof(int))] = {};
-  msghdr message = {.msg_iov = &part,
-                    .msg_iovlen = 1,
-                    .msg_control = control,
-                    .msg_controllen = sizeof control};
+  msghdr message = {
+      .msg_iov = &part, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
 };
 
 Status SendOffer(int socket, std::uint64_t outbox_offset, const std::array<int, Offer::kFds>& fds) {
@@ -93,7 +91,8 @@ std::optional<Result<std::unique_ptr<Link>>> Opening::TakeOffer() {
     errno = EMFILE;
     return SystemError("cannot take the peer's shared memory");
   }
-  const Status malformed(Code::kInternal, "the peer's shared memory is malformed or cannot be mapped");
+  const Status malformed(Code::kInternal,
+                         "the peer's shared memory is malformed or cannot be mapped");
   if (bytes != sizeof offer.outbox_offset || fds.size() != Offer::kFds) return malformed;
 
   Result<SharedFileView> arena = SharedFileView::Open(std::move(fds[0]));

@@ -19,6 +19,7 @@ class StreamLink final : public Link {
   std::string_view kind() const override { return "tcp"; }
 
   bool Send(const Outgoing& outgoing) override {
+    if (outgoing.now_or_never) return false;  // A socket might take only a part.
     if (queue_.empty() && WriteRest(outgoing)) return true;
     queue_.Push(outgoing);
     return false;
@@ -149,8 +150,9 @@ class StreamLink final : public Link {
     if (rest.size() < sizeof header) return false;
     std::memcpy(&header, rest.data(), sizeof header);
     if (header.payload_bytes > kLongestPayload || header.key_bytes > kLongestKey) {
-      Close({Code::kInternal, fmt::format("the peer announced a message of {} bytes with a key of {}",
-                                          header.payload_bytes, header.key_bytes)});
+      Close(
+          {Code::kInternal, fmt::format("the peer announced a message of {} bytes with a key of {}",
+                                        header.payload_bytes, header.key_bytes)});
       return false;
     }
     if (rest.size() < sizeof header + header.key_bytes) return false;

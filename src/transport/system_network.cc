@@ -42,6 +42,11 @@ class SystemSocket final : public Socket {
       }
     } else {
       Enable(fd, IPPROTO_TCP, TCP_NODELAY);
+      // Loopback has no congestion, and the pacing of BBR only costs time there.
+      constexpr std::string_view kUnpaced = "reno";
+      if (remote.loopback()) {
+        setsockopt(fd.get(), IPPROTO_TCP, TCP_CONGESTION, kUnpaced.data(), kUnpaced.size());
+      }
     }
     return std::unique_ptr<Socket>(new SystemSocket(loop, std::move(fd), remote));
   }
@@ -58,9 +63,8 @@ class SystemSocket final : public Socket {
 
   Result<std::size_t> Write(std::span<const iovec> parts) override {
     const msghdr message = Describe(parts);
-    return Outcome(parts.size() == 1
-                       ? send(fd(), parts[0].iov_base, parts[0].iov_len, MSG_NOSIGNAL)
-                       : sendmsg(fd(), &message, MSG_NOSIGNAL));
+    return Outcome(parts.size() == 1 ? send(fd(), parts[0].iov_base, parts[0].iov_len, MSG_NOSIGNAL)
+                                     : sendmsg(fd(), &message, MSG_NOSIGNAL));
   }
 
   void Watch(bool writable, std::function<void()> ready) override {

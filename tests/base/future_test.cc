@@ -68,10 +68,12 @@ TEST(Cancellation, RunsEachCallbackOnceAndRefusesLateOnes) {
 TEST(Cancellation, ACallbackMayDeregisterItselfAndDestroyTheScope) {
   auto scope = std::make_unique<CancellationScope>();
   CancellationScope::Token token = 0;
-  token = scope->Register([&] {
-                 EXPECT_FALSE(scope->TryDeregister(token));
-                 scope.reset();
-               }).value_or(0);
+  token = scope
+              ->Register([&] {
+                EXPECT_FALSE(scope->TryDeregister(token));
+                scope.reset();
+              })
+              .value_or(0);
   scope->Cancel();
   EXPECT_EQ(scope, nullptr);
 }

@@ -21,7 +21,8 @@ TEST(Status, KeepsCodeRanksAndFlagThroughContextAndTheWire) {
 }
 
 TEST(Status, TheRootWinsInAnyOrder) {
-  std::vector<Status> statuses = {{Code::kCancelled, "echo", {}, true}, {}, {Code::kInternal, "root"}};
+  std::vector<Status> statuses = {
+      {Code::kCancelled, "echo", {}, true}, {}, {Code::kInternal, "root"}};
   for (int turn = 0; turn < 3; ++turn) {
     EXPECT_EQ(Combine(statuses).ToString(), "internal error: root");
     std::rotate(statuses.begin(), statuses.begin() + 1, statuses.end());
@@ -33,7 +34,8 @@ TEST(Status, TheRootWinsInAnyOrder) {
 TEST(Status, ManyRootsAreListedUnderACap) {
   std::vector<Status> statuses;
   statuses.reserve(5000);
-  for (int i = 0; i < 5000; ++i) statuses.push_back({Code::kInternal, "root " + std::to_string(i), {i}});
+  for (int i = 0; i < 5000; ++i)
+    statuses.push_back({Code::kInternal, "root " + std::to_string(i), {i}});
   const Status all = Combine(statuses);
   EXPECT_TRUE(FailedWith(all, Code::kInternal, {"5000 errors", "root 1\n", "more"}));
   EXPECT_LT(all.message().size(), 5000U);

@@ -73,7 +73,8 @@ TEST_P(Concurrency, ACallEndsWithoutAWaiterAndDropsItsTensorFirst) {
     auto owner = std::make_shared<std::vector<int>>(300000);
     const std::weak_ptr<void> watched = owner;
     std::latch ended(1);
-    const Future<> future = world.AllReduceAsync({owner->data(), DType::kInt32, {300000}, {}, owner});
+    const Future<> future =
+        world.AllReduceAsync({owner->data(), DType::kInt32, {300000}, {}, owner});
     owner.reset();
     future.OnReady([&](const Status& status) {
       EXPECT_OK(status);
@@ -97,6 +98,22 @@ TEST_P(Concurrency, ACallbackMayCallWaitAndClose) {
       through.Set({});
     });
     EXPECT_OK(done.Wait());
+  });
+}
+
+// Blocking calls take the short way, and must get on with those that do not.
+TEST_P(Concurrency, BlockingAndAsynchronousRanksGetTheSameBits) {
+  Run([](const Group& world) {
+    std::mt19937 random(world.rank());
+    for (int call = 0; call < 1000; ++call) {
+      std::vector<float> x(call % 40, std::normal_distribution<float>()(random));
+      std::vector<float> keyed = x;
+      EXPECT_OK(random() % 3 == 0 ? world.AllReduceAsync(Tensor::Of(x), ReduceOp::kMean).Wait()
+                                  : world.AllReduce(Tensor::Of(x), ReduceOp::kMean));
+      if (call % 7 != 0) continue;
+      EXPECT_OK(world.AllReduce(Tensor::Of(keyed), ReduceOp::kMean, {.key = "k"}));
+      EXPECT_EQ(x, keyed);
+    }
   });
 }
 

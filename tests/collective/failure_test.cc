@@ -134,7 +134,8 @@ TEST_P(Failures, ARankThatLeavesIsNamedButItsLastCallSucceeds) {
       return;
     }
     const Status status = world.AllReduce(Tensor::Of(x));
-    EXPECT_TRUE(FailedWith(status, Code::kPeerFailed, {"rank 0 (host", "after call #1: it is bored"}));
+    EXPECT_TRUE(
+        FailedWith(status, Code::kPeerFailed, {"rank 0 (host", "after call #1: it is bored"}));
     EXPECT_EQ(RanksOf(status), std::vector{0});
   });
 }
@@ -154,8 +155,10 @@ TEST_P(Failures, ADeadlineNamesTheLateRankWhichThenFailsAtOnce) {
   Run([&](const Group& world) {
     // Rank 1 is late until it has heard of the abort, which ends a call that nobody else makes.
     if (world.rank() == 1) EXPECT_FALSE(world.Barrier({.key = "alone"}).ok());
-    const Status status = world.Barrier({.timeout = milliseconds(world.rank() == 0 ? 500 : 600000)});
-    EXPECT_TRUE(FailedWith(status, Code::kDeadlineExceeded, {"rank 0 reached the deadline of 0.5 s"}));
+    const Status status =
+        world.Barrier({.timeout = milliseconds(world.rank() == 0 ? 500 : 600000)});
+    EXPECT_TRUE(
+        FailedWith(status, Code::kDeadlineExceeded, {"rank 0 reached the deadline of 0.5 s"}));
     if (Size() == 3) EXPECT_EQ(std::ranges::count(status.ranks(), 1), 1);
   });
 }
@@ -191,12 +194,15 @@ TEST_P(Failures, ACallCancelledMidwayIsRightOrFailsAndThenWritesNothing) {
       const Tensor x = round % 2 == 0 ? *Tensor::Empty(DType::kInt32, {kCount}) : Tensor::Of(plain);
       std::ranges::copy(own, x.elements<int>().begin());
       ASSERT_OK(world.Barrier());
-      const Future<> future = world.AllReduceAsync(x, ReduceOp::kSum, {.key = std::to_string(round)});
-      if (world.rank() == round % world.size() && !future.WaitFor(std::chrono::microseconds(100 * round))) {
+      const Future<> future =
+          world.AllReduceAsync(x, ReduceOp::kSum, {.key = std::to_string(round)});
+      if (world.rank() == round % world.size() &&
+          !future.WaitFor(std::chrono::microseconds(100 * round))) {
         future.Cancel();
       }
       const Status status = future.Wait();
-      EXPECT_TRUE(status.ok() ? std::ranges::equal(x.elements<int>(), sum) : status.code() == Code::kCancelled);
+      EXPECT_TRUE(status.ok() ? std::ranges::equal(x.elements<int>(), sum)
+                              : status.code() == Code::kCancelled);
       std::ranges::fill(x.elements<int>(), -1);
       ASSERT_OK(world.Barrier());
       EXPECT_EQ(std::ranges::count(x.elements<int>(), -1), kCount);
@@ -210,20 +216,23 @@ TEST_P(Failures, ClosingEndsCallsInFlightOnBothSides) {
     if (world.rank() == 2) {
       closed.wait();
     } else if (world.rank() == 1) {
-      const std::vector<Future<>> futures = {world.BarrierAsync(), world.BarrierAsync({.key = "k"})};
+      const std::vector<Future<>> futures = {world.BarrierAsync(),
+                                             world.BarrierAsync({.key = "k"})};
       world.Close();
       for (const Future<>& future : futures) EXPECT_TRUE(future.ready() && !future.Wait().ok());
       closed.count_down();
     }
     if (world.rank() == 1) return;
     std::array<int, 1> x = {};
-    EXPECT_TRUE(FailedWith(world.AllReduce(Tensor::Of(x)), Code::kPeerFailed, {"rank 1 (", "left the group"}));
+    EXPECT_TRUE(FailedWith(world.AllReduce(Tensor::Of(x)), Code::kPeerFailed,
+                           {"rank 1 (", "left the group"}));
   });
 }
 
 TEST(Joining, NamesWhoIsMissingOrDisagrees) {
   const std::shared_ptr<Store> store = MakeMemoryStore();
-  const Status late = Init({.timeout = milliseconds(20), .store = store, .rank = 1, .size = 3}).status();
+  const Status late =
+      Init({.timeout = milliseconds(20), .store = store, .rank = 1, .size = 3}).status();
   EXPECT_TRUE(FailedWith(late, Code::kDeadlineExceeded, {"rank 0 and rank 2 of 3"}));
   EXPECT_TRUE(FailedWith(Init({.store = store, .rank = 0, .size = 2}).status(), Code::kMismatch,
                          {"rank 1 was started for a job of 3"}));
@@ -233,7 +242,8 @@ TEST(Joining, NamesWhoIsMissingOrDisagrees) {
 
 TEST(Joining, NamesARankThatPostedItsCardAndWent) {
   const std::shared_ptr<Store> store = MakeMemoryStore();
-  const Status gone = Init({.store = store, .rank = 0, .size = 2, .interrupted = [] { return true; }}).status();
+  const Status gone =
+      Init({.store = store, .rank = 0, .size = 2, .interrupted = [] { return true; }}).status();
   EXPECT_EQ(gone.code(), Code::kCancelled);
   EXPECT_TRUE(FailedWith(Init({.store = store, .rank = 1, .size = 2}).status(), Code::kPeerFailed,
                          {"rank 0 (host", "cannot be reached"}));
@@ -241,8 +251,10 @@ TEST(Joining, NamesARankThatPostedItsCardAndWent) {
 
 TEST(Joining, RefusesBadOptions) {
   EXPECT_TRUE(FailedWith(InitDevices(0).status(), Code::kInvalidArgument, {"devices"}));
-  EXPECT_TRUE(FailedWith(Init({.transport = "ox"}).status(), Code::kInvalidArgument, {"ox", "shm"}));
-  EXPECT_TRUE(FailedWith(Init({.rank = 2, .size = 2}).status(), Code::kInvalidArgument, {"rank 2"}));
+  EXPECT_TRUE(
+      FailedWith(Init({.transport = "ox"}).status(), Code::kInvalidArgument, {"ox", "shm"}));
+  EXPECT_TRUE(
+      FailedWith(Init({.rank = 2, .size = 2}).status(), Code::kInvalidArgument, {"rank 2"}));
 }
 
 }  // namespace

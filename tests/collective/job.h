@@ -39,7 +39,8 @@ inline void RunJob(const Layout& layout, const std::function<void(const Group&)>
       ASSERT_OK(groups.status());
       // Each rank leaves as soon as it is through, whatever the others are doing.
       std::vector<std::jthread> ranks;
-      for (Group& group : *groups) ranks.emplace_back([&body, own = std::move(group)] { body(own); });
+      for (Group& group : *groups)
+        ranks.emplace_back([&body, own = std::move(group)] { body(own); });
     });
   }
 }
@@ -50,9 +51,13 @@ class Jobs : public testing::TestWithParam<Layout> {
   static int Size() { return std::reduce(GetParam().tasks.begin(), GetParam().tasks.end()); }
 };
 
-inline std::string LayoutName(const testing::TestParamInfo<Layout>& test) { return test.param.Name(); }
+inline std::string LayoutName(const testing::TestParamInfo<Layout>& test) {
+  return test.param.Name();
+}
 
-inline int Pattern(int rank, std::size_t i) { return static_cast<int>(i % 9973) * (rank + 1) - 7 * rank; }
+inline int Pattern(int rank, std::size_t i) {
+  return static_cast<int>(i % 9973) * (rank + 1) - 7 * rank;
+}
 
 inline std::vector<int> PatternOf(int rank, std::size_t count) {
   std::vector<int> values(count);

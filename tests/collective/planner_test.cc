@@ -16,7 +16,10 @@ Topology Tasks(const std::vector<int>& sizes) {
 }
 
 Signature Sum(std::size_t count, Algorithm algorithm = Algorithm::kAuto) {
-  return {.count = count, .kind = Collective::kAllReduce, .dtype = DType::kFloat32, .algorithm = algorithm};
+  return {.count = count,
+          .kind = Collective::kAllReduce,
+          .dtype = DType::kFloat32,
+          .algorithm = algorithm};
 }
 
 TEST(Ring, OffsetsRotateAndReverseInsideEachTask) {
@@ -67,7 +70,8 @@ TEST(Tree, EveryRankReceivesOnceAndEveryTaskIsEnteredOnce) {
 
 TEST(Planner, EverySendMeetsOneReceiveOfTheSameSize) {
   for (const Topology& topology : {Tasks({2}), Tasks({1, 2}), Tasks({3, 1, 2}), Tasks({4, 4, 5})}) {
-    for (const Collective kind : {Collective::kAllReduce, Collective::kBroadcast, Collective::kAllGather}) {
+    for (const Collective kind :
+         {Collective::kAllReduce, Collective::kBroadcast, Collective::kAllGather}) {
       for (const Algorithm algorithm : AlgorithmsFor(kind)) {
         for (const std::size_t count : {1, 17, 100003}) {
           std::map<std::tuple<int, int, std::uint32_t>, std::size_t> sends;
@@ -80,7 +84,9 @@ TEST(Planner, EverySendMeetsOneReceiveOfTheSameSize) {
                   EXPECT_TRUE(sends.try_emplace({rank, to, step.send_tag}, lane.count).second);
                 }
                 for (const int from : step.sources) {
-                  EXPECT_TRUE(from < 0 || receives.try_emplace({from, rank, step.receive_tag}, lane.count).second);
+                  EXPECT_TRUE(
+                      from < 0 ||
+                      receives.try_emplace({from, rank, step.receive_tag}, lane.count).second);
                 }
               }
             }

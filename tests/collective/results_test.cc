@@ -15,7 +15,10 @@ class Results : public Jobs {
   // Around the sizes at which rides, parts and pieces end, and beyond a window of pieces.
   static std::vector<std::size_t> Counts() {
     const auto size = static_cast<std::size_t>(Size());
-    return {0, 1, size - 1, size * 16 + 1, 4096, 4097, 16384, 16385, 65537, size < 6 ? 700001U : 90001U};
+    std::vector<std::size_t> counts = {0,    1,    size - 1, size * 16 + 1, 4097,
+                                       8192, 8193, 16384,    16385,         131073};
+    if (size < 5) counts.push_back(700001);
+    return counts;
   }
 
   static std::vector<Algorithm> Algorithms(Collective kind) {
@@ -26,9 +29,10 @@ class Results : public Jobs {
 };
 
 INSTANTIATE_TEST_SUITE_P(, Results,
-                         testing::Values(Layout{{1}}, Layout{{2}}, Layout{{1, 1}}, Layout{{1, 1}, "tcp"},
-                                         Layout{{1, 1, 1, 1}}, Layout{{2, 1}, "tcp"},
-                                         Layout{{3, 2}, "tcp"}, Layout{{4, 2, 3}}),
+                         testing::Values(Layout{{1}}, Layout{{2}}, Layout{{1, 1}},
+                                         Layout{{1, 1}, "tcp"}, Layout{{1, 1, 1, 1}},
+                                         Layout{{2, 1}, "tcp"}, Layout{{3, 2}, "tcp"},
+                                         Layout{{4, 2, 3}}),
                          LayoutName);
 
 Tensor Copy(const std::vector<int>& values, bool mapped) {
@@ -66,8 +70,9 @@ TEST_P(Results, AllReduceByEveryAlgorithm) {
 
 TEST_P(Results, SubdividedRingsDivideOnce) {
   Run([](const Group& world) {
-    for (const CallOptions& options : {CallOptions{.subdivisions = 2}, CallOptions{.subdivisions = 64},
-                                       CallOptions{.subdivision_offsets = {0, -1, 2}}}) {
+    for (const CallOptions& options :
+         {CallOptions{.subdivisions = 2}, CallOptions{.subdivisions = 64},
+          CallOptions{.subdivision_offsets = {0, -1, 2}}}) {
       for (const std::size_t count : Counts()) {
         const std::vector<int> own = PatternOf(world.rank(), count);
         std::vector<double> x(own.begin(), own.end());
@@ -103,10 +108,14 @@ TEST_P(Results, HalfTypesAccumulateInFloat32) {
   Run([](const Group& world) {
     // In bfloat16 256 + 1 is 256 again, so the ones count only if they are added in float32.
     const int ones = (world.size() - 1) / 2 * 2;
-    for (const Algorithm algorithm : {Algorithm::kOneShot, Algorithm::kDirect, Algorithm::kRecursiveDoubling}) {
+    for (const Algorithm algorithm :
+         {Algorithm::kOneShot, Algorithm::kDirect, Algorithm::kRecursiveDoubling}) {
       for (const std::int64_t count : {5, 200001}) {
-        std::vector<std::uint16_t> x(count, world.rank() == 0 ? 0x4380 : world.rank() <= ones ? 0x3f80 : 0);
-        ASSERT_OK(world.AllReduce({x.data(), DType::kBFloat16, {count}}, ReduceOp::kSum, {.algorithm = algorithm}));
+        std::vector<std::uint16_t> x(count, world.rank() == 0      ? 0x4380
+                                            : world.rank() <= ones ? 0x3f80
+                                                                   : 0);
+        ASSERT_OK(world.AllReduce({x.data(), DType::kBFloat16, {count}}, ReduceOp::kSum,
+                                  {.algorithm = algorithm}));
         EXPECT_EQ(std::ranges::count(x, 0x4380 + ones / 2), count) << Name(algorithm);
       }
     }
@@ -120,7 +129,8 @@ TEST_P(Results, BitsAreTheSameOnEveryRankInEveryRunAndForEveryKindOfMemory) {
     Run([&](const Group& world) {
       for (const Algorithm algorithm : Algorithms(Collective::kAllReduce)) {
         for (const std::size_t count : {99, 70001}) {
-          const Tensor mapped = *Tensor::Empty(DType::kFloat32, {static_cast<std::int64_t>(count + 1)});
+          const Tensor mapped =
+              *Tensor::Empty(DType::kFloat32, {static_cast<std::int64_t>(count + 1)});
           std::vector<float> plain(count);
           const std::span<float> x = run == 0 ? plain : mapped.elements<float>().subspan(1);
           std::mt19937 random(world.rank());
@@ -128,7 +138,8 @@ TEST_P(Results, BitsAreTheSameOnEveryRankInEveryRunAndForEveryKindOfMemory) {
           ASSERT_OK(world.AllReduce(Tensor::Of(x), ReduceOp::kMean,
                                     {.key = run == 0 ? "" : "key", .algorithm = algorithm}));
           const std::lock_guard lock(mutex);
-          const auto& known = first.try_emplace({algorithm, count}, x.begin(), x.end()).first->second;
+          const auto& known =
+              first.try_emplace({algorithm, count}, x.begin(), x.end()).first->second;
           EXPECT_TRUE(std::ranges::equal(x, known)) << count << " by " << Name(algorithm);
         }
       }
@@ -163,7 +174,8 @@ TEST_P(Results, AllGatherWhereverTheInputLies) {
         // Apart from the output, in its own place there, and in that of rank 0.
         for (const int place : {-1, world.rank(), 0}) {
           const Tensor y = Copy(std::vector<int>(joined.size()), place != 0);
-          const Tensor x = place < 0 ? Tensor::Of(own) : Tensor::Of(y.elements<int>().subspan(place * count, count));
+          const Tensor x = place < 0 ? Tensor::Of(own)
+                                     : Tensor::Of(y.elements<int>().subspan(place * count, count));
           if (place >= 0) std::ranges::copy(own, x.elements<int>().begin());
           ASSERT_OK(world.AllGather(x, y, {.algorithm = algorithm}));
           EXPECT_TRUE(Equal(y, joined)) << count << " by " << Name(algorithm) << " at " << place;

@@ -29,10 +29,14 @@ TEST(Settings, AreRead) {
 
 TEST(Settings, ABadValueIsNamedWithTheGoodOnes) {
   const std::vector<std::array<const char*, 3>> cases = {
-      {"PLAIT_TRANSPORT", "pigeon", "auto, shm, tcp"}, {"PLAIT_LOG", "loud", "debug, info"},
-      {"PLAIT_PEER_TIMEOUT", "nan", "seconds"},        {"PLAIT_PEER_TIMEOUT", "-1", "seconds"},
-      {"PLAIT_PEER_TIMEOUT", "5s", "seconds"},         {"PLAIT_PORTS", "9-3", "range"},
-      {"PLAIT_PORTS", "70000", "range"},               {"PLAIT_IFNAME", "nosuch0", "lo"}};
+      {"PLAIT_TRANSPORT", "pigeon", "auto, shm, tcp"},
+      {"PLAIT_LOG", "loud", "debug, info"},
+      {"PLAIT_PEER_TIMEOUT", "nan", "seconds"},
+      {"PLAIT_PEER_TIMEOUT", "-1", "seconds"},
+      {"PLAIT_PEER_TIMEOUT", "5s", "seconds"},
+      {"PLAIT_PORTS", "9-3", "range"},
+      {"PLAIT_PORTS", "70000", "range"},
+      {"PLAIT_IFNAME", "nosuch0", "lo"}};
   for (const auto& [name, value, good] : cases) {
     EXPECT_TRUE(FailedWith(With<Settings>({{name, value}}).status(), Code::kInvalidArgument,
                            {name, value, good}));
@@ -44,7 +48,8 @@ TEST(Placement, NeedsAllFourVariablesOrNone) {
   const auto status = [](const std::map<const char*, const char*>& variables) {
     return With<Placement>(variables).status();
   };
-  EXPECT_TRUE(FailedWith(status({{"RANK", "0"}}), Code::kInvalidArgument, {"WORLD_SIZE is not set"}));
+  EXPECT_TRUE(
+      FailedWith(status({{"RANK", "0"}}), Code::kInvalidArgument, {"WORLD_SIZE is not set"}));
   EXPECT_TRUE(FailedWith(status({{"RANK", "2"}, {"WORLD_SIZE", "2"}}), Code::kInvalidArgument,
                          {"RANK is \"2\"", "0 to 1"}));
   EXPECT_TRUE(FailedWith(status({{"RANK", "1"}, {"WORLD_SIZE", "2"}, {"MASTER_PORT", "99"}}),

@@ -70,7 +70,9 @@ def launch(ranks, function, *arguments, env=None, prefix=lambda rank: [], wait_f
             }
             with open(folder / f"{rank}.out", "w") as out, open(folder / f"{rank}.err", "w") as err:
                 command = [*prefix(rank), sys.executable, str(script)]
-                process = subprocess.Popen(command, env=variables, stdout=out, stderr=err, cwd=folder)
+                process = subprocess.Popen(
+                    command, env=variables, stdout=out, stderr=err, cwd=folder
+                )
             stack.callback(process.wait)
             stack.callback(process.kill)
             processes.append(process)

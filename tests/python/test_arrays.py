@@ -125,7 +125,9 @@ def test_dlpack_is_used_in_place(groups):
 def test_other_types_are_moved_as_bytes(groups, dtype):
     arrays = [(np.arange(6) + 10 * rank).astype(dtype)[::2] for rank in range(3)]
     expected = np.concatenate(arrays, dtype=dtype)
-    np.testing.assert_array_equal(everywhere(groups, "all_gather", arrays)[2], expected, strict=True)
+    np.testing.assert_array_equal(
+        everywhere(groups, "all_gather", arrays)[2], expected, strict=True
+    )
     assert np.array_equal(everywhere(groups, "broadcast", arrays, 1)[0], expected[3:6])
     for group in groups:
         with pytest.raises(plait.ArgumentError, match="moved, but not reduced"):

@@ -39,7 +39,9 @@ def test_long_lines_of_different_ranks_never_mix():
 
 
 def test_the_first_failure_is_reported_last_and_the_rest_are_stopped():
-    outcome = run_ranks(3, "import os, signal\nos.environ['RANK'] == '1' and exit(7)\nsignal.pause()")
+    outcome = run_ranks(
+        3, "import os, signal\nos.environ['RANK'] == '1' and exit(7)\nsignal.pause()"
+    )
     assert outcome.code == 7
     assert outcome.err.splitlines()[-1].startswith("plait run: rank 1 (pid")
 
@@ -65,7 +67,9 @@ def test_a_signal_becomes_the_exit_code():
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_signals_reach_the_ranks_and_nothing_outlives_the_launcher(number):
-    script = "trap 'echo caught; exit 3' INT TERM; (trap '' INT TERM; exec sleep 999) & echo $$ $!; wait"
+    script = (
+        "trap 'echo caught; exit 3' INT TERM; (trap '' INT TERM; exec sleep 999) & echo $$ $!; wait"
+    )
     command = [PLAIT, "run", "-n", "2", "--", "sh", "-c", script]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as launcher:
         pids = [int(pid) for _ in range(2) for pid in launcher.stdout.readline().split()[2:]]
@@ -78,7 +82,9 @@ def test_signals_reach_the_ranks_and_nothing_outlives_the_launcher(number):
 
 
 def test_a_daemon_of_a_rank_ends_with_the_job():
-    code = "import subprocess; print(subprocess.Popen(['sleep', '999'], start_new_session=True).pid)"
+    code = (
+        "import subprocess; print(subprocess.Popen(['sleep', '999'], start_new_session=True).pid)"
+    )
     assert not os.path.exists(f"/proc/{int(run_ranks(1, code).out.split()[-1])}")
 
 

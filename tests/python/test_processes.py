@@ -211,7 +211,9 @@ def listening_addresses():
 def test_a_job_on_one_host_listens_on_loopback_only_and_leaves_nothing(link):
     def body():
         def resources():
-            return len(os.listdir("/proc/self/fd")), "plait-links" in Path("/proc/self/maps").read_text()
+            return len(os.listdir("/proc/self/fd")), "plait-links" in Path(
+                "/proc/self/maps"
+            ).read_text()
 
         plait.empty(1)  # The heap's descriptor stays.
         before = resources()

@@ -20,13 +20,23 @@ def test_the_demo_learns_as_with_gloo_under_either_launcher():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
     launchers = {
         "gloo": [PLAIT, "run", "-n", 2, "--", sys.executable],
-        "plait": [*torchrun, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"],
+        "plait": [
+            *torchrun,
+            "--rdzv-backend",
+            "c10d",
+            "--rdzv-endpoint",
+            "127.0.0.1:0",
+            "--local-addr",
+            "127.0.0.1",
+        ],
     }
     figures = {}
     for backend, launcher in launchers.items():
         outcome = run(*launcher, DEMO, backend, "--epochs", 4, env={"GLOO_SOCKET_IFNAME": "lo"})
         assert outcome.code == 0, outcome.err
-        figures[backend] = [float(x) for x in re.findall(r"(?:loss|accuracy) ([\d.]+)", outcome.out)]
+        figures[backend] = [
+            float(x) for x in re.findall(r"(?:loss|accuracy) ([\d.]+)", outcome.out)
+        ]
     assert figures["plait"] == figures["gloo"]
     assert figures["plait"][-1] > 90
 
@@ -36,7 +46,9 @@ def test_ddp_follows_one_process(link):
         dist.init_process_group("plait")
         rank, size = dist.get_rank(), dist.get_world_size()
         torch.manual_seed(rank)  # DDP must broadcast the weights of rank 0.
-        network = nn.Sequential(nn.Linear(20, 300), nn.Tanh(), nn.Linear(300, 300), nn.Linear(300, 1))
+        network = nn.Sequential(
+            nn.Linear(20, 300), nn.Tanh(), nn.Linear(300, 300), nn.Linear(300, 1)
+        )
         model = nn.parallel.DistributedDataParallel(network.double(), bucket_cap_mb=0.1)
         alone = copy.deepcopy(network)
         torch.manual_seed(9)
@@ -54,7 +66,12 @@ def test_ddp_follows_one_process(link):
 def test_calls_types_and_layouts():
     def body():
         for _ in range(2):  # A second world, on the same store.
-            dist.init_process_group("plait", store=dist.FileStore("store", 99), rank=int(os.environ["RANK"]), world_size=2)
+            dist.init_process_group(
+                "plait",
+                store=dist.FileStore("store", 99),
+                rank=int(os.environ["RANK"]),
+                world_size=2,
+            )
             rank = dist.get_rank()
             for dtype in (torch.bfloat16, torch.half, torch.int8, torch.int64, torch.cfloat):
                 base = torch.full((3, 4), rank + 1, dtype=dtype)
@@ -99,7 +116,10 @@ def test_failures_name_the_rank():
 
 def test_the_python_package_takes_tensors_in_place():
     groups = plait.init_devices(2)
-    tensors = [torch.full((2, 3), rank + 1.0, dtype=torch.bfloat16, requires_grad=True) for rank in range(2)]
+    tensors = [
+        torch.full((2, 3), rank + 1.0, dtype=torch.bfloat16, requires_grad=True)
+        for rank in range(2)
+    ]
     for future in [g.all_reduce(x.T, wait=False) for g, x in zip(groups, tensors, strict=True)]:
         future.wait()
     futures = [g.all_gather(x, wait=False) for g, x in zip(groups, tensors, strict=True)]
@@ -115,5 +135,7 @@ def test_importing_torch_registers_the_name_and_loads_no_native_code():
 
 def test_a_missing_compiler_is_explained(tmp_path):
     code = "import plait.torch; plait.torch.build_adapter()"
-    outcome = run(sys.executable, "-I", "-c", code, env={"PLAIT_CACHE": str(tmp_path), "CXX": "nocc"})
+    outcome = run(
+        sys.executable, "-I", "-c", code, env={"PLAIT_CACHE": str(tmp_path), "CXX": "nocc"}
+    )
     assert 'no C++ compiler "nocc"' in outcome.err

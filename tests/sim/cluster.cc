@@ -90,8 +90,8 @@ Cluster::Cluster(std::uint64_t seed, int size) : world_(seed) {
     const std::uint64_t step = rank == 0 ? 0 : world_.Draw(2);
     task += step > 0 ? 1 : 0;
     host += step > 1 ? 1 : 0;
-    roster->members.push_back({fmt::format("h{}", host), 100 + task, host, task, Transport::kTcp, "",
-                               fmt::format("sim:{}", rank)});
+    roster->members.push_back({fmt::format("h{}", host), 100 + task, host, task, Transport::kTcp,
+                               "", fmt::format("sim:{}", rank)});
   }
   for (int rank = 0; rank < size; ++rank) nodes_.emplace_back(world_, roster, rank);
 }

@@ -40,7 +40,8 @@ class Scenario {
     for (Line& line : lines_) line = DrawLine();
     attempts_.assign(size, std::vector<Attempt>(lines_.size()));
     remaining_.assign(size, lines_.size());
-    fault_ = size < 3 || world_.Draw(2) == 0 ? Fault::kNone : static_cast<Fault>(1 + world_.Draw(4));
+    fault_ =
+        size < 3 || world_.Draw(2) == 0 ? Fault::kNone : static_cast<Fault>(1 + world_.Draw(4));
     culprit_ = static_cast<int>(world_.Draw(size - 1));
     odd_line_ = world_.Draw(lines_.size() - 1);
   }
@@ -67,7 +68,8 @@ class Scenario {
     const bool large = size_ < 7 && world_.Draw(30) == 0;
     line.count = world_.Draw(large ? 400'000 : world_.Draw(3) == 0 ? 60'000 / size_ : 20);
     line.root = line.kind == Collective::kBroadcast ? static_cast<int>(world_.Draw(size_ - 1)) : 0;
-    line.op = line.kind == Collective::kAllReduce ? static_cast<ReduceOp>(world_.Draw(1)) : ReduceOp::kSum;
+    line.op = line.kind == Collective::kAllReduce ? static_cast<ReduceOp>(world_.Draw(1))
+                                                  : ReduceOp::kSum;
     const std::span<const Algorithm> algorithms = AlgorithmsFor(line.kind);
     if (!algorithms.empty() && size_ < 30 && world_.Draw(1) == 0) {
       line.options.algorithm = algorithms[world_.Draw(algorithms.size() - 1)];
@@ -96,12 +98,14 @@ class Scenario {
     }
     Attempt& attempt = attempts_[rank][index];
     for (std::size_t i = 0; i < line.count; ++i) attempt.input.push_back(Value(rank, index, i));
-    attempt.output = line.kind == Collective::kAllGather ? std::vector<int>(line.count * size_) : attempt.input;
+    attempt.output =
+        line.kind == Collective::kAllGather ? std::vector<int>(line.count * size_) : attempt.input;
     const Tensor input = Tensor::Of(attempt.input);
     const Tensor output = Tensor::Of(attempt.output);
     Call call = {line.kind, &output, &output, line.op, line.root, &line.options};
     if (line.kind == Collective::kAllGather) call.input = &input;
-    if (line.kind == Collective::kBroadcast) (rank == line.root ? call.output : call.input) = nullptr;
+    if (line.kind == Collective::kBroadcast)
+      (rank == line.root ? call.output : call.input) = nullptr;
     if (line.kind == Collective::kBarrier) call.input = call.output = nullptr;
     cluster_.node(rank).Start(call).OnReady([this, &attempt, rank](const Status& status) {
       ++attempt.completions;
@@ -115,7 +119,8 @@ class Scenario {
   void OnThrough(int rank) {
     if (fault_ != Fault::kNone || world_.Draw(1) == 0) return;
     Node& node = cluster_.node(rank);
-    node.host().Post([&node, politely = world_.Draw(1) == 0] { politely ? node.Leave() : node.host().Kill(); });
+    node.host().Post(
+        [&node, politely = world_.Draw(1) == 0] { politely ? node.Leave() : node.host().Kill(); });
   }
 
   void Strike(Node& node) {
@@ -134,7 +139,8 @@ class Scenario {
     const Line& line = lines_[index];
     if (line.kind == Collective::kBarrier) return Value(rank, index, i);
     if (line.kind == Collective::kBroadcast) return Value(line.root, index, i);
-    if (line.kind == Collective::kAllGather) return Value(static_cast<int>(i / line.count), index, i % line.count);
+    if (line.kind == Collective::kAllGather)
+      return Value(static_cast<int>(i / line.count), index, i % line.count);
     int sum = 0;
     for (int other = 0; other < size_; ++other) sum += Value(other, index, i);
     return line.op == ReduceOp::kMean ? sum / size_ : sum;
@@ -195,7 +201,8 @@ class Scenario {
 
 Report RunScenario(std::uint64_t seed, int size) {
   const std::uint64_t draw = Hash().Add(seed).value();
-  return Scenario(seed, size > 0 ? size : static_cast<int>(1 + draw % (seed % 8 == 0 ? 20 : 7))).Run();
+  return Scenario(seed, size > 0 ? size : static_cast<int>(1 + draw % (seed % 8 == 0 ? 20 : 7)))
+      .Run();
 }
 
 }  // namespace plait::sim

@@ -20,8 +20,8 @@ TEST(Simulator, RandomProgramsEndRightOrNameTheCulprit) {
   int failures = 0;
   for (std::uint64_t seed = first; seed < first + count; ++seed) {
     const Report report = RunScenario(seed);
-    ASSERT_EQ(report.violation, "") << "replay: SIM_FIRST_SEED=" << seed
-                                    << " SIM_SEEDS=1 ./dev test cpp -R sim";
+    ASSERT_EQ(report.violation, "")
+        << "replay: SIM_FIRST_SEED=" << seed << " SIM_SEEDS=1 ./dev test cpp -R sim";
     successes += report.successes;
     failures += report.failures;
   }

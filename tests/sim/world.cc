@@ -18,7 +18,7 @@ struct Pipe : std::enable_shared_from_this<Pipe> {
   World& world;
   const std::size_t capacity;
   std::string bytes;
-  std::size_t read = 0;     // Offsets in `bytes`.
+  std::size_t read = 0;  // Offsets in `bytes`.
   std::size_t arrived = 0;
   TimePoint last_arrival;
   bool closed = false;  // By the writer.

@@ -56,7 +56,8 @@ struct HalfFormat {
     int magnitude = infinity();
     if (std::isfinite(value)) {
       const int exponent = value == 0 ? 1 : std::max(std::ilogb(value) + bias(), 1);
-      const double units = std::nearbyint(std::ldexp(std::abs(value), bias() + fraction_bits - exponent));
+      const double units =
+          std::nearbyint(std::ldexp(std::abs(value), bias() + fraction_bits - exponent));
       magnitude = std::min(((exponent - 1) << fraction_bits) + static_cast<int>(units), infinity());
     }
     return static_cast<std::uint16_t>(magnitude | (std::signbit(value) ? 0x8000 : 0));
@@ -111,8 +112,8 @@ TEST_P(OnEveryTarget, NarrowingRoundsToNearestEvenAroundEveryHalfValue) {
     std::vector<float> wide = {1e38F, -3.4e38F, 65519.9F, 65520, 1e-45F, std::bit_cast<float>(~0U)};
     for (const std::uint16_t bits : AllHalves()) {
       const auto tie = static_cast<float>((format.Value(bits) + format.Value(bits + 1)) / 2);
-      wide.insert(wide.end(), {static_cast<float>(format.Value(bits)), tie, std::nextafter(tie, 0.0F),
-                               std::nextafter(tie, 2 * tie)});
+      wide.insert(wide.end(), {static_cast<float>(format.Value(bits)), tie,
+                               std::nextafter(tie, 0.0F), std::nextafter(tie, 2 * tie)});
     }
     std::vector<std::uint16_t> narrow(wide.size());
     Narrow(format.dtype, Bytes(wide), Bytes(narrow), wide.size());
@@ -135,8 +136,11 @@ TEST_P(OnEveryTarget, EveryHalfValueReducesInFloat32AndRoundsOnce) {
       const int divisor = op == ReduceOp::kMean ? 2049 : 1;  // Neither half type holds it.
       const std::vector<std::uint16_t> result = Reduced({format.dtype, op, divisor}, inputs);
       for (std::size_t i = 0; i < result.size(); ++i) {
-        const auto at = [&](int operand) { return static_cast<float>(format.Value(inputs[operand][i])); };
-        const float expected = Apply(op, Apply(op, at(0), at(1)), at(2)) / static_cast<float>(divisor);
+        const auto at = [&](int operand) {
+          return static_cast<float>(format.Value(inputs[operand][i]));
+        };
+        const float expected =
+            Apply(op, Apply(op, at(0), at(1)), at(2)) / static_cast<float>(divisor);
         ASSERT_EQ(result[i], format.Round(expected)) << Name(format.dtype) << " " << Name(op) << i;
       }
     }
@@ -173,7 +177,9 @@ void CompareAll() {
     const auto op = static_cast<ReduceOp>(number);
     for (const std::size_t operands : {2, 5}) {
       for (const std::size_t count : {0, 1, 7, 64, 331}) {
-        ((Supports(DTypeOf<Types>(), op) ? CompareWithScalarLoop<Types>(op, operands, count) : void()), ...);
+        ((Supports(DTypeOf<Types>(), op) ? CompareWithScalarLoop<Types>(op, operands, count)
+                                         : void()),
+         ...);
       }
     }
   }

@@ -55,7 +55,8 @@ TEST(Strided, AgreesWithIndexingForAnyStrides) {
     std::vector<std::int16_t> memory(1000);
     std::iota(memory.begin(), memory.end(), 0);
     const Tensor tensor(&memory[500], DType::kInt16, shape, strides);
-    RC_ASSERT(OverlapsItself(tensor) == (std::set(offsets.begin(), offsets.end()).size() < offsets.size()));
+    RC_ASSERT(OverlapsItself(tensor) ==
+              (std::set(offsets.begin(), offsets.end()).size() < offsets.size()));
 
     std::vector<std::int16_t> packed(offsets.size());
     Pack(tensor, Tensor::Of(packed).data());
@@ -103,7 +104,8 @@ TEST(MappedHeap, FreedBlocksGiveBackTheirPagesAndTheirRange) {
 }
 
 TEST(MappedHeap, RefusesMoreThanTheHostHas) {
-  EXPECT_TRUE(FailedWith(Tensor::Empty(DType::kUInt8, {1LL << 45}).status(), Code::kResourceExhausted));
+  EXPECT_TRUE(
+      FailedWith(Tensor::Empty(DType::kUInt8, {1LL << 45}).status(), Code::kResourceExhausted));
 }
 
 }  // namespace

@@ -43,7 +43,9 @@ struct End final : Client, Receiver {
 
   void OnSent(std::uint32_t /*cookie*/) override { --unfinished; }
   void OnMessage(Message* message) override { held.push_back(message); }
-  Place PlaceFor(const Header& /*header*/, std::string_view /*key*/) override { return {place, this}; }
+  Place PlaceFor(const Header& /*header*/, std::string_view /*key*/) override {
+    return {place, this};
+  }
 
   std::unique_ptr<Link> link;
   std::deque<Message*> held;
@@ -100,7 +102,9 @@ class Links : public testing::TestWithParam<std::string_view> {
   }
 
   // Mapped memory, so that every link that can lend does.
-  std::span<std::byte> Noise(std::size_t at, std::size_t bytes) const { return {noise_.data() + at, bytes}; }
+  std::span<std::byte> Noise(std::size_t at, std::size_t bytes) const {
+    return {noise_.data() + at, bytes};
+  }
 
   const std::unique_ptr<EventLoop> loop_ = *EventLoop::Create();
   const Tensor noise_ = *Tensor::Empty(DType::kUInt8, {2 * kLongestPayload});
@@ -112,7 +116,8 @@ INSTANTIATE_TEST_SUITE_P(, Links, testing::Values("in-process", "shm", "tcp"),
                          [](const auto& test) { return std::string(test.param.substr(0, 2)); });
 
 TEST_P(Links, DeliverEverySizeInOrderBothWays) {
-  const std::vector<std::size_t> sizes = {0, 1, 16, 17, 79, 80, 81, 472, 473, 2048, 8152, 8192, 65537, kLongestPayload};
+  const std::vector<std::size_t> sizes = {0,   1,   16,   17,   79,   80,    81,
+                                          472, 473, 2048, 8152, 8192, 65537, kLongestPayload};
   const std::vector<std::string> keys = {"", "k", std::string(kLongestKey, 'x')};
   const std::size_t count = sizes.size() * keys.size() * 2;
   const auto payload = [&](std::size_t i) { return Noise(i, sizes[i / 6]); };
@@ -145,8 +150,18 @@ TEST_P(Links, HeldMessagesBlockNoLaterOnesAndStayWhole) {
   Until([&] { return a_.unfinished == 0; });
 }
 
+TEST_P(Links, ANowOrNeverSendArrivesExactlyIfItWasTaken) {
+  std::size_t taken = 0;
+  for (int i = 0; i < 200; ++i) taken += a_.link->Send({.now_or_never = true}) ? 1 : 0;
+  a_.Send(1, {});
+  Until([&] { return !b_.held.empty() && b_.held.back()->header.words[0] == 1; });
+  EXPECT_EQ(b_.held.size(), taken + 1);
+  EXPECT_EQ(taken == 0, GetParam() == "tcp");
+}
+
 TEST_P(Links, TheMemoryOfAFinishedSendIsFree) {
-  const std::vector<std::byte> sent(Noise(0, kLongestPayload).begin(), Noise(0, kLongestPayload).end());
+  const std::vector<std::byte> sent(Noise(0, kLongestPayload).begin(),
+                                    Noise(0, kLongestPayload).end());
   a_.Send(0, Noise(0, kLongestPayload));
   Until([&] { return a_.unfinished == 0; });
   std::memset(noise_.data(), 0, noise_.bytes());
@@ -155,7 +170,8 @@ TEST_P(Links, TheMemoryOfAFinishedSendIsFree) {
 }
 
 TEST_P(Links, AWithdrawnMessageArrivesWholeOrNotIntactOrNotAtAll) {
-  const std::vector<std::byte> sent(Noise(0, kLongestPayload).begin(), Noise(0, kLongestPayload).end());
+  const std::vector<std::byte> sent(Noise(0, kLongestPayload).begin(),
+                                    Noise(0, kLongestPayload).end());
   for (int i = 0; i < 100; ++i) a_.Send(i, Noise(0, kLongestPayload), {}, true);
   a_.link->Withdraw(&a_);
   EXPECT_EQ(a_.unfinished, 0);

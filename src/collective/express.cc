@@ -1,0 +1,82 @@
+#include "collective/express.h"
+
+#include <algorithm>
+
+#include "collective/staging.h"
+
+namespace plait {
+
+bool Express::Fits(const GroupState& group, const Call& call) {
+  const CallOptions& options = *call.options;
+  if (group.express_bytes == 0 || !group.ordered.failure.ok() || !options.key.empty() ||
+      options.algorithm != Algorithm::kAuto || Subdivided(options) || options.cancellation) {
+    return false;
+  }
+  if (call.kind != Collective::kBarrier) {
+    const Tensor* x = call.output;
+    if (call.kind != Collective::kAllReduce || call.input != x || !NeedsNoStaging(*x) ||
+        x->bytes() > group.express_bytes || (call.op == ReduceOp::kMean && IsInteger(x->dtype()))) {
+      return false;
+    }
+  }
+  return Validate(call, group.size()).ok();
+}
+
+std::size_t Express::Send(PeerTable& peers) const {
+  const Outgoing outgoing = {.header = {.group = group_.id,
+                                        .payload_bytes = static_cast<std::uint32_t>(bytes()),
+                                        .type = kSignatureMessage,
+                                        .cpu = CurrentCpu(),
+                                        .words = signature_.words()},
+                             .payload = call_.input == nullptr ? nullptr : call_.input->data(),
+                             .now_or_never = true,
+                             .content = peers.NewContent()};
+  std::size_t sent = 0;
+  for (const int rank : group_.pattern.peers) {
+    Link* link = peers.link(group_.members[rank]);
+    if (link == nullptr || !link->Send(outgoing)) break;
+    ++sent;
+  }
+  return sent;
+}
+
+bool Express::Arrived() {
+  for (const auto& early = group_.ordered.early; seen_ < early.size(); ++seen_) {
+    const auto [rank, message] = early[seen_];
+    if (messages_[rank] != nullptr) continue;
+    messages_[rank] = message;
+    ++arrived_;
+  }
+  return arrived_ == group_.size();
+}
+
+bool Express::AwaitsOnlyOtherCpus(PeerTable& peers) const {
+  return std::ranges::all_of(group_.pattern.peers, [&, own = CurrentCpu()](int rank) {
+    return messages_[rank] != nullptr || peers.cpus()[group_.members[rank]] != own;
+  });
+}
+
+bool Express::Finish() {
+  std::array<const std::byte*, Topology::kMostAllPairs> operands = {};
+  for (const int rank : group_.pattern.peers) {
+    const Header& header = messages_[rank]->header;
+    if (header.type != kSignatureMessage || header.payload_bytes != bytes() ||
+        std::bit_cast<Signature>(header.words) != signature_) {
+      return false;
+    }
+    operands[rank] = messages_[rank]->payload;
+  }
+  if (bytes() > 0) {
+    operands[group_.rank] = call_.input->data();
+    Reduce({signature_.dtype, call_.op, call_.op == ReduceOp::kMean ? group_.size() : 1},
+           std::span(operands).first(group_.size()), call_.output->data(), signature_.count);
+  }
+  Stream& stream = group_.ordered;
+  stream.early.RemoveIf([&](const auto& early) { return messages_[early.first] == early.second; });
+  for (const int rank : group_.pattern.peers) Release(messages_[rank]);
+  ++stream.submitted;
+  ++stream.ended;
+  return true;
+}
+
+}  // namespace plait
