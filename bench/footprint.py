@@ -1,4 +1,4 @@
-"""One rank of the measurement of memory and of idle time. Rank 0 prints the worst rank's figures."""
+"""One rank of the measurement of memory and of idle time. Rank 0 prints the figures."""
 
 import json
 import time

@@ -55,7 +55,7 @@ def _cached_path() -> Path:
         digest.update(file.read_bytes())
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     cache = Path(os.environ.get("PLAIT_CACHE") or Path(user_cache, "plait"))
-    name = _MODULE + sysconfig.get_config_var("EXT_SUFFIX")
+    name = f"{_MODULE}{sysconfig.get_config_var('EXT_SUFFIX')}"
     return cache / f"torch-{torch.__version__}-{digest.hexdigest()[:16]}" / name
 
 
@@ -107,8 +107,8 @@ def build_adapter() -> Path:
     if _torch_release() < OLDEST_TORCH or not torch.distributed.is_available():
         oldest = "{}.{}".format(*OLDEST_TORCH)
         raise Error(
-            f"Plait needs PyTorch {oldest} or later with torch.distributed, but {torch.__version__} "
-            f'is installed: run pip install "torch>={oldest}"'
+            f"Plait needs PyTorch {oldest} or later with torch.distributed, but "
+            f'{torch.__version__} is installed: run pip install "torch>={oldest}"'
         )
     target = _cached_path()
     if target.exists():
