@@ -76,8 +76,9 @@ Result<Fd> CatchSignals() {
 }
 
 Status Keep(Result<Fd> opened, Fd& fd) {
-  if (opened.ok()) fd = *std::move(opened);
-  return opened.status();
+  if (!opened.ok()) return opened.status();
+  fd = *std::move(opened);
+  return {};
 }
 
 class Job {

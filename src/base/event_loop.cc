@@ -108,8 +108,9 @@ Status EventLoop::Start(const char* thread_name) {
   Result<std::thread> thread = StartThread(thread_name, [this] {
     while (!stopping_) RunOnce(Duration::max());
   });
-  if (thread.ok()) thread_ = *std::move(thread);
-  return thread.status();
+  if (!thread.ok()) return thread.status();
+  thread_ = *std::move(thread);
+  return {};
 }
 
 void EventLoop::Stop() {

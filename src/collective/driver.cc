@@ -47,8 +47,9 @@ Driver::Driver(std::unique_ptr<Executor> executor, Doorbell doorbell, Options op
 Status Driver::StartProgressThread() {
   Result<std::thread> thread =
       StartThread("plait-progress", [self = shared_from_this()] { self->RunInBackground(); });
-  if (thread.ok()) progress_thread_ = *std::move(thread);
-  return thread.status();
+  if (!thread.ok()) return thread.status();
+  progress_thread_ = *std::move(thread);
+  return {};
 }
 
 Driver::Lock Driver::Enter() {

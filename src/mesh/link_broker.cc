@@ -72,8 +72,9 @@ Status LinkBroker::OpenShm(int peer, std::unique_ptr<Socket> socket) {
         openings_.erase(peer);
         Settle(peer, std::move(link));
       });
-  if (opening.ok()) openings_[peer] = *std::move(opening);
-  return opening.status();
+  if (!opening.ok()) return opening.status();
+  openings_[peer] = *std::move(opening);
+  return {};
 }
 
 void LinkBroker::Settle(int peer, Result<std::unique_ptr<Link>> link) {

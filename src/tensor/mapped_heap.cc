@@ -33,8 +33,9 @@ MappedHeap::MappedHeap() {
 Status MappedHeap::OpenFile() {
   if (file_) return {};
   Result<SharedFile> file = SharedFile::Create("plait-heap");
-  if (file.ok()) file_ = *std::move(file);
-  return file.status();
+  if (!file.ok()) return file.status();
+  file_ = *std::move(file);
+  return {};
 }
 
 Result<int> MappedHeap::fd() {

@@ -82,8 +82,9 @@ bool SharedFileView::MapWindow(std::uint64_t offset, std::size_t bytes) {
   if (windows_[window].data() != nullptr) return true;
   Result<Mapping> mapping =
       Mapping::Create(fd_.get(), window * kWindow, kWindow + kLongestRange, false);
-  if (mapping.ok()) windows_[window] = *std::move(mapping);
-  return mapping.ok();
+  if (!mapping.ok()) return false;
+  windows_[window] = *std::move(mapping);
+  return true;
 }
 
 }  // namespace plait
