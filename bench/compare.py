@@ -56,7 +56,8 @@ def python_ranks(ranks: int, script: str, *arguments: str) -> Command:
 
 def through_torch(backend: str) -> Command:
     command = python_ranks(2, "torch_rank.py", backend, "all_reduce", SECONDS, *map(str, SIZES))
-    return ["env", "GLOO_SOCKET_IFNAME=lo", *command]
+    # Without the flight recorder, which is also how Plait runs by default.
+    return ["env", "GLOO_SOCKET_IFNAME=lo", "TORCH_FR_BUFFER_SIZE=0", *command]
 
 
 BOTH = ["openmpi", "mpich"]

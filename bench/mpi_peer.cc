@@ -19,7 +19,8 @@ std::span<float> Floats(plait::Scratch& memory, std::size_t count) {
   return {reinterpret_cast<float*>(memory.Reserve(count * sizeof(float))), count};
 }
 
-std::function<void()> CallOf(std::string_view name, float* input, float* output, int count) {
+std::function<void()> CallOf(std::string_view name, float* input, float* output, int count,
+                             int rank) {
   if (name == "all_reduce") {
     return [=] { MPI_Allreduce(MPI_IN_PLACE, input, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); };
   }
@@ -27,6 +28,23 @@ std::function<void()> CallOf(std::string_view name, float* input, float* output,
   if (name == "all_gather") {
     return
         [=] { MPI_Allgather(input, count, MPI_FLOAT, output, count, MPI_FLOAT, MPI_COMM_WORLD); };
+  }
+  if (name == "reduce") {
+    return [=] {
+      MPI_Reduce(rank == 0 ? MPI_IN_PLACE : input, input, count, MPI_FLOAT, MPI_SUM, 0,
+                 MPI_COMM_WORLD);
+    };
+  }
+  if (name == "reduce_scatter") {
+    return
+        [=] { MPI_Reduce_scatter_block(input, output, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); };
+  }
+  if (name == "gather" || name == "scatter") {
+    const auto move = name == "gather" ? MPI_Gather : MPI_Scatter;
+    return [=] { move(input, count, MPI_FLOAT, output, count, MPI_FLOAT, 0, MPI_COMM_WORLD); };
+  }
+  if (name == "all_to_all") {
+    return [=] { MPI_Alltoall(input, count, MPI_FLOAT, output, count, MPI_FLOAT, MPI_COMM_WORLD); };
   }
   return [] { MPI_Barrier(MPI_COMM_WORLD); };
 }
@@ -41,7 +59,8 @@ void Time(const std::string& name, double seconds, bool rewrite, std::size_t byt
   plait::Scratch output;
   work.input = Floats(input, shape.input);
   work.output = Floats(output, shape.output);
-  work.call = CallOf(name, work.input.data(), work.output.data(), static_cast<int>(count));
+  work.call =
+      CallOf(name, work.input.data(), work.output.data(), static_cast<int>(count), work.rank);
   work.barrier = [] { MPI_Barrier(MPI_COMM_WORLD); };
   work.largest = [](double value) {
     MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);

@@ -72,7 +72,15 @@ Result<Timing> Time(const Group& world, const BenchOptions& options, std::size_t
   if (name == "all_reduce")
     work.call = [&] { check(world.AllReduce(*input, ReduceOp::kSum, how)); };
   if (name == "broadcast") work.call = [&] { check(world.Broadcast(*input, 0, how)); };
-  if (name == "all_gather") work.call = [&] { check(world.AllGather(*input, *output, how)); };
+  const Parts inputs = *input;
+  const Parts outputs = *output;
+  if (name == "all_gather") work.call = [&] { check(world.AllGather(*input, outputs, how)); };
+  if (name == "reduce") work.call = [&] { check(world.Reduce(*input, 0, ReduceOp::kSum, how)); };
+  if (name == "reduce_scatter")
+    work.call = [&] { check(world.ReduceScatter(inputs, *output, ReduceOp::kSum, how)); };
+  if (name == "gather") work.call = [&] { check(world.Gather(*input, outputs, 0, how)); };
+  if (name == "scatter") work.call = [&] { check(world.Scatter(inputs, *output, 0, how)); };
+  if (name == "all_to_all") work.call = [&] { check(world.AllToAll(inputs, outputs, how)); };
 
   const std::optional<Timing> timing = Measure(work, options.rewrite, options.seconds);
   if (!failure.ok()) return failure;
@@ -99,8 +107,9 @@ void Print(const BenchOptions& options, int ranks, std::size_t bytes, const Timi
 }  // namespace
 
 const std::vector<std::string>& BenchCollectives() {
-  static const std::vector<std::string> kNames = {"all_reduce", "broadcast", "all_gather",
-                                                  "barrier"};
+  static const std::vector<std::string> kNames = {"all_reduce", "broadcast",      "all_gather",
+                                                  "reduce",     "reduce_scatter", "gather",
+                                                  "scatter",    "all_to_all",     "barrier"};
   return kNames;
 }
 

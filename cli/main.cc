@@ -20,6 +20,9 @@ void AddRun(CLI::App& run, LaunchOptions& options) {
       ->required()
       ->check(CLI::Range(1, kMostLocalRanks));
   run.add_flag("--keep-going", options.keep_going, "Leave the other ranks running when one fails");
+  run.add_flag_callback(
+      "--as-gloo", [] { setenv("PLAIT_AS_GLOO", "1", 1); },
+      "Give PyTorch programs Plait when they ask for \"gloo\"");
   run.prefix_command();
   run.footer("The options are followed by -- and the command that each rank runs.");
 }

@@ -23,7 +23,10 @@ struct Workload {
   };
   static Shape ShapeOf(std::string_view collective, std::size_t count, int ranks) {
     if (collective == "barrier") return {0, 0};
-    return {count, collective == "all_gather" ? count * ranks : 0};
+    if (collective == "all_gather" || collective == "gather") return {count, count * ranks};
+    if (collective == "reduce_scatter" || collective == "scatter") return {count * ranks, count};
+    if (collective == "all_to_all") return {count * ranks, count * ranks};
+    return {count, 0};
   }
 
   // Small whole numbers, so that sums are exact in any order.
@@ -32,9 +35,15 @@ struct Workload {
   }
 
   float Expected(std::size_t i) const {
+    const std::size_t part = std::max(input.size(), output.size()) / ranks;
     if (collective == "broadcast") return Input(0, i);
-    if (collective == "all_gather")
-      return Input(static_cast<int>(i / input.size()), i % input.size());
+    if (collective == "scatter") return Input(0, rank * part + i);
+    if (collective == "gather" && rank != 0) return -1;
+    if (collective.ends_with("gather")) return Input(static_cast<int>(i / part), i % part);
+    if (collective == "all_to_all")
+      return Input(static_cast<int>(i / part), rank * part + i % part);
+    if (collective == "reduce" && rank != 0) return Input(rank, i);
+    if (collective == "reduce_scatter") i += rank * part;
     float sum = 0;
     for (int other = 0; other < ranks; ++other) sum += Input(other, i);
     return sum;

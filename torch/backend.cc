@@ -1,183 +1,260 @@
 #include "backend.h"
 
-#include <ATen/ops/empty.h>
-#include <c10/core/InferenceMode.h>
+#include <ATen/ops/from_blob.h>
 
-#include <set>
-
-#include "errors.h"
-#include "interpreter.h"
-#include "tensors.h"
+#include "sparse.h"
 
 namespace plait::c10d_adapter {
 namespace {
 
-struct LiveBackends {
-  static LiveBackends& Get() {
-    static auto* const live = new LiveBackends;  // Backends may outlive static destructors.
-    return *live;
-  }
+using c10d::OpType;
 
-  std::mutex mutex;  // Guards groups.
-  std::set<const Group*> groups;
-};
+void AllReduce(Call& call, const Group& group, at::Tensor& tensor, ReduceOp op) {
+  if (tensor.is_sparse()) return AllReduceSparse(call, group, tensor, op);
+  call.Make<const Tensor&, ReduceOp, const CallOptions&>(&Group::AllReduce, &Group::AllReduceAsync,
+                                                         call.View(tensor), op);
+}
+
+void CheckPaired(const Tensors& outputs, const Tensors& inputs) {
+  if (outputs.size() == inputs.size()) return;
+  ThrowInvalid(c10::str("there are ", inputs.size(), " inputs, but ", outputs.size(), " outputs"));
+}
+
+Tensors Flatten(const Backend::Lists& lists) {
+  Tensors all;
+  for (const Tensors& list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
+Parts CutRows(const Call& call, const at::Tensor& tensor, const std::vector<std::int64_t>& rows,
+              int ranks) {
+  Tensor whole = call.View(tensor);
+  const std::int64_t height = tensor.dim() == 0 ? 1 : tensor.size(0);
+  if (rows.empty()) {
+    if (height % ranks != 0)
+      ThrowInvalid(c10::str(height, " rows do not make ", ranks, " equal parts"));
+    return whole;
+  }
+  std::int64_t left = height;
+  std::vector<std::size_t> counts;
+  for (const std::int64_t part : rows) {
+    left = part < 0 || left < 0 ? -1 : left - part;
+    counts.push_back(height == 0 ? 0 : whole.count() / height * part);
+  }
+  if (left != 0)
+    ThrowInvalid(c10::str("the splits [", rows, "] do not add up to ", height, " rows"));
+  return {std::move(whole), std::move(counts)};
+}
 
 }  // namespace
 
-// One call on its way from PyTorch to the group.
-class Backend::Call {
- public:
-  template <typename TorchOptions>
-  Call(Backend& backend, c10d::OpType type, const char* title, const TorchOptions& options,
-       const Tensors& inputs, Tensors outputs)
-      : group_(backend.group_),
-        name_(std::strchr(title, ':') + 1),
-        async_(options.asyncOp),
-        work_(c10::make_intrusive<Work>(backend.getRank(), type, title, ++backend.calls_, inputs,
-                                        std::move(outputs))) {
-    const auto timeout = options.timeout.count() > 0 ? options.timeout : backend.options_->timeout;
-    options_.timeout = ToDuration(timeout);
-  }
-
-  Tensor View(const at::Tensor& tensor) const { return c10d_adapter::View(tensor, async_); }
-  Work& work() { return *work_; }
-
-  // Runs `body`, which ends with Make. If it throws first, the other ranks are told.
-  template <typename Body>
-  WorkPtr Guard(Body body) {
-    Status error;
-    try {
-      body();
-      return std::move(work_);
-    } catch (const StatusError& invalid) {
-      if (made_) throw;
-      error = invalid.status();
-    } catch (const c10::Error& failure) {
-      error = {Code::kInvalidArgument, failure.what_without_backtrace()};
-    }
-    throw StatusError(group_.Refuse(name_, error));
-  }
-
-  // A call that PyTorch will wait for at once runs on this thread.
-  template <typename... Parameters, typename... Arguments>
-  void Make(Status (Group::*block)(Parameters...) const,
-            Future<> (Group::*start)(Parameters...) const, const Arguments&... arguments) {
-    made_ = true;
-    const python::WithoutGil released;
-    Status status;
-    if (async_) {
-      const Future<> future = (group_.*start)(arguments..., options_);
-      if (future.ready()) status = future.Wait();
-      work_->Follow(future);
-    } else {
-      status = (group_.*block)(arguments..., options_);
-      work_->Settle(status);
-      if (!status.ok() && python::Interrupted()) ThrowInterruption();
-    }
-    if (status.code() == Code::kInvalidArgument) throw StatusError(status);
-  }
-
- private:
-  const Group& group_;
-  const char* name_;
-  const bool async_;
-  bool made_ = false;
-  CallOptions options_;
-  c10::intrusive_ptr<Work> work_;
-};
-
-Backend::Backend(Group group, std::chrono::milliseconds timeout)
+Backend::Backend(const Group& group, std::chrono::milliseconds timeout)
     : c10d::Backend(group.rank(), group.size()),
-      group_(std::move(group)),
-      options_(c10::make_intrusive<Options>("plait", timeout)) {
-  const std::lock_guard lock(LiveBackends::Get().mutex);
-  LiveBackends::Get().groups.insert(&group_);
-}
-
-Backend::~Backend() {
-  {
-    const std::lock_guard lock(LiveBackends::Get().mutex);
-    LiveBackends::Get().groups.erase(&group_);
-  }
-  Backend::shutdown();
-}
-
-void Backend::CloseAll(const std::string& reason) {
-  std::vector<Group> groups;
-  {
-    const std::lock_guard lock(LiveBackends::Get().mutex);
-    for (const Group* group : LiveBackends::Get().groups) groups.push_back(*group);
-  }
-  const python::WithoutGil released;
-  for (const Group& group : groups) group.Close(reason);
-}
-
-void Backend::shutdown() {
-  // The progress thread may need the GIL to finish a callback.
-  const python::WithoutGil released;
-  group_.Close();
-}
+      session_(Session::Open(group)),
+      options_(c10::make_intrusive<Options>("plait", timeout)) {}
 
 void Backend::abort() {
   const python::WithoutGil released;
-  group_.Abort("");
+  session_->group().Abort("");
 }
 
 Backend::WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
-  Call call(*this, c10d::OpType::ALLREDUCE, "plait:all_reduce", options, tensors, tensors);
-  return call.Guard([&] {
-    call.Make<const Tensor&, ReduceOp, const CallOptions&>(
-        &Group::AllReduce, &Group::AllReduceAsync, call.View(Only(tensors)),
-        Convert(options.reduceOp));
+  Call call = Begin(OpType::ALLREDUCE, "plait:all_reduce", options, tensors, tensors);
+  return call.Run(
+      [&] { AllReduce(call, session_->group(), Only(tensors), Convert(options.reduceOp)); });
+}
+
+Backend::WorkPtr Backend::allreduce_sparse(Tensors& tensors,
+                                           const c10d::AllreduceOptions& options) {
+  return allreduce(tensors, options);
+}
+
+Backend::WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
+                                              const c10d::AllreduceCoalescedOptions& options) {
+  Call call = Begin(OpType::ALLREDUCE_COALESCED, "plait:all_reduce", options, tensors, tensors);
+  return call.Run([&] {
+    for (at::Tensor& tensor : tensors)
+      AllReduce(call, session_->group(), tensor, Convert(options.reduceOp));
+  });
+}
+
+Backend::WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
+  Call call = Begin(OpType::REDUCE, "plait:reduce", options, tensors, tensors);
+  return call.Run([&] {
+    call.Make(&Group::Reduce, &Group::ReduceAsync, call.View(Only(tensors)),
+              ToRank(options.rootRank), Convert(options.reduceOp));
+  });
+}
+
+Backend::WorkPtr Backend::reduce_scatter(Tensors& outputs, Lists& inputs,
+                                         const c10d::ReduceScatterOptions& options) {
+  Call call =
+      Begin(OpType::REDUCE_SCATTER, "plait:reduce_scatter", options, Flatten(inputs), outputs);
+  return call.Run([&] {
+    call.Make(&Group::ReduceScatter, &Group::ReduceScatterAsync, call.ViewAll(Only(inputs)),
+              call.View(Only(outputs)), Convert(options.reduceOp));
+  });
+}
+
+Backend::WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                               const c10d::ReduceScatterOptions& options) {
+  Tensors outputs = {output};
+  Tensors inputs = {input};
+  return reduce_scatter_tensor_coalesced(outputs, inputs, options);
+}
+
+Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(
+    Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) {
+  Call call = Begin(OpType::_REDUCE_SCATTER_BASE, "plait:reduce_scatter", options, inputs, outputs);
+  return call.Run([&] {
+    CheckPaired(outputs, inputs);
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      call.Make(&Group::ReduceScatter, &Group::ReduceScatterAsync, call.View(inputs[i]),
+                call.View(outputs[i]), Convert(options.reduceOp));
+    }
   });
 }
 
 Backend::WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  Call call(*this, c10d::OpType::BROADCAST, "plait:broadcast", options, tensors, tensors);
-  return call.Guard([&] {
+  Call call = Begin(OpType::BROADCAST, "plait:broadcast", options, tensors, tensors);
+  return call.Run([&] {
     call.Make(&Group::Broadcast, &Group::BroadcastAsync, call.View(Only(tensors)),
               ToRank(options.rootRank));
   });
 }
 
-Backend::WorkPtr Backend::allgather(std::vector<Tensors>& outputs, Tensors& inputs,
+Backend::WorkPtr Backend::allgather(Lists& outputs, Tensors& inputs,
                                     const c10d::AllgatherOptions& options) {
-  Call call(*this, c10d::OpType::ALLGATHER, "plait:all_gather", options, inputs,
-            outputs.empty() ? Tensors() : outputs[0]);
-  return call.Guard([&] {
-    const at::Tensor& input = Only(inputs);
-    const Tensors& parts = Only(outputs);
-    if (std::ssize(parts) != size_) {
-      ThrowInvalid(c10::str("the output list has ", parts.size(), " tensors, but needs ", size_));
-    }
-    for (const at::Tensor& part : parts) {
-      if (part.numel() != input.numel() || part.dtype() != input.dtype()) {
-        ThrowInvalid(c10::str("an output has ", part.numel(), " ", part.dtype(),
-                              ", but the input has ", input.numel(), " ", input.dtype()));
-      }
-    }
-    const at::Tensor joined = at::empty({size_, input.numel()}, input.options());
-    call.work().Then([joined, parts] {
-      const c10::InferenceMode untracked;
-      for (std::int64_t rank = 0; const at::Tensor& part : parts) {
-        part.copy_(joined[rank++].view(part.sizes()));
-      }
-    });
-    call.Make(&Group::AllGather, &Group::AllGatherAsync, call.View(input), call.View(joined));
+  Call call = Begin(OpType::ALLGATHER, "plait:all_gather", options, inputs, Flatten(outputs));
+  return call.Run([&] {
+    call.Make(&Group::AllGather, &Group::AllGatherAsync, call.View(Only(inputs)),
+              call.ViewAll(Only(outputs)));
   });
 }
 
 Backend::WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
                                           const c10d::AllgatherOptions& options) {
-  Call call(*this, c10d::OpType::_ALLGATHER_BASE, "plait:all_gather", options, {input}, {output});
-  return call.Guard([&] {
-    call.Make(&Group::AllGather, &Group::AllGatherAsync, call.View(input), call.View(output));
+  Tensors outputs = {output};
+  Tensors inputs = {input};
+  return allgather_into_tensor_coalesced(outputs, inputs, options);
+}
+
+Backend::WorkPtr Backend::allgather_coalesced(Lists& outputs, Tensors& inputs,
+                                              const c10d::AllgatherOptions& options) {
+  Call call =
+      Begin(OpType::ALLGATHER_COALESCED, "plait:all_gather", options, inputs, Flatten(outputs));
+  return call.Run([&] {
+    for (const Tensors& of_rank : outputs) CheckPaired(of_rank, inputs);
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      Tensors parts;
+      for (const Tensors& of_rank : outputs) parts.push_back(of_rank[i]);
+      call.Make(&Group::AllGather, &Group::AllGatherAsync, call.View(inputs[i]),
+                call.ViewAll(parts));
+    }
+  });
+}
+
+Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                          const c10d::AllgatherOptions& options) {
+  Call call = Begin(OpType::_ALLGATHER_BASE, "plait:all_gather", options, inputs, outputs);
+  return call.Run([&] {
+    CheckPaired(outputs, inputs);
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      call.Make(&Group::AllGather, &Group::AllGatherAsync, call.View(inputs[i]),
+                call.View(outputs[i]));
+    }
+  });
+}
+
+Backend::WorkPtr Backend::gather(Lists& outputs, Tensors& inputs,
+                                 const c10d::GatherOptions& options) {
+  Call call = Begin(OpType::GATHER, "plait:gather", options, inputs, Flatten(outputs));
+  return call.Run([&] {
+    call.Make(&Group::Gather, &Group::GatherAsync, call.View(Only(inputs)),
+              options.rootRank == rank_ ? call.ViewAll(Only(outputs)) : Parts(),
+              ToRank(options.rootRank));
+  });
+}
+
+Backend::WorkPtr Backend::gather_single(at::Tensor& output, at::Tensor& input,
+                                        const c10d::GatherOptions& options) {
+  const bool root = options.rootRank == rank_;
+  Call call =
+      Begin(OpType::GATHER, "plait:gather", options, {input}, root ? Tensors{output} : Tensors());
+  return call.Run([&] {
+    call.Make(&Group::Gather, &Group::GatherAsync, call.View(input),
+              root ? Parts(call.View(output)) : Parts(), ToRank(options.rootRank));
+  });
+}
+
+Backend::WorkPtr Backend::scatter(Tensors& outputs, Lists& inputs,
+                                  const c10d::ScatterOptions& options) {
+  Call call = Begin(OpType::SCATTER, "plait:scatter", options, Flatten(inputs), outputs);
+  return call.Run([&] {
+    call.Make(&Group::Scatter, &Group::ScatterAsync,
+              options.rootRank == rank_ ? call.ViewAll(Only(inputs)) : Parts(),
+              call.View(Only(outputs)), ToRank(options.rootRank));
+  });
+}
+
+Backend::WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs,
+                                   const c10d::AllToAllOptions& options) {
+  Call call = Begin(OpType::ALLTOALL, "plait:all_to_all", options, inputs, outputs);
+  return call.Run([&] {
+    call.Make(&Group::AllToAll, &Group::AllToAllAsync, call.ViewAll(inputs), call.ViewAll(outputs));
+  });
+}
+
+Backend::WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
+                                        std::vector<std::int64_t>& output_rows,
+                                        std::vector<std::int64_t>& input_rows,
+                                        const c10d::AllToAllOptions& options) {
+  Call call = Begin(OpType::ALLTOALL_BASE, "plait:all_to_all", options, {input}, {output});
+  return call.Run([&] {
+    call.Make(&Group::AllToAll, &Group::AllToAllAsync, CutRows(call, input, input_rows, size_),
+              CutRows(call, output, output_rows, size_));
   });
 }
 
 Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
-  Call call(*this, c10d::OpType::BARRIER, "plait:barrier", options, {}, {});
-  return call.Guard([&] { call.Make(&Group::Barrier, &Group::BarrierAsync); });
+  Call call = Begin(OpType::BARRIER, "plait:barrier", options, {}, {});
+  return call.Run([&] { call.Make(&Group::Barrier, &Group::BarrierAsync); });
+}
+
+// Every barrier names the ranks that are missing at its deadline.
+void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_for_all*/) {
+  c10d::BarrierOptions blocking = options;
+  blocking.asyncOp = false;
+  if (blocking.timeout.count() == 0) blocking.timeout = std::chrono::milliseconds(1);
+  barrier(blocking);
+}
+
+Backend::WorkPtr Backend::send(Tensors& tensors, int to, int tag) {
+  auto work = c10::make_intrusive<Work>(rank_, OpType::SEND, "plait:send", session_->NextNumber(),
+                                        tensors, tensors);
+  const Tensor tensor = View(Only(tensors), true);
+  const python::WithoutGil released;
+  work->Follow(
+      session_->group().SendAsync(tensor, to, tag, {.timeout = ToDuration(options_->timeout)}));
+  return work;
+}
+
+Backend::WorkPtr Backend::recv(Tensors& tensors, int source, int tag) {
+  auto work = c10::make_intrusive<Work>(rank_, OpType::RECV,
+                                        source == kAnySource ? "plait:recvAnySource" : "plait:recv",
+                                        session_->NextNumber(), tensors, tensors);
+  const Tensor tensor = View(Only(tensors), true);
+  const python::WithoutGil released;
+  work->Follow(session_->group().RecvAsync(
+      tensor, source, tag, {.compare_bytes_only = true, .timeout = ToDuration(options_->timeout)}));
+  return work;
+}
+
+at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
+  const auto item_bytes = static_cast<std::int64_t>(options.dtype().itemsize());
+  const Result<Tensor> memory = Tensor::Empty(DType::kUInt8, {size, item_bytes});
+  if (!memory.ok()) throw StatusError(memory.status());
+  return at::from_blob(memory->data(), {size}, [kept = *memory](void* /*data*/) {}, options);
 }
 
 }  // namespace plait::c10d_adapter

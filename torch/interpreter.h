@@ -56,7 +56,8 @@ inline bool Interrupted() {
 enum class Waited : std::uint8_t { kReady, kTimedOut, kInterrupted };
 
 // Call it without the GIL. An interruption cancels the work, which tells the other ranks.
-inline Waited Await(const Future<>& future, Duration timeout) {
+template <typename T>
+Waited Await(const Future<T>& future, Duration timeout) {
   constexpr Duration kSlice = std::chrono::milliseconds(50);
   const auto start = std::chrono::steady_clock::now();
   for (Duration left = timeout; !future.WaitFor(std::min(left, kSlice));) {

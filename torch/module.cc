@@ -61,7 +61,7 @@ c10::intrusive_ptr<Backend> Join(const c10::intrusive_ptr<c10d::Store>& store, i
   }();
   if (PyErr_Occurred() != nullptr) ThrowInterruption();
   if (!group.ok()) throw StatusError(group.status());
-  return c10::make_intrusive<Backend>(*std::move(group), timeout);
+  return c10::make_intrusive<Backend>(*group, timeout);
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
@@ -89,7 +89,7 @@ PYBIND11_MODULE(plait_torch_adapter, module) {
   py::class_<Backend, c10::intrusive_ptr<Backend>>(module, "Backend", base)
       .def_property_readonly("options", &Backend::getBackendOptions);
   module.def("join", Join);
-  module.def("close_all", Backend::CloseAll);
+  module.def("close_all", Session::CloseAll);
 }
 
 }  // namespace plait::c10d_adapter

@@ -8,6 +8,15 @@
 #include "tensors.h"
 
 namespace plait::c10d_adapter {
+namespace {
+
+using Self = c10::intrusive_ptr<Work>;
+
+void ThrowIfInvalid(const Status& status) {
+  if (status.code() == Code::kInvalidArgument) throw StatusError(status);
+}
+
+}  // namespace
 
 void ThrowInterruption() {
   const pybind11::gil_scoped_acquire gil;
@@ -21,21 +30,29 @@ Work::Work(int rank, c10d::OpType type, const char* title, std::uint64_t number,
       number_(number),
       outputs_(std::move(outputs)) {}
 
-void Work::Follow(Future<> future) {
-  pending_.emplace(std::move(future));
-  pending_->OnReady([self = c10::intrusive_ptr<Work>::reclaim_copy(this)](const Status& status) {
-    self->Settle(status);
+void Work::Follow(const Future<>& future) {
+  if (future.ready()) ThrowIfInvalid(future.Wait());
+  pending_ = future;
+  future.OnReady([self = Self::reclaim_copy(this)](const Status& status) { self->Settle(status); });
+}
+
+void Work::Follow(const Future<int>& receive) {
+  if (receive.ready()) ThrowIfInvalid(receive.Wait().status());
+  pending_ = receive;
+  receive.OnReady([self = Self::reclaim_copy(this)](const Result<int>& source) {
+    self->Settle(source.status());
   });
 }
 
+int Work::sourceRank() const {
+  const auto* receive = std::get_if<Future<int>>(&pending_);
+  TORCH_CHECK(receive != nullptr && receive->ready() && receive->Wait().ok(),
+              "only a receive that has succeeded has a source");
+  return *receive->Wait();
+}
+
 void Work::Settle(const Status& status) {
-  std::exception_ptr error = status.ok() ? nullptr : std::make_exception_ptr(StatusError(status));
-  try {
-    if (const auto epilogue = std::exchange(epilogue_, nullptr); epilogue && !error) epilogue();
-  } catch (const std::exception&) {
-    error = std::current_exception();
-  }
-  finish(error);
+  finish(status.ok() ? nullptr : std::make_exception_ptr(StatusError(status)));
   std::unique_lock lock(mutex_);
   const auto future = std::exchange(unpublished_, false) ? torch_future_ : nullptr;
   lock.unlock();
@@ -58,10 +75,13 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
 }
 
 bool Work::wait(std::chrono::milliseconds timeout) {
-  if (pending_ && !isCompleted()) {
+  if (!isCompleted()) {
     const python::WithoutGil released;
-    const python::Waited waited =
-        python::Await(*pending_, timeout > kNoTimeout ? ToDuration(timeout) : Duration::max());
+    const Duration limit = timeout > kNoTimeout ? ToDuration(timeout) : Duration::max();
+    const auto* receive = std::get_if<Future<int>>(&pending_);
+    const python::Waited waited = receive != nullptr
+                                      ? python::Await(*receive, limit)
+                                      : python::Await(std::get<Future<>>(pending_), limit);
     if (waited == python::Waited::kInterrupted) ThrowInterruption();
     if (waited == python::Waited::kTimedOut) {
       throw StatusError(
@@ -76,7 +96,8 @@ bool Work::wait(std::chrono::milliseconds timeout) {
 }
 
 void Work::abort() {
-  if (pending_) pending_->Cancel();
+  if (const auto* future = std::get_if<Future<>>(&pending_)) future->Cancel();
+  if (const auto* receive = std::get_if<Future<int>>(&pending_)) receive->Cancel();
 }
 
 }  // namespace plait::c10d_adapter

@@ -1,10 +1,9 @@
 // A call in flight, as torch.distributed sees it.
 #pragma once
 
-#include <functional>
 #include <mutex>
-#include <optional>
 #include <torch/csrc/distributed/c10d/Work.hpp>
+#include <variant>
 #include <vector>
 
 #include "plait/future.h"
@@ -17,14 +16,14 @@ class Work final : public c10d::Work {
   Work(int rank, c10d::OpType type, const char* title, std::uint64_t number,
        const std::vector<at::Tensor>& inputs, std::vector<at::Tensor> outputs);
 
-  // What is left to do once the call has succeeded. Set it before the two below.
-  void Then(std::function<void()> epilogue) { epilogue_ = std::move(epilogue); }
-  // One of these, once.
-  void Follow(Future<> future);
+  // One of these, once. An invalid call throws here, where the mistake is.
+  void Follow(const Future<>& future);
+  void Follow(const Future<int>& receive);
   void Settle(const Status& status);
 
   bool wait(std::chrono::milliseconds timeout) override;
   void abort() override;
+  int sourceRank() const override;
   std::vector<at::Tensor> result() override { return outputs_; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
   std::uint64_t getSequencenumber() const override { return number_; }
@@ -34,8 +33,7 @@ class Work final : public c10d::Work {
 
   const std::uint64_t number_;
   const std::vector<at::Tensor> outputs_;
-  std::function<void()> epilogue_;
-  std::optional<Future<>> pending_;
+  std::variant<std::monostate, Future<>, Future<int>> pending_;
   // mutex_ guards these. The future is made on demand, and then Settle may have to complete it.
   c10::intrusive_ptr<c10::ivalue::Future> torch_future_;
   bool unpublished_ = false;

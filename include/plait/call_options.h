@@ -14,10 +14,10 @@ namespace plait {
 
 // The numbers cross the wire, so new ones go at the end.
 enum class Algorithm : std::uint8_t {
-  kAuto,               // By size and topology.
-  kRing,               // all_reduce, all_gather.
-  kDirect,             // All three: every rank talks to every other, and moves only what it must.
-  kOneShot,            // all_reduce: every rank reduces the whole.
+  kAuto,     // By size and topology.
+  kRing,     // all_reduce, all_gather.
+  kDirect,   // All but barrier: every rank talks to every other, and moves only what it must.
+  kOneShot,  // all_reduce: every rank reduces the whole.
   kRecursiveDoubling,  // all_reduce.
   kTree,               // broadcast.
 };
@@ -26,7 +26,7 @@ enum class Algorithm : std::uint8_t {
 std::string_view Name(Algorithm algorithm);
 Result<Algorithm> ParseAlgorithm(std::string_view name);
 
-// All ranks must agree on all but the last two.
+// All ranks must agree on all but the last three.
 struct CallOptions {
   // Calls without a key match by their order in the group, and run in that order. Calls with one
   // match by key, in any order, and must agree on the shape too. At most 1,024 bytes.
@@ -39,6 +39,9 @@ struct CallOptions {
   int subdivisions = 0;
   // One for each ring: how far the devices of each process are rotated, and reversed if negative.
   std::vector<int> subdivision_offsets;
+
+  // For a receive: takes any type, and a message shorter than the tensor, whose rest then stays.
+  bool compare_bytes_only = false;
 
   // The call is aborted on every rank if it takes longer. The default is the group's.
   std::optional<Duration> timeout;

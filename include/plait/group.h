@@ -2,15 +2,19 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
 #include "plait/call_options.h"
 #include "plait/dtype.h"
 #include "plait/future.h"
+#include "plait/parts.h"
 #include "plait/tensor.h"
 
 namespace plait {
+
+inline constexpr int kAnySource = -1;
 
 // One rank's handle on a group. Copies name the same group, and the last one closes it. Every
 // method is thread-safe, though calls without a key need the same order on every rank.
@@ -43,12 +47,56 @@ class Group {
   Status Broadcast(const Tensor& tensor, int root, const CallOptions& options = {}) const;
   Future<> BroadcastAsync(const Tensor& tensor, int root, const CallOptions& options = {}) const;
 
-  // Joins the inputs in rank order. `output` has size() times as many elements, and may hold
-  // `input`.
-  Status AllGather(const Tensor& input, const Tensor& output,
-                   const CallOptions& options = {}) const;
-  Future<> AllGatherAsync(const Tensor& input, const Tensor& output,
+  // Reduces into the tensor of `root`. Elsewhere it is only read.
+  Status Reduce(const Tensor& tensor, int root, ReduceOp op = ReduceOp::kSum,
+                const CallOptions& options = {}) const;
+  Future<> ReduceAsync(const Tensor& tensor, int root, ReduceOp op = ReduceOp::kSum,
+                       const CallOptions& options = {}) const;
+
+  // Reduces part r of every input into the output of rank r. All ranks must cut alike.
+  Status ReduceScatter(const Parts& input, const Tensor& output, ReduceOp op = ReduceOp::kSum,
+                       const CallOptions& options = {}) const;
+  Future<> ReduceScatterAsync(const Parts& input, const Tensor& output,
+                              ReduceOp op = ReduceOp::kSum, const CallOptions& options = {}) const;
+
+  // Copies the input of rank r to part r of every output, where it may already lie. All ranks must
+  // cut alike.
+  Status AllGather(const Tensor& input, const Parts& output, const CallOptions& options = {}) const;
+  Future<> AllGatherAsync(const Tensor& input, const Parts& output,
                           const CallOptions& options = {}) const;
+
+  // The same for the output of `root` alone; that of other ranks is ignored.
+  Status Gather(const Tensor& input, const Parts& output, int root,
+                const CallOptions& options = {}) const;
+  Future<> GatherAsync(const Tensor& input, const Parts& output, int root,
+                       const CallOptions& options = {}) const;
+
+  // Copies part r of the input of `root` to rank r; the input of other ranks is ignored.
+  Status Scatter(const Parts& input, const Tensor& output, int root,
+                 const CallOptions& options = {}) const;
+  Future<> ScatterAsync(const Parts& input, const Tensor& output, int root,
+                        const CallOptions& options = {}) const;
+
+  // Copies part b of the input of rank a to part a of the output of rank b.
+  Status AllToAll(const Parts& input, const Parts& output, const CallOptions& options = {}) const;
+  Future<> AllToAllAsync(const Parts& input, const Parts& output,
+                         const CallOptions& options = {}) const;
+
+  // Sends between two ranks with one tag arrive in order. One of up to 64 KiB ends once it is
+  // buffered, and a larger one waits for its receive. The receiver reports a mismatch, which ends
+  // the group. If a rank has gone, only the transfers with that rank fail.
+  Status Send(const Tensor& tensor, int to, int tag = 0, const CallOptions& options = {}) const;
+  Future<> SendAsync(const Tensor& tensor, int to, int tag = 0,
+                     const CallOptions& options = {}) const;
+  // Gives the rank that sent. `source` may be kAnySource.
+  Result<int> Recv(const Tensor& tensor, int source, int tag = 0,
+                   const CallOptions& options = {}) const;
+  Future<int> RecvAsync(const Tensor& tensor, int source, int tag = 0,
+                        const CallOptions& options = {}) const;
+
+  // A collective. Gives each rank the group of all that passed its `color`, ranked by `order` and
+  // then as here; or nothing, if that is negative. The new group fails and closes by itself.
+  Result<std::optional<Group>> Split(int color, int order = 0) const;
 
   // Ends once every rank has called it.
   Status Barrier(const CallOptions& options = {}) const;
@@ -61,7 +109,8 @@ class Group {
   // Ends the group on every rank. Calls that this rank has finished may still finish elsewhere.
   void Abort(std::string_view reason) const;
 
-  // Aborts the calls in flight, tells the other ranks that this one has left and, if given, why,
+  // Unless there is a `reason`, waits for sends in flight, at most for PLAIT_PEER_TIMEOUT. Then it
+  // aborts the calls in flight, tells the other ranks that this one has left and, if given, why,
   // and frees all threads and descriptors. Later calls fail.
   void Close(std::string_view reason = {}) const;
 

@@ -7,6 +7,7 @@
 #include "plait/future.h"
 #include "plait/group.h"
 #include "plait/init.h"
+#include "plait/parts.h"
 #include "plait/status.h"
 #include "plait/store.h"
 #include "plait/tensor.h"

@@ -10,6 +10,14 @@ namespace plait::python {
 
 namespace nb = nanobind;
 
+namespace {
+
+bool IsSequence(nb::handle object) {
+  return nb::isinstance<nb::list>(object) || nb::isinstance<nb::tuple>(object);
+}
+
+}  // namespace
+
 template <typename T>
 T Arguments::Take(Result<T> result) {
   if (result.ok()) return *std::move(result);
@@ -37,7 +45,7 @@ void Arguments::ReadOptions(nb::handle key, nb::handle timeout, nb::handle algor
 
 void Arguments::ReadSubdivisions(nb::handle subdivisions) {
   if (subdivisions.is_none()) return;
-  if (nb::isinstance<nb::list>(subdivisions) || nb::isinstance<nb::tuple>(subdivisions)) {
+  if (IsSequence(subdivisions)) {
     for (const nb::handle offset : subdivisions) {
       options_.subdivision_offsets.push_back(Integer("a subdivision offset", offset));
     }
@@ -50,6 +58,37 @@ void Arguments::ReadSubdivisions(nb::handle subdivisions) {
 }
 
 Tensor Arguments::Array(nb::handle array) { return Take(ViewArray(array)); }
+
+Parts Arguments::Cut(nb::handle arrays, nb::handle splits, int ranks) {
+  if (IsSequence(arrays)) {
+    if (!splits.is_none()) Reject("splits", "None for a list of arrays", splits);
+    std::vector<Tensor> list;
+    for (const nb::handle array : arrays) list.push_back(Array(array));
+    return list;
+  }
+  Tensor whole = Array(arrays);
+  const std::int64_t height = whole.shape().empty() ? 1 : whole.shape()[0];
+  if (splits.is_none()) {
+    if (height % ranks != 0 && error_.ok()) {
+      error_ = {Code::kInvalidArgument,
+                fmt::format("{} rows do not make {} equal parts: pass splits", height, ranks)};
+    }
+    return whole;
+  }
+  std::vector<std::size_t> counts;
+  std::int64_t left = IsSequence(splits) ? height : -1;
+  for (std::size_t i = 0; left >= 0 && i < nb::len(splits); ++i) {
+    const Py_ssize_t rows = PyNumber_AsSsize_t(nb::object(splits[i]).ptr(), nullptr);
+    left = rows < 0 ? -1 : left - rows;
+    counts.push_back(height == 0 ? 0 : whole.count() / height * rows);
+  }
+  if (left != 0 || std::ssize(counts) != ranks) {
+    Reject("splits",
+           fmt::format("a list of {} whole numbers that add up to {}", ranks, height).c_str(),
+           splits);
+  }
+  return {std::move(whole), std::move(counts)};
+}
 
 ReduceOp Arguments::Operator(nb::handle name) {
   return Take(ParseReduceOp(Text("the operator", name)));

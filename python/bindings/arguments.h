@@ -15,6 +15,8 @@ class Arguments {
   void ReadSubdivisions(nanobind::handle subdivisions);
 
   Tensor Array(nanobind::handle array);
+  // A list of arrays, or one cut along its first axis: evenly, or into `splits` rows.
+  Parts Cut(nanobind::handle arrays, nanobind::handle splits, int ranks);
   ReduceOp Operator(nanobind::handle name);
   int Integer(const char* what, nanobind::handle number);
   Duration Seconds(const char* what, nanobind::handle seconds);

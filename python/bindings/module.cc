@@ -34,64 +34,124 @@ auto Unlocked(Work work) {
   return work();
 }
 
-// Makes one call in the form that `wait` asks for, or refuses it.
-template <typename Block, typename Start>
-std::optional<Future<>> Invoke(const Group& group, std::string_view name,
-                               const Arguments& arguments, bool wait, Block block, Start start) {
-  if (!arguments.error().ok()) {
-    Check(Unlocked([&] { return group.Refuse(name, arguments.error(), arguments.options().key); }));
-  }
-  if (wait) {
-    Check(Unlocked(block));
-    return std::nullopt;
-  }
-  Future<> future = Unlocked(start);
-  // A call that could not even be made raises here, where the mistake is.
-  const bool invalid = future.ready() && future.Wait().code() == Code::kInvalidArgument;
-  Check(invalid ? future.Wait() : Status());
+const Status& StatusOf(const Status& status) { return status; }
+const Status& StatusOf(const Result<int>& result) { return result.status(); }
+
+// A call that could not even be made raises here, where the mistake is.
+template <typename T>
+Future<T> Started(const Future<T>& future) {
+  const Status status = future.ready() ? StatusOf(future.Wait()) : Status();
+  Check(status.code() == Code::kInvalidArgument ? status : Status());
   return future;
 }
 
-auto AllReduce(const Group& group, handle array, handle op, handle subdivisions, handle key,
-               handle timeout, handle algorithm, bool wait) {
-  Arguments in;
-  in.ReadOptions(key, timeout, algorithm);
-  in.ReadSubdivisions(subdivisions);
-  const Tensor x = in.Array(array);
-  const ReduceOp how = in.Operator(op);
-  return Invoke(
-      group, "all_reduce", in, wait, [&] { return group.AllReduce(x, how, in.options()); },
-      [&] { return group.AllReduceAsync(x, how, in.options()); });
+// One collective. What all of them take comes in a tuple: key, timeout, algorithm and wait.
+class Invocation : public Arguments {
+ public:
+  Invocation(const Group& group, std::string_view name, const nb::tuple& how)
+      : group_(group), name_(name), wait_(nb::cast<bool>(nb::bool_(how[3]))) {
+    ReadOptions(how[0], how[1], how[2]);
+  }
+
+  // Makes the call in the form that was asked for, or refuses it.
+  template <typename... Parameters, typename... Values>
+  std::optional<Future<>> Make(Status (Group::*block)(Parameters...) const,
+                               Future<> (Group::*start)(Parameters...) const,
+                               const Values&... values) {
+    if (!error().ok())
+      Check(Unlocked([&] { return group_.Refuse(name_, error(), options().key); }));
+    if (!wait_) return Started(Unlocked([&] { return (group_.*start)(values..., options()); }));
+    Check(Unlocked([&] { return (group_.*block)(values..., options()); }));
+    return std::nullopt;
+  }
+
+ private:
+  const Group& group_;
+  const std::string_view name_;
+  const bool wait_;
+};
+
+using How = const nb::tuple&;
+
+auto AllReduce(const Group& group, handle x, handle op, handle subdivisions, How how) {
+  Invocation call(group, "all_reduce", how);
+  call.ReadSubdivisions(subdivisions);
+  return call.Make<const Tensor&, ReduceOp, const CallOptions&>(
+      &Group::AllReduce, &Group::AllReduceAsync, call.Array(x), call.Operator(op));
 }
 
-auto Broadcast(const Group& group, handle array, handle root, handle key, handle timeout,
-               handle algorithm, bool wait) {
-  Arguments in;
-  in.ReadOptions(key, timeout, algorithm);
-  const Tensor x = in.Array(array);
-  const int from = in.Integer("the root", root);
-  return Invoke(
-      group, "broadcast", in, wait, [&] { return group.Broadcast(x, from, in.options()); },
-      [&] { return group.BroadcastAsync(x, from, in.options()); });
+auto Reduce(const Group& group, handle x, handle root, handle op, How how) {
+  Invocation call(group, "reduce", how);
+  return call.Make(&Group::Reduce, &Group::ReduceAsync, call.Array(x),
+                   call.Integer("the root", root), call.Operator(op));
 }
 
-auto AllGather(const Group& group, handle input, handle output, handle key, handle timeout,
-               handle algorithm, bool wait) {
-  Arguments in;
-  in.ReadOptions(key, timeout, algorithm);
-  const Tensor x = in.Array(input);
-  const Tensor y = in.Array(output);
-  return Invoke(
-      group, "all_gather", in, wait, [&] { return group.AllGather(x, y, in.options()); },
-      [&] { return group.AllGatherAsync(x, y, in.options()); });
+auto ReduceScatter(const Group& group, handle x, handle splits, handle out, handle op, How how) {
+  Invocation call(group, "reduce_scatter", how);
+  const Parts input = call.Cut(x, splits, group.size());
+  return call.Make(&Group::ReduceScatter, &Group::ReduceScatterAsync, input, call.Array(out),
+                   call.Operator(op));
 }
 
-auto Barrier(const Group& group, handle key, handle timeout, bool wait) {
+auto Broadcast(const Group& group, handle x, handle root, How how) {
+  Invocation call(group, "broadcast", how);
+  return call.Make(&Group::Broadcast, &Group::BroadcastAsync, call.Array(x),
+                   call.Integer("the root", root));
+}
+
+auto AllGather(const Group& group, handle x, handle out, handle splits, How how) {
+  Invocation call(group, "all_gather", how);
+  const Tensor input = call.Array(x);
+  return call.Make(&Group::AllGather, &Group::AllGatherAsync, input,
+                   call.Cut(out, splits, group.size()));
+}
+
+auto Gather(const Group& group, handle x, handle out, handle splits, handle root, How how) {
+  Invocation call(group, "gather", how);
+  const int to = call.Integer("the root", root);
+  const Tensor input = call.Array(x);
+  return call.Make(&Group::Gather, &Group::GatherAsync, input,
+                   to == group.rank() ? call.Cut(out, splits, group.size()) : Parts(), to);
+}
+
+auto Scatter(const Group& group, handle x, handle splits, handle out, handle root, How how) {
+  Invocation call(group, "scatter", how);
+  const int from = call.Integer("the root", root);
+  const Parts input = from == group.rank() ? call.Cut(x, splits, group.size()) : Parts();
+  return call.Make(&Group::Scatter, &Group::ScatterAsync, input, call.Array(out), from);
+}
+
+auto AllToAll(const Group& group, handle x, handle splits, handle out, handle out_splits, How how) {
+  Invocation call(group, "all_to_all", how);
+  const Parts input = call.Cut(x, splits, group.size());
+  return call.Make(&Group::AllToAll, &Group::AllToAllAsync, input,
+                   call.Cut(out, out_splits, group.size()));
+}
+
+auto Barrier(const Group& group, How how) {
+  return Invocation(group, "barrier", how).Make(&Group::Barrier, &Group::BarrierAsync);
+}
+
+// Starts a send or a receive.
+template <auto kStart>
+auto Transfer(const Group& group, handle x, handle peer, handle tag, handle timeout) {
   Arguments in;
-  in.ReadOptions(key, timeout, nb::none());
-  return Invoke(
-      group, "barrier", in, wait, [&] { return group.Barrier(in.options()); },
-      [&] { return group.BarrierAsync(in.options()); });
+  in.ReadOptions(nb::none(), timeout, nb::none());
+  const Tensor tensor = in.Array(x);
+  const int rank = peer.is_none() ? kAnySource : in.Integer("the other rank", peer);
+  const int number = in.Integer("the tag", tag);
+  Check(in.error());
+  return Started(Unlocked([&] { return (group.*kStart)(tensor, rank, number, in.options()); }));
+}
+
+std::optional<Group> Split(const Group& group, handle color, handle order) {
+  Arguments in;
+  const int wish = color.is_none() ? -1 : in.Integer("the color", color);
+  const int place = in.Integer("the order", order);
+  if (!in.error().ok()) Check(Unlocked([&] { return group.Refuse("split", in.error()); }));
+  Result<std::optional<Group>> split = Unlocked([&] { return group.Split(wish, place); });
+  Check(split.status());
+  return *std::move(split);
 }
 
 void Refuse(const Group& group, std::string_view name, std::string cause, std::string_view key) {
@@ -99,12 +159,13 @@ void Refuse(const Group& group, std::string_view name, std::string cause, std::s
   Check(Unlocked([&] { return group.Refuse(name, error, key); }));
 }
 
-bool Wait(const Future<>& future, handle timeout) {
+template <typename T>
+bool Wait(const Future<T>& future, handle timeout) {
   Arguments in;
   const Duration limit = timeout.is_none() ? Duration::max() : in.Seconds("the timeout", timeout);
   Check(in.error());
   if (Unlocked([&] { return Await(future, limit); }) == Waited::kTimedOut) return false;
-  Check(future.Wait());
+  Check(StatusOf(future.Wait()));
   return true;
 }
 
@@ -133,6 +194,19 @@ void Bind(nb::class_<Self>& type, const char* name, Result (*method)(const Self&
   type.def(name, method, ((void)sizeof(Rest), nb::arg().none())...);
 }
 
+template <typename T>
+nb::class_<Future<T>> BindFuture(nb::module_& module, const char* name) {
+  nb::class_<Future<T>> future(module, name);
+  Bind(future, "wait", Wait<T>);
+  future.def("ready", [](const Future<T>& self) {
+    const bool ready = self.ready();
+    ReleaseArrays();
+    return ready;
+  });
+  future.def("cancel", [](const Future<T>& self) { Unlocked([&] { self.Cancel(); }); });
+  return future;
+}
+
 }  // namespace
 
 NB_MODULE(_core, module) {
@@ -142,14 +216,11 @@ NB_MODULE(_core, module) {
   module.def("join", Join, nb::arg().none(), nb::arg().none());
   module.def("mapped_bytes", MappedBytes);
 
-  nb::class_<Future<>> future(module, "Future");
-  Bind(future, "wait", Wait);
-  future.def("ready", [](const Future<>& self) {
-    const bool ready = self.ready();
-    ReleaseArrays();
-    return ready;
+  BindFuture<void>(module, "Future");
+  BindFuture<int>(module, "Receive").def("source", [](const Future<int>& self) {
+    Wait(self, nb::none());
+    return *self.Wait();
   });
-  future.def("cancel", [](const Future<>& self) { Unlocked([&] { self.Cancel(); }); });
 
   nb::class_<Group> group(module, "Group");
   group.def_prop_ro("rank", &Group::rank).def_prop_ro("size", &Group::size);
@@ -157,7 +228,15 @@ NB_MODULE(_core, module) {
   Bind(group, "all_reduce", AllReduce);
   Bind(group, "broadcast", Broadcast);
   Bind(group, "all_gather", AllGather);
+  Bind(group, "reduce", Reduce);
+  Bind(group, "reduce_scatter", ReduceScatter);
+  Bind(group, "gather", Gather);
+  Bind(group, "scatter", Scatter);
+  Bind(group, "all_to_all", AllToAll);
   Bind(group, "barrier", Barrier);
+  Bind(group, "send", Transfer<&Group::SendAsync>);
+  Bind(group, "recv", Transfer<&Group::RecvAsync>);
+  Bind(group, "split", Split);
   group.def("refuse", Refuse);
   group.def("abort", [](const Group& self, std::string_view reason) {
     Unlocked([&] { self.Abort(reason); });

@@ -3,7 +3,7 @@
 import math
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -63,10 +63,15 @@ def adapt(x: Any) -> tuple[object, str | None]:
     return x.view(f"V{x.dtype.itemsize}"), str(x.dtype)
 
 
-def joined_like(x: Any, parts: int) -> Any:
-    """An uninitialised array for `parts` arrays like `x`, joined along the first axis."""
+def rows_like(x: Any, rows: Callable[[int], int]) -> Any:
+    """An uninitialised array like `x`, with `rows(n)` along the first axis where that has n."""
+    if isinstance(x, list | tuple):
+        raise ValueError("a list of arrays needs out=")
     if not isinstance(x, np.ndarray) and not _is_torch(x):
         adapt(x)
         x = np.from_dlpack(x) if hasattr(x, "__dlpack__") else np.asarray(memoryview(x))
-    shape = (parts * x.shape[0], *x.shape[1:]) if x.ndim else (parts,)
+    try:
+        shape = (operator.index(rows(x.shape[0] if x.ndim else 1)), *x.shape[1:])
+    except (TypeError, IndexError):
+        raise ValueError("splits must be a list with a whole number for each rank") from None
     return np.empty(shape, x.dtype) if isinstance(x, np.ndarray) else x.new_empty(shape)

@@ -1,6 +1,6 @@
 """The handle on a call that was started with `wait=False`."""
 
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from plait import _core
 from plait._errors import WaitTimeoutError
@@ -14,7 +14,7 @@ class Future(Generic[T]):
     __module__ = "plait"
     __slots__ = ("_group", "_native", "_result")
 
-    def __init__(self, native: _core.Future, result: T, group: object) -> None:
+    def __init__(self, native: _core.Future | _core.Receive, result: T, group: object) -> None:
         self._native = native
         self._result = result
         self._group = group  # A group closes with its last reference.
@@ -26,6 +26,8 @@ class Future(Generic[T]):
         """
         if not self._native.wait(timeout):
             raise WaitTimeoutError(f"the call has not ended in {timeout:g} s, and goes on")
+        if isinstance(self._native, _core.Receive):
+            return cast(T, self._native.source())
         return self._result
 
     def done(self) -> bool:

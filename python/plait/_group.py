@@ -2,17 +2,19 @@
 
 import atexit
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, Literal
 
 from plait import _core
-from plait._arrays import joined_like
+from plait._arrays import rows_like
 from plait._exit import reason_at_exit, reason_for
 from plait._future import Future
 
 Op = Literal["sum", "mean", "prod", "min", "max", "band", "bor", "bxor"]
 Algorithm = Literal["auto", "ring", "direct", "one_shot", "recursive_doubling", "tree"]
+
+Splits = Sequence[int] | None
 
 _open_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
 
@@ -26,6 +28,10 @@ class Group:
     - `wait`: if false, returns a `Future` at once.
     - `timeout`: the seconds after which the call is aborted on every rank.
     - `algorithm`: forces one. The default chooses by size and topology.
+
+    Where a call has a part for each rank, the parts lie along the first axis. They are equal unless
+    `splits` lists their rows; a list of arrays serves as well. The result is `out` if given, a
+    tensor for a PyTorch tensor, and otherwise a NumPy array.
 
     A failure raises on every rank, and names the rank at fault. It ends the group or, if the call
     had a key, that key. A call that is invalid on every rank ends nothing.
@@ -65,8 +71,41 @@ class Group:
 
         `subdivisions` selects the ring algorithm, with that many rings or with these offsets.
         """
-        future = self._native.all_reduce(x, op, subdivisions, key, timeout, algorithm, wait)
+        future = self._native.all_reduce(x, op, subdivisions, (key, timeout, algorithm, wait))
         return x if future is None else Future(future, x, self)
+
+    def reduce(
+        self,
+        x: Any,
+        root: int = 0,
+        op: Op = "sum",
+        *,
+        key: str | None = None,
+        wait: bool = True,
+        timeout: float | None = None,
+        algorithm: Algorithm | None = None,
+    ) -> Any:
+        """Reduces into the `x` of `root`, and returns `x`. Elsewhere it is only read."""
+        future = self._native.reduce(x, root, op, (key, timeout, algorithm, wait))
+        return x if future is None else Future(future, x, self)
+
+    def reduce_scatter(
+        self,
+        x: Any,
+        op: Op = "sum",
+        *,
+        splits: Splits = None,
+        out: Any = None,
+        key: str | None = None,
+        wait: bool = True,
+        timeout: float | None = None,
+        algorithm: Algorithm | None = None,
+    ) -> Any:
+        """Returns this rank's part of the reduction. All ranks must split alike."""
+        if out is None:
+            out = self._output("reduce_scatter", key, x, lambda rows: self._share(rows, splits))
+        future = self._native.reduce_scatter(x, splits, out, op, (key, timeout, algorithm, wait))
+        return out if future is None else Future(future, out, self)
 
     def broadcast(
         self,
@@ -79,34 +118,126 @@ class Group:
         algorithm: Algorithm | None = None,
     ) -> Any:
         """Overwrites `x` with that of `root`, and returns it."""
-        future = self._native.broadcast(x, root, key, timeout, algorithm, wait)
+        future = self._native.broadcast(x, root, (key, timeout, algorithm, wait))
         return x if future is None else Future(future, x, self)
 
     def all_gather(
         self,
         x: Any,
         *,
+        splits: Splits = None,
         out: Any = None,
         key: str | None = None,
         wait: bool = True,
         timeout: float | None = None,
         algorithm: Algorithm | None = None,
     ) -> Any:
-        """Returns every rank's `x`, joined along the first axis in rank order.
+        """Returns every rank's `x`, joined in rank order. All ranks must split alike."""
+        if out is None:
+            out = self._output("all_gather", key, x, lambda rows: self._joined(rows, splits))
+        future = self._native.all_gather(x, out, splits, (key, timeout, algorithm, wait))
+        return out if future is None else Future(future, out, self)
 
-        The result is `out` if given, a tensor for a PyTorch tensor, and otherwise a NumPy array.
+    def gather(
+        self,
+        x: Any,
+        root: int = 0,
+        *,
+        splits: Splits = None,
+        out: Any = None,
+        key: str | None = None,
+        wait: bool = True,
+        timeout: float | None = None,
+        algorithm: Algorithm | None = None,
+    ) -> Any:
+        """Like `all_gather` on `root`. The other ranks get None, and need no `splits`."""
+        if root != self.rank:
+            out = None
+        elif out is None:
+            out = self._output("gather", key, x, lambda rows: self._joined(rows, splits))
+        future = self._native.gather(x, out, splits, root, (key, timeout, algorithm, wait))
+        return out if future is None else Future(future, out, self)
+
+    def scatter(
+        self,
+        x: Any,
+        root: int = 0,
+        *,
+        splits: Splits = None,
+        out: Any = None,
+        key: str | None = None,
+        wait: bool = True,
+        timeout: float | None = None,
+        algorithm: Algorithm | None = None,
+    ) -> Any:
+        """Returns this rank's part of the `x` of `root`.
+
+        Elsewhere `x` and `splits` only give the shape and type; with `out`, `x` may be None.
         """
         if out is None:
-            out = self._output("all_gather", key, x, self.size)
-        future = self._native.all_gather(x, out, key, timeout, algorithm, wait)
+            out = self._output("scatter", key, x, lambda rows: self._share(rows, splits))
+        future = self._native.scatter(x, splits, out, root, (key, timeout, algorithm, wait))
+        return out if future is None else Future(future, out, self)
+
+    def all_to_all(
+        self,
+        x: Any,
+        *,
+        splits: Splits = None,
+        out_splits: Splits = None,
+        out: Any = None,
+        key: str | None = None,
+        wait: bool = True,
+        timeout: float | None = None,
+        algorithm: Algorithm | None = None,
+    ) -> Any:
+        """Sends part r of `x` to rank r, and returns what each rank sent here, joined.
+
+        `out_splits` lists the rows that come from each rank, if they are uneven.
+        """
+        if out is None:
+            out = self._output(
+                "all_to_all", key, x, lambda rows: sum(out_splits) if out_splits else rows
+            )
+        future = self._native.all_to_all(
+            x, splits, out, out_splits, (key, timeout, algorithm, wait)
+        )
         return out if future is None else Future(future, out, self)
 
     def barrier(
         self, *, key: str | None = None, wait: bool = True, timeout: float | None = None
     ) -> Any:
         """Returns once every rank has called it."""
-        future = self._native.barrier(key, timeout, wait)
+        future = self._native.barrier((key, timeout, None, wait))
         return None if future is None else Future(future, None, self)
+
+    def send(
+        self, x: Any, to: int, tag: int = 0, *, wait: bool = True, timeout: float | None = None
+    ) -> Any:
+        """Sends `x` to a rank. Up to 64 KiB it ends once buffered; above, it waits for `recv`."""
+        future = Future(self._native.send(x, to, tag, timeout), None, self)
+        return future.wait() if wait else future
+
+    def recv(
+        self,
+        x: Any,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        wait: bool = True,
+        timeout: float | None = None,
+    ) -> Any:
+        """Receives into `x`, from `source` or from any rank, and returns the rank that sent."""
+        future = Future(self._native.recv(x, source, tag, timeout), None, self)
+        return future.wait() if wait else future
+
+    def split(self, color: int | None, order: int = 0) -> "Group | None":
+        """Returns the group of all ranks that pass this `color`, ranked by `order`, then as here.
+
+        Every rank must call it. One that passes None, or a negative color, gets None.
+        """
+        native = self._native.split(color, order)
+        return None if native is None else Group(native)
 
     def abort(self, reason: str = "") -> None:
         """Ends the group on every rank. Their calls raise `CancelledError`, with `reason`."""
@@ -116,9 +247,15 @@ class Group:
         """Leaves the group, aborting calls in flight. It also happens at exit."""
         self._native.close("")
 
-    def _output(self, call: str, key: object, x: object, parts: int) -> Any:
+    def _joined(self, rows: int, splits: Splits) -> int:
+        return rows * self.size if splits is None else sum(splits)
+
+    def _share(self, rows: int, splits: Splits) -> int:
+        return rows // self.size if splits is None else splits[self.rank]
+
+    def _output(self, call: str, key: object, x: object, rows: Callable[[int], int]) -> Any:
         try:
-            return joined_like(x, parts)
+            return rows_like(x, rows)
         except Exception as error:
             cause = str(error) or type(error).__name__
         self._native.refuse(call, cause, key if isinstance(key, str) else "")

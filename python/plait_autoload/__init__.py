@@ -11,7 +11,9 @@ from typing import Any
 def _create_backend(options: Any, backend_options: Any) -> Any:
     from plait.torch._backend import create_backend
 
-    return create_backend(options)
+    return create_backend(
+        options.store, options.group_rank, options.group_size, options.timeout, options.group_id
+    )
 
 
 def register() -> None:
@@ -23,5 +25,8 @@ def register() -> None:
             dist.Backend.register_backend(
                 "plait", _create_backend, extended_api=True, devices=["cpu"]
             )
+            from plait_autoload import patches
+
+            patches.apply()
     except Exception:
         logging.getLogger("plait").warning("cannot register the backend", exc_info=True)

@@ -1,5 +1,7 @@
 #include "collective/blame.h"
 
+#include <algorithm>
+
 #include "base/wire.h"
 #include "base/wording.h"
 
@@ -39,8 +41,13 @@ Farewell Farewell::Decode(std::string_view bytes) {
 
 Status Blame::AtStart(const Operation& operation) const {
   const GroupState& group = operation.group();
+  const Call& call = operation.call();
+  if (call.kind == Collective::kRecv) return {};  // The message may have been sent in time.
   for (const PeerTable::Trouble& trouble : peers_.troubles()) {
-    if (trouble.departure && group.rank_of[trouble.rank] >= 0) return Word(trouble, group);
+    const int rank = group.rank_of[trouble.rank];
+    const bool concerned =
+        call.kind != Collective::kSend || rank == call.root || rank == group.rank;
+    if (trouble.departure && rank >= 0 && concerned) return Word(trouble, group);
   }
   return {};
 }
@@ -63,6 +70,7 @@ bool Blame::Loses(const PeerTable::Trouble& trouble, const Operation& operation,
 
   const Duration since = now - trouble.departed_at;
   if (since >= peer_timeout_ && operation.Needs(rank)) return true;
+  if (IsTransfer(operation.call().kind)) return LosesTransfer(trouble, operation);
   switch (trouble.departure->how) {
     case Departure::How::kLeft: {
       const Farewell farewell = Farewell::Decode(trouble.departure->detail);
@@ -76,6 +84,20 @@ bool Blame::Loses(const PeerTable::Trouble& trouble, const Operation& operation,
       break;
   }
   return true;
+}
+
+// A transfer concerns two ranks. A receive from any is lost with a rank that failed, since that may
+// be the one that it is waiting for, and with the last that could have sent.
+bool Blame::LosesTransfer(const PeerTable::Trouble& trouble, const Operation& operation) const {
+  const GroupState& group = operation.group();
+  const int peer = operation.transfer().peer();
+  const Departure::How how = trouble.departure->how;
+  if (how == Departure::How::kLost) return peer < 0 || group.members[peer] == trouble.rank;
+  if (peer >= 0 || trouble.link_failure.ok()) return false;
+  const auto gone = std::ranges::count_if(peers_.troubles(), [&](const PeerTable::Trouble& other) {
+    return other.departure && !other.link_failure.ok() && group.rank_of[other.rank] >= 0;
+  });
+  return how == Departure::How::kDied || gone == group.size() - 1;
 }
 
 Status Blame::Word(const PeerTable::Trouble& trouble, const GroupState& group) const {
@@ -112,6 +134,9 @@ Status Blame::ForDeadline(const Operation& operation, Duration timeout) const {
                 ? fmt::format("and {} {} not made the call", NameRanks(awaited), verb)
                 : fmt::format("and {} {} not made the call or still waits for a rank that has not",
                               NameRanks(awaited), verb);
+  } else if (operation.phase() == Operation::Phase::kMatching) {
+    state = fmt::format("and {} has {}made the matching call", NameRanks(awaited),
+                        awaited.empty() ? "" : "not ");
   } else if (operation.running()) {
     state = fmt::format("while data was moving between it and {}", NameRanks(awaited));
   }

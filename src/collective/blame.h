@@ -35,6 +35,7 @@ class Blame {
 
  private:
   bool Loses(const PeerTable::Trouble& trouble, const Operation& operation, TimePoint now) const;
+  bool LosesTransfer(const PeerTable::Trouble& trouble, const Operation& operation) const;
   Status Word(const PeerTable::Trouble& trouble, const GroupState& group) const;
 
   const Roster& roster_;

@@ -4,85 +4,39 @@
 
 #include "base/hash.h"
 #include "base/wording.h"
-#include "collective/planner.h"
-#include "tensor/strided.h"
 
 namespace plait {
 namespace {
 
 constexpr std::array<std::string_view, 6> kAlgorithmNames = {
     "auto", "ring", "direct", "one_shot", "recursive_doubling", "tree"};
-constexpr int kMostSubdivisions = 64;
 
-template <typename... Args>
-[[gnu::cold]] Status Invalid(fmt::format_string<Args...> format, Args&&... args) {
-  return {Code::kInvalidArgument, fmt::format(format, std::forward<Args>(args)...)};
+// The side with a part for each rank, for the calls in which all ranks know all its sizes.
+const Side* SharedParts(const Call& call) {
+  if (call.kind == Collective::kAllGather) return &call.output;
+  return call.kind == Collective::kReduceScatter ? &call.input : nullptr;
 }
 
-Status ValidateSubdivisions(const Call& call) {
-  const CallOptions& options = *call.options;
-  const auto offsets = std::ssize(options.subdivision_offsets);
-  if (call.kind != Collective::kAllReduce ||
-      (options.algorithm != Algorithm::kAuto && options.algorithm != Algorithm::kRing)) {
-    return Invalid("subdivisions apply only to all_reduce with the ring algorithm");
-  }
-  if (options.subdivisions < 0 || options.subdivisions > kMostSubdivisions ||
-      offsets > kMostSubdivisions) {
-    return Invalid("subdivisions is {}, but must be from 1 to {}",
-                   options.subdivisions != 0 ? options.subdivisions : offsets, kMostSubdivisions);
-  }
-  if (options.subdivisions != 0 && offsets != 0 && options.subdivisions != offsets) {
-    return Invalid("subdivisions is {}, but there are {} offsets", options.subdivisions, offsets);
-  }
-  return {};
+std::string DescribeParts(const Side& side) {
+  if (side.even()) return fmt::format("{} parts of {}", side.parts, side.CountOf(0));
+  return fmt::format("parts of [{}]", fmt::join(side.Counts(), ", "));
 }
 
-Status ValidateAlgorithm(const Call& call) {
-  std::vector<std::string_view> names = {Name(Algorithm::kAuto)};
-  for (const Algorithm algorithm : AlgorithmsFor(call.kind)) {
-    if (algorithm == call.options->algorithm) return {};
-    names.push_back(Name(algorithm));
+std::string DescribeData(const Call& call, const Tensor& tensor) {
+  const bool opaque = tensor.dtype() == DType::kBytes && tensor.type_name() != "bytes";
+  const std::string type = fmt::format("{}{}", opaque ? "bytes of " : "", tensor.type_name());
+  if (call.kind == Collective::kAllToAll) {
+    return fmt::format("{}, sending {} and expecting {}", type, DescribeParts(call.input),
+                       DescribeParts(call.output));
   }
-  return NotOneOf("the algorithm", Name(call.options->algorithm), names);
+  const Side& parts = call.input.parts > call.output.parts ? call.input : call.output;
+  if (parts.parts > 1) return fmt::format("{} {}", DescribeParts(parts), type);
+  return fmt::format("{} {}", tensor.count(), type);
 }
 
-[[gnu::cold]] Status Unsupported(const Tensor& tensor, ReduceOp op) {
-  std::vector<std::string_view> names;
-  for (int other = 0; other < kReduceOpCount; ++other) {
-    const auto candidate = static_cast<ReduceOp>(other);
-    if (Supports(tensor.dtype(), candidate)) names.push_back(Name(candidate));
-  }
-  if (names.empty()) {
-    return Invalid("the type {} has no operator {}: it can be moved, but not reduced",
-                   tensor.type_name(), Name(op));
-  }
-  return Invalid("the type {} has no operator {}; it has {}", tensor.type_name(), Name(op),
-                 fmt::join(names, ", "));
-}
-
-Status ValidateOutput(const Call& call, int group_size) {
-  const Tensor& output = *call.output;
-  if (!output.status().ok()) return output.status();
-  if (output.read_only()) return Invalid("the array is read-only, and the call must write to it");
-  if (!output.contiguous() && OverlapsItself(output)) {
-    return Invalid(
-        "elements of the array overlap in memory (shape {}, strides {}), as in a broadcast or "
-        "expanded view, and the call must write to it: pass a copy",
-        output.shape().ToString(), output.byte_strides().ToString());
-  }
-  if (call.input == nullptr || (call.input == call.output && call.kind == Collective::kAllReduce)) {
-    return {};
-  }
-  const Tensor& input = *call.input;
-  if (input.type_name() != output.type_name() || input.dtype() != output.dtype()) {
-    return Invalid("the input is {}, but the output is {}", input.type_name(), output.type_name());
-  }
-  const std::size_t parts = call.kind == Collective::kAllGather ? group_size : 1;
-  if (output.count() != input.count() * parts) {
-    return Invalid("the output has {} elements, but needs {}", output.count(),
-                   input.count() * parts);
-  }
-  return {};
+bool ComparesShape(const Call& call) {
+  const Side* parts = SharedParts(call);
+  return !call.options->key.empty() && !Pairwise(call.kind) && (parts == nullptr || parts->even());
 }
 
 }  // namespace
@@ -94,31 +48,37 @@ Result<Algorithm> ParseAlgorithm(std::string_view name) {
 }
 
 std::string_view Name(Collective kind) {
-  constexpr std::array<std::string_view, 5> kNames = {"an invalid call", "barrier", "all_reduce",
-                                                      "broadcast", "all_gather"};
+  constexpr std::array<std::string_view, 12> kNames = {
+      "an invalid call", "barrier", "all_reduce", "broadcast",  "all_gather", "reduce",
+      "reduce_scatter",  "gather",  "scatter",    "all_to_all", "send",       "recv"};
   return NameOf(kind, kNames);
 }
 
-Status Validate(const Call& call, int group_size) {
-  const CallOptions& options = *call.options;
-  if (call.root < 0 || call.root >= group_size) {
-    return Invalid("root {} is out of range: the group has ranks 0 to {}", call.root,
-                   group_size - 1);
-  }
-  if (options.timeout && *options.timeout <= Duration::zero()) {
-    return Invalid("the timeout must be above zero");
-  }
-  if (options.algorithm != Algorithm::kAuto) PLAIT_RETURN_IF_ERROR(ValidateAlgorithm(call));
-  if (Subdivided(options)) PLAIT_RETURN_IF_ERROR(ValidateSubdivisions(call));
-  if (call.input != nullptr && !call.input->status().ok()) return call.input->status();
-  if (call.output != nullptr) PLAIT_RETURN_IF_ERROR(ValidateOutput(call, group_size));
-  if (call.kind == Collective::kAllReduce && !Supports(call.input->dtype(), call.op)) {
-    return Unsupported(*call.input, call.op);
-  }
-  return {};
+std::vector<std::size_t> Side::Counts() const {
+  std::vector<std::size_t> all(parts);
+  for (std::size_t part = 0; part < parts; ++part) all[part] = CountOf(part);
+  return all;
 }
 
-Signature Sign(const Call& call) {
+bool Side::even() const {
+  for (std::size_t part = 1; part < parts && (listed || !counts.empty()); ++part) {
+    if (CountOf(part) != CountOf(0)) return false;
+  }
+  return true;
+}
+
+Flow FlowWith(const Call& call, int rank, int peer) {
+  if (call.kind == Collective::kAllToAll)
+    return {call.input.CountOf(peer), call.output.CountOf(peer)};
+  const bool gathers = call.kind == Collective::kGather;
+  const Side& whole = gathers ? call.input : call.output;
+  const Side& parts = gathers ? call.output : call.input;
+  const std::uint64_t own = peer == call.root ? whole.CountOf(0) : 0;
+  const std::uint64_t theirs = rank == call.root ? parts.CountOf(peer) : 0;
+  return gathers ? Flow{own, theirs} : Flow{theirs, own};
+}
+
+Signature Sign(const Call& call, int rank, int size) {
   const CallOptions& options = *call.options;
   Signature signature = {
       .root = call.root, .kind = call.kind, .op = call.op, .algorithm = options.algorithm};
@@ -129,26 +89,46 @@ Signature Sign(const Call& call) {
     detail.AddAll(options.subdivision_offsets);
   }
   if (const Tensor* tensor = call.subject()) {
-    signature.count = tensor->count();
     signature.dtype = tensor->dtype();
     if (tensor->dtype() == DType::kBytes) detail.AddAll(tensor->type_name());
-    if (!options.key.empty()) detail.AddAll(tensor->shape());
+    if (ComparesShape(call)) detail.AddAll(tensor->shape());
+    if (Pairwise(call.kind)) {
+      for (int peer = 0; peer < size; ++peer) {
+        const Flow flow = FlowWith(call, rank, peer);
+        signature.count += Hash().Add(rank).Add(peer).Add(flow.sent).value();
+        signature.count -= Hash().Add(peer).Add(rank).Add(flow.expected).value();
+      }
+    } else if (const Side* parts = SharedParts(call)) {
+      for (int part = 0; part < size; ++part) signature.count += parts->CountOf(part);
+      if (!parts->even()) detail.Add(HashOfParts({.input = *parts}));
+    } else {
+      signature.count = tensor->count();
+    }
   }
   signature.detail = detail.value();
   return signature;
+}
+
+std::uint64_t HashOfParts(const Call& call) {
+  Hash hash;
+  for (const Side* side : {&call.input, &call.output}) {
+    for (std::size_t part = 0; part < side->parts; ++part) hash.Add(side->CountOf(part));
+  }
+  return hash.value();
 }
 
 std::string Describe(const Call& call) {
   const CallOptions& options = *call.options;
   std::string text(Name(call.kind));
   if (const Tensor* tensor = call.subject()) {
-    const bool opaque = tensor->dtype() == DType::kBytes && tensor->type_name() != "bytes";
-    text +=
-        fmt::format(" of {} {}{}", tensor->count(), opaque ? "bytes of " : "", tensor->type_name());
-    if (!options.key.empty()) text += fmt::format(" in shape {}", tensor->shape().ToString());
+    text += " of " + DescribeData(call, *tensor);
+    if (ComparesShape(call)) text += fmt::format(" in shape {}", tensor->shape().ToString());
   }
-  if (call.kind == Collective::kAllReduce) text += fmt::format(" with {}", Name(call.op));
-  if (call.kind == Collective::kBroadcast) text += fmt::format(" from root {}", call.root);
+  if (Reduces(call.kind)) text += fmt::format(" with {}", Name(call.op));
+  if (HasRoot(call.kind)) {
+    const bool spreads = call.kind == Collective::kBroadcast || call.kind == Collective::kScatter;
+    text += fmt::format(" {} root {}", spreads ? "from" : "to", call.root);
+  }
   if (options.algorithm != Algorithm::kAuto) {
     text += fmt::format(", algorithm {}", Name(options.algorithm));
   }

@@ -7,7 +7,7 @@ namespace plait {
 Lanes DoublingAllReduce(int size, int rank, std::size_t count) {
   const auto core = static_cast<int>(std::bit_floor(static_cast<unsigned>(size)));
   if (rank >= core)
-    return {{count, 0, 0, {{.targets = {rank - core}}, {.sources = {rank - core}}}}};
+    return {{count, 0, 0, 0, {{.targets = {rank - core}}, {.sources = {rank - core}}}}};
 
   const bool has_guest = rank + core < size;
   std::vector<Step> steps(1);
@@ -21,7 +21,7 @@ Lanes DoublingAllReduce(int size, int rank, std::size_t count) {
   }
   steps.back().final_op = true;
   if (has_guest) steps.back().targets = {rank + core};
-  return {{count, 0, 0, std::move(steps)}};
+  return {{count, 0, 0, 0, std::move(steps)}};
 }
 
 }  // namespace plait

@@ -111,11 +111,14 @@ bool Driver::Step(Lock& lock) {
 void Driver::Complete(Lock& lock, Operation* operation) {
   std::unique_ptr<Operation::Detached> detached = operation->TakeDetached();
   Status outcome = TakeOutcome(*operation);
+  const int source = operation->transfer().peer();
   executor_->Recycle(operation);
   lock.unlock();
   if (detached->watch) detached->options.cancellation->TryDeregister(*detached->watch);
   std::optional<Promise<>> promise = std::move(detached->promise);
+  std::optional<Promise<int>> source_promise = std::move(detached->source_promise);
   detached.reset();
+  if (source_promise) source_promise->Set(outcome.ok() ? Result(source) : Result<int>(outcome));
   if (promise) promise->Set(std::move(outcome));
   lock.lock();
 }
@@ -259,7 +262,7 @@ bool Driver::RunExpress(GroupState& group, Call& call) {
   });
 }
 
-Status Driver::Run(GroupState& group, Call call) {
+Status Driver::Run(GroupState& group, Call call, int* source) {
   Lock lock = Enter();
   if (RunExpress(group, call)) return {};
   const Result<Operation*> submitted = executor_->Submit(group, call, nullptr);
@@ -270,24 +273,33 @@ Status Driver::Run(GroupState& group, Call call) {
   Drive(lock, {.blocking_call = operation},
         [&] { return operation->phase() == Operation::Phase::kDone; });
   if (watch) call.options->cancellation->TryDeregister(*watch);
+  if (source != nullptr) *source = operation->transfer().peer();
   Status outcome = TakeOutcome(*operation);
   executor_->Recycle(operation);
   return outcome;
 }
 
-Future<> Driver::Start(GroupState& group, const Call& call) {
+template <typename T>
+Future<T> Driver::Launch(GroupState& group, const Call& call) {
   auto made = std::make_unique<Operation::Detached>();
   Operation::Detached& detached = *made;
   Lock lock = Enter();
   const Result<Operation*> submitted = executor_->Submit(group, call, std::move(made));
-  if (!submitted.ok()) return Future<>::Ready(Refused(lock, group, submitted.status()));
-  Future<> future =
-      detached.promise.emplace(weak_from_this(), executor_->Ticket(**submitted)).future();
+  if (!submitted.ok()) return Future<T>::Ready(Refused(lock, group, submitted.status()));
+  auto& promise =
+      std::get<std::optional<Promise<T>>&>(std::tie(detached.promise, detached.source_promise));
+  Future<T> future = promise.emplace(weak_from_this(), executor_->Ticket(**submitted)).future();
   if (call.options->cancellation) detached.watch = WatchScope(**submitted);
   // The signature leaves at once, and a small call whose peers are there ends without a thread hop.
   Step(lock);
   Leave();
   return future;
+}
+
+Future<> Driver::Start(GroupState& group, const Call& call) { return Launch<void>(group, call); }
+
+Future<int> Driver::StartReceive(GroupState& group, const Call& call) {
+  return Launch<int>(group, call);
 }
 
 Status Driver::Refuse(GroupState& group, std::string_view kind, const Status& cause,
@@ -320,6 +332,12 @@ void Driver::Cancel(std::uint64_t ticket) {
   const Lock lock = Enter();
   if (Operation* operation = executor_->Find(ticket)) executor_->Cancel(*operation, "cancelled");
   Leave();
+}
+
+void Driver::AwaitSends(Duration timeout) {
+  Lock lock = Enter();
+  Drive(lock, {.until = Later(SystemClock().Now(), timeout)},
+        [&] { return !executor_->DeclineOffers(); });
 }
 
 std::string Driver::Shutdown(std::string_view reason) {

@@ -34,8 +34,10 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
   Status StartProgressThread();
 
   // All of these are thread-safe.
-  Status Run(GroupState& group, Call call);
+  // A receive that succeeds notes its sender in `source`.
+  Status Run(GroupState& group, Call call, int* source = nullptr);
   Future<> Start(GroupState& group, const Call& call);
+  Future<int> StartReceive(GroupState& group, const Call& call);
   Status Refuse(GroupState& group, std::string_view kind, const Status& cause,
                 std::string_view key);
   void Abort(GroupState& group, std::string_view reason);
@@ -44,6 +46,8 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
   // Never waits for the executor, so liveness cannot be held up by a long copy or a callback.
   void Post(MeshEvent event);
 
+  // Waits for the sends in flight, which their callers may have dropped.
+  void AwaitSends(Duration timeout);
   // Ends all calls and the progress thread, and returns the farewell. Once only, like Disconnect.
   std::string Shutdown(std::string_view reason);
   void Disconnect();
@@ -70,6 +74,8 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
   std::optional<CancellationScope::Token> WatchScope(Operation& operation);
   template <typename Done>
   void Drive(Lock& lock, Waiter waiter, Done done);
+  template <typename T>
+  Future<T> Launch(GroupState& group, const Call& call);
   bool RunExpress(GroupState& group, Call& call);
   bool Pause(Lock& lock, Waiter& waiter, bool moved);
   void AttendCall(Lock& lock, Waiter& waiter, TimePoint now);

@@ -22,6 +22,7 @@ void Exchange::Start(const ExchangePattern& pattern, const Signature& signature,
   plan_ = &plan;
   operands_ = operands;
   signature_ = signature;
+  pairwise_ = Pairwise(signature.kind);
   step_ = 0;
   reached_ = false;
   agreed_ = true;
@@ -52,11 +53,13 @@ bool Exchange::Advance(Port& port) {
   for (; unsent_ == 0 && step_ < pattern_->steps.size(); ++step_) {
     const Step& step = pattern_->steps[step_];
     if (!Check(step)) return false;
+    if (pairwise_) AddBalances(step);
     if (agreed_ && plan_->ride == Ride::kDoubling && !step.sources.empty()) MergeAccumulator(step);
     if (!error_.ok()) return true;
     Send(step, port);
   }
   if (unsent_ != 0) return false;
+  if (pairwise_ && signature_.count != 0) agreed_ = false;
   if (agreed_ && plan_->ride == Ride::kDirect) LandRiders();
   if (agreed_ && plan_->ride == Ride::kDoubling) StoreAccumulator();
   return true;
@@ -69,11 +72,21 @@ bool Exchange::Check(const Step& step) {
     const Message* message = messages_[pattern_->SlotOf(rank)];
     if (message == nullptr) return false;
     const Header& header = message->header;
-    agreed_ &= std::bit_cast<Signature>(header.words) == signature_;
+    agreed_ &= std::bit_cast<Signature>(header.words).Common() == signature_.Common();
     agreed_ &= (header.flags & kDisagreement) == 0;
     all_mapped_ &= (header.flags & kAllMapped) != 0;
   }
   return true;
+}
+
+// The balances are summed by the same steps as an all-reduce.
+void Exchange::AddBalances(const Step& step) {
+  if (step.sources.empty()) return;
+  std::uint64_t sum = 0;
+  for (const int rank : step.sources) {
+    sum += rank < 0 ? signature_.count : messages_[pattern_->SlotOf(rank)]->header.words[0];
+  }
+  signature_.count = sum;
 }
 
 void Exchange::Send(const Step& step, Port& port) {
@@ -102,12 +115,12 @@ void Exchange::Send(const Step& step, Port& port) {
 }
 
 std::span<const std::byte> Exchange::RiderTo(int rank) const {
-  if (!agreed_ || plan_->ride == Ride::kNone) return {};
+  if (!agreed_) return {};
   if (plan_->ride == Ride::kDoubling) return {accumulator_.data(), accumulator_bytes_};
   const std::size_t element = SizeOf(operands_.reduction.dtype);
-  for (const Lane& lane : plan_->lanes) {
+  for (const Lane& lane : plan_->riders) {
     for (const int target : lane.steps[0].targets) {
-      if (target == rank) return {operands_.input + lane.input_at * element, lane.count * element};
+      if (target == rank) return {operands_.Input(lane), lane.count * element};
     }
   }
   return {};
@@ -121,17 +134,18 @@ const std::byte* Exchange::RiderFrom(int rank, std::size_t bytes) {
 
 void Exchange::LandRiders() {
   const std::size_t element = SizeOf(operands_.reduction.dtype);
-  for (const Lane& lane : plan_->lanes) {
-    const Step& step = lane.steps.back();
-    if (step.sources.empty()) continue;
-    const std::byte* sources[ExchangePattern::kMostPeers + 1];
-    for (std::size_t i = 0; const int rank : step.sources) {
-      sources[i++] = rank == kOwnInput ? operands_.input + lane.input_at * element
-                                       : RiderFrom(rank, lane.count * element);
+  for (const Lane& lane : plan_->riders) {
+    for (const Step& step : lane.steps) {
+      if (step.sources.empty() || step.credit) continue;
+      const std::byte* sources[Topology::kMostAllPairs];
+      for (std::size_t i = 0; const int rank : step.sources) {
+        sources[i++] =
+            rank == kOwnInput ? operands_.Input(lane) : RiderFrom(rank, lane.count * element);
+      }
+      if (!error_.ok()) return;
+      CombineSources(operands_.reduction, step.final_op, {sources, step.sources.size()},
+                     operands_.Output(lane), lane.count);
     }
-    if (!error_.ok()) return;
-    CombineSources(operands_.reduction, step.final_op, {sources, step.sources.size()},
-                   operands_.output + lane.output_at * element, lane.count);
   }
 }
 
@@ -145,14 +159,20 @@ Reduction Exchange::DoublingReduction() const {
 
 void Exchange::LoadAccumulator() {
   const DType dtype = operands_.reduction.dtype;
-  const Lane& lane = plan_->lanes[0];
   const std::size_t element = SizeOf(plan_->widened ? Widened(dtype) : dtype);
-  accumulator_bytes_ = std::max(operands_.output_count, lane.count) * element;
-  std::byte* accumulator = accumulator_.Reserve(accumulator_bytes_);
-  if (plan_->widened) return Widen(dtype, operands_.input, accumulator, lane.count);
-  std::memset(accumulator, 0, accumulator_bytes_);
-  if (operands_.input == nullptr) return;
-  std::memcpy(accumulator + lane.output_at * element, operands_.input, lane.count * element);
+  accumulator_bytes_ = 0;
+  for (const Lane& lane : plan_->riders) accumulator_bytes_ += lane.count * element;
+  std::byte* next = accumulator_.Reserve(accumulator_bytes_);
+  for (const Lane& lane : plan_->riders) {
+    if (plan_->widened) {
+      Widen(dtype, operands_.Input(lane), next, lane.count);
+    } else if (lane.input_part != kNoPart) {
+      std::memcpy(next, operands_.Input(lane), lane.count * element);
+    } else {
+      std::memset(next, 0, lane.count * element);
+    }
+    next += lane.count * element;
+  }
 }
 
 void Exchange::MergeAccumulator(const Step& step) {
@@ -167,11 +187,14 @@ void Exchange::MergeAccumulator(const Step& step) {
 }
 
 void Exchange::StoreAccumulator() const {
-  if (plan_->widened) {
-    Narrow(operands_.reduction.dtype, accumulator_.data(), operands_.output,
-           operands_.output_count);
-  } else if (operands_.output != nullptr) {
-    std::memcpy(operands_.output, accumulator_.data(), accumulator_bytes_);
+  const DType dtype = operands_.reduction.dtype;
+  for (const std::byte* next = accumulator_.data(); const Lane& lane : plan_->riders) {
+    if (plan_->widened) {
+      Narrow(dtype, next, operands_.Output(lane), lane.count);
+    } else if (lane.output_part != kNoPart) {
+      std::memcpy(operands_.Output(lane), next, lane.count * SizeOf(dtype));
+    }
+    next += lane.count * SizeOf(dtype);
   }
 }
 

@@ -15,6 +15,7 @@
 #include "collective/call.h"
 #include "collective/plan.h"
 #include "collective/port.h"
+#include "collective/topology.h"
 
 namespace plait {
 
@@ -43,7 +44,7 @@ class Exchange {
   bool Accept(int rank, Message* message);
   void OnSent(std::uint32_t cookie) { unsent_ &= ~(1U << cookie); }
 
-  // Returns whether the exchange has ended. Then, if agreed(), so has a call that rides.
+  // Returns whether the exchange has ended. Then, if agreed(), so have the lanes that ride.
   bool Advance(Port& port);
   bool agreed() const { return agreed_; }
   bool all_mapped() const { return all_mapped_; }
@@ -59,6 +60,7 @@ class Exchange {
 
  private:
   bool Check(const Step& step);
+  void AddBalances(const Step& step);
   void Send(const Step& step, Port& port);
   std::span<const std::byte> RiderTo(int rank) const;
   const std::byte* RiderFrom(int rank, std::size_t bytes);
@@ -75,6 +77,7 @@ class Exchange {
 
   std::size_t step_ = 0;
   bool reached_ = false;
+  bool pairwise_ = false;
   bool agreed_ = true;
   bool all_mapped_ = false;
   // One bit for each slot of the pattern.

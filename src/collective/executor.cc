@@ -1,6 +1,7 @@
 #include "collective/executor.h"
 
 #include "base/wire.h"
+#include "collective/validation.h"
 
 namespace plait {
 namespace {
@@ -15,6 +16,12 @@ constexpr std::size_t kMostSpareOperations = 32;
 
 [[gnu::cold]] Status InCall(const Status& cause, std::string_view title, const GroupState& group) {
   return cause.WithContext(fmt::format("{} on group \"{}\" failed", title, group.name));
+}
+
+[[gnu::cold]] Status Closed() { return {Code::kFailedPrecondition, "the group is closed"}; }
+
+bool BelongsToTransfer(const Header& header) {
+  return header.type != kSignatureMessage && (header.type != kPieceMessage || header.words[2] != 0);
 }
 
 Duration TimeoutOf(const Operation& operation) {
@@ -52,7 +59,8 @@ Executor::~Executor() { Disconnect(); }
 
 GroupState& Executor::AddGroup(std::uint64_t id, std::string name, std::vector<int> members,
                                Duration timeout) {
-  return groups_.try_emplace(id, *roster_, rank_, id, std::move(name), std::move(members), timeout)
+  return groups_
+      .try_emplace(id, peers_, *roster_, rank_, id, std::move(name), std::move(members), timeout)
       .first->second;
 }
 
@@ -79,6 +87,7 @@ void Executor::ForEachCall(Visit visit) {
   for (const auto& [id, group] : groups_) {
     collect(group.ordered);
     for (const auto& [key, stream] : group.keyed) collect(stream);
+    for (const auto& [number, stream] : group.transfers) collect(stream);
   }
   for (Operation* operation : calls) {
     if (!operation->aborted()) visit(*operation);
@@ -87,9 +96,17 @@ void Executor::ForEachCall(Visit visit) {
 
 Result<Operation*> Executor::Submit(GroupState& group, const Call& call,
                                     std::unique_ptr<Operation::Detached> detached) {
+  const Status invalid = Validate(call, group.rank, group.size());
+  if (IsTransfer(call.kind)) {
+    // Only one other rank is concerned, and an invalid transfer may not even say which.
+    const Status& obstacle = shut_down_ ? Closed() : invalid.ok() ? group.ordered.failure : invalid;
+    if (!obstacle.ok()) return InCall(obstacle, TitleOf(call), group);
+    Stream& stream = group.transfers[++group.transfers_made];
+    stream.submitted = group.transfers_made;
+    return Enqueue(group, stream, call, std::move(detached));
+  }
   const std::string& key = call.options->key;
   Stream* stream = FindStream(group, key);
-  const Status invalid = Validate(call, group.size());
   if (!invalid.ok() || shut_down_ || key.size() > kLongestKey ||
       Obstacle(group, stream) != nullptr) {
     return Refuse(group, Name(call.kind), invalid, key);
@@ -107,7 +124,7 @@ Status Executor::Refuse(GroupState& group, std::string_view kind, const Status& 
   }
   Stream* stream = FindStream(group, key);
   const std::string title = TitleOf(kind, key, group.ordered.submitted);
-  if (shut_down_) return InCall({Code::kFailedPrecondition, "the group is closed"}, title, group);
+  if (shut_down_) return InCall(Closed(), title, group);
   if (const Status* obstacle = Obstacle(group, stream)) {
     if (stream != nullptr) ++stream->submitted;
     return InCall(cause.ok() ? *obstacle : cause, title, group);
@@ -205,9 +222,9 @@ void Executor::OnMessage(Message* message) {
   peers_.cpus()[polled_peer_] = message->header.cpu;
   GroupState* group = GroupOf(message->header.group);
   const int rank = group == nullptr ? -1 : group->rank_of[polled_peer_];
-  if (rank < 0 || shut_down_ || (!message->key.empty() && !group->ordered.failure.ok())) {
-    return Release(message);
-  }
+  const bool ordered = message->key.empty() && !BelongsToTransfer(message->header);
+  if (rank < 0 || shut_down_ || (!ordered && !group->ordered.failure.ok())) return Release(message);
+  if (BelongsToTransfer(message->header)) return group->mailbox.OnMessage(rank, message);
   Stream& stream = StreamOf(*group, message->key);
   if (stream.over()) return Release(message);
   if (stream.calls.empty() || !stream.calls.front()->Accept(rank, message)) {
@@ -217,19 +234,25 @@ void Executor::OnMessage(Message* message) {
 
 Receiver::Place Executor::PlaceFor(const Header& header, std::string_view key) {
   GroupState* group = GroupOf(header.group);
-  Stream* stream = group == nullptr ? nullptr : FindStream(*group, key);
-  if (stream == nullptr || stream->calls.empty()) return {};
-  Operation* operation = stream->calls.front();
-  std::byte* data = operation->PlaceFor(group->rank_of[polled_peer_], header);
+  if (group == nullptr || header.type != kPieceMessage) return {};
+  const int rank = group->rank_of[polled_peer_];
+  Operation* operation = nullptr;
+  if (BelongsToTransfer(header)) {
+    operation = group->mailbox.ReceiverOf(rank, header);
+  } else if (Stream* stream = FindStream(*group, key);
+             stream != nullptr && !stream->calls.empty()) {
+    operation = stream->calls.front();
+  }
+  std::byte* data = operation == nullptr ? nullptr : operation->PlaceFor(rank, header);
   return {data, data == nullptr ? nullptr : operation};
 }
 
 void Executor::Run(Operation& operation) {
   if (const Status failure = operation.Advance(); !failure.ok()) {
     const int rank = operation.group().rank;
-    Fail(operation, {failure.code(),
-                     fmt::format("on rank {}, {}", rank, failure.message()),
-                     {failure.ranks().empty() ? rank : failure.ranks()[0]}});
+    const Status own(failure.code(), fmt::format("on rank {}, {}", rank, failure.message()),
+                     {rank});
+    Fail(operation, failure.ranks().empty() ? own : failure);
   } else if (operation.phase() == Phase::kDone) {
     Finish(operation);
   } else if (!peers_.troubles().empty() && operation.running()) {
@@ -257,7 +280,9 @@ void Executor::Finish(Operation& operation) {
   }
 
   if (stream.over()) DropEarlyMessages(stream);
-  if (!stream.calls.empty()) {
+  if (IsTransfer(operation.call().kind)) {
+    group.transfers.erase(operation.number());
+  } else if (!stream.calls.empty()) {
     if (first) Start(*stream.calls.front());
   } else if (!stream.key.empty() && stream.early.empty() && stream.failure.ok()) {
     group.keyed.erase(group.keyed.find(stream.key));
@@ -318,6 +343,9 @@ std::string Executor::Shutdown(std::string_view reason) {
                                           operation.detached()->refusal.message()),
                               {rank}});
     }
+    if (IsTransfer(operation.call().kind)) {
+      return operation.Abort({Code::kCancelled, "the group was closed", {rank}});
+    }
     const std::string text =
         fmt::format("{} left the group during {}{}{}", roster_->Describe(rank_, rank),
                     operation.Title(), reason.empty() ? "" : ": ", reason);
@@ -332,16 +360,36 @@ std::string Executor::Shutdown(std::string_view reason) {
   return farewell.Encode();
 }
 
+bool Executor::DeclineOffers() {
+  bool sending = false;
+  for (auto& [id, group] : groups_) {
+    group.mailbox.Decline();
+    sending |= group.mailbox.has_sends();
+  }
+  FlushLinks();
+  return sending;
+}
+
 void Executor::Disconnect() {
   for (auto& [id, group] : groups_) {
+    group.mailbox.Drop();
     DropEarlyMessages(group.ordered);
     for (auto& [key, stream] : group.keyed) DropEarlyMessages(stream);
   }
   peers_.Clear();
 }
 
-void Executor::Fail(const Operation& operation, const Status& cause) {
-  if (!cause.ok()) Fail(operation.group(), operation.stream(), operation.number(), cause);
+void Executor::Fail(Operation& operation, const Status& cause) {
+  if (cause.ok()) return;
+  GroupState& group = operation.group();
+  if (!IsTransfer(operation.call().kind))
+    return Fail(group, operation.stream(), operation.number(), cause);
+  // The ranks that remain may still talk to each other, and what nobody has heard of can simply be
+  // taken back. Anything else leaves the other end waiting, and so ends the group.
+  const bool contained = cause.code() == Code::kPeerFailed ||
+                         (cause.code() == Code::kCancelled && !operation.transfer().engaged());
+  if (!contained) Fail(group, group.ordered, group.ordered.ended, cause);
+  operation.Abort(cause);
 }
 
 void Executor::Fail(GroupState& group, Stream& stream, std::uint64_t from, const Status& cause) {
@@ -382,6 +430,8 @@ bool Executor::Doom(GroupState& group, Stream& stream, std::uint64_t from, const
   abort(stream, from);
   if (!keyed) {
     for (auto& [key, other] : group.keyed) abort(other, 0);
+    for (auto& [number, other] : group.transfers) abort(other, 0);
+    group.mailbox.Drop();
     std::erase_if(group.keyed, [](const auto& entry) { return entry.second.calls.empty(); });
     return true;
   }
@@ -396,7 +446,7 @@ bool Executor::Doom(GroupState& group, Stream& stream, std::uint64_t from, const
 std::size_t Executor::leftovers() const {
   std::size_t count = tickets_.size() + ready_.size() + finished_.size();
   for (const auto& [id, group] : groups_) {
-    count += group.ordered.early.size();
+    count += group.ordered.early.size() + group.transfers.size() + group.mailbox.unmatched();
     for (const auto& [key, stream] : group.keyed) {
       count += stream.early.size() + (stream.failure.ok() ? 1 : 0);
     }

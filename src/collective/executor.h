@@ -76,6 +76,9 @@ class Executor final : private Receiver {
 
   void Cancel(Operation& operation, std::string_view verb);
   void Abort(GroupState& group, std::string_view reason);
+  // For a member that is about to leave, and waits for its sends: tells those who do the same that
+  // it will receive no more. Returns whether it still has sends in flight.
+  bool DeclineOffers();
   // Aborts all calls and refuses new ones. Returns the farewell for the mesh.
   std::string Shutdown(std::string_view reason);
   // Destroys the links. Needs Shutdown, and no call in flight.
@@ -107,7 +110,7 @@ class Executor final : private Receiver {
   void ForEachCall(Visit visit);
 
   // Fail is Doom, and telling the other ranks to do the same.
-  void Fail(const Operation& operation, const Status& cause);
+  void Fail(Operation& operation, const Status& cause);
   void Fail(GroupState& group, Stream& stream, std::uint64_t from, const Status& cause);
   bool Doom(GroupState& group, Stream& stream, std::uint64_t from, const Status& cause);
   void Announce(const GroupState& group, const Stream& stream, std::uint64_t from,

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "collective/staging.h"
+#include "collective/validation.h"
 
 namespace plait {
 
@@ -13,13 +14,13 @@ bool Express::Fits(const GroupState& group, const Call& call) {
     return false;
   }
   if (call.kind != Collective::kBarrier) {
-    const Tensor* x = call.output;
-    if (call.kind != Collective::kAllReduce || call.input != x || !NeedsNoStaging(*x) ||
+    const Tensor* x = call.output.tensors.data();
+    if (call.kind != Collective::kAllReduce || !call.in_place() || !NeedsNoStaging(*x) ||
         x->bytes() > group.express_bytes || (call.op == ReduceOp::kMean && IsInteger(x->dtype()))) {
       return false;
     }
   }
-  return Validate(call, group.size()).ok();
+  return Validate(call, group.rank, group.size()).ok();
 }
 
 std::size_t Express::Send(PeerTable& peers) const {
@@ -28,7 +29,7 @@ std::size_t Express::Send(PeerTable& peers) const {
                                         .type = kSignatureMessage,
                                         .cpu = CurrentCpu(),
                                         .words = signature_.words()},
-                             .payload = call_.input == nullptr ? nullptr : call_.input->data(),
+                             .payload = data(),
                              .now_or_never = true,
                              .content = peers.NewContent()};
   std::size_t sent = 0;
@@ -67,9 +68,9 @@ bool Express::Finish() {
     operands[rank] = messages_[rank]->payload;
   }
   if (bytes() > 0) {
-    operands[group_.rank] = call_.input->data();
+    operands[group_.rank] = data();
     Reduce({signature_.dtype, call_.op, call_.op == ReduceOp::kMean ? group_.size() : 1},
-           std::span(operands).first(group_.size()), call_.output->data(), signature_.count);
+           std::span(operands).first(group_.size()), data(), signature_.count);
   }
   Stream& stream = group_.ordered;
   stream.early.RemoveIf([&](const auto& early) { return messages_[early.first] == early.second; });

@@ -15,7 +15,7 @@ class Express {
   static bool Fits(const GroupState& group, const Call& call);
 
   Express(GroupState& group, const Call& call)
-      : group_(group), call_(call), signature_(Sign(call)) {}
+      : group_(group), call_(call), signature_(Sign(call, group.rank, group.size())) {}
 
   // Returns to how many of the pattern's peers it could send at once.
   std::size_t Send(PeerTable& peers) const;
@@ -30,6 +30,7 @@ class Express {
   bool Finish();
 
  private:
+  std::byte* data() const { return call_.input ? call_.input.tensors[0].data() : nullptr; }
   std::size_t bytes() const { return signature_.count * SizeOf(signature_.dtype); }
 
   GroupState& group_;

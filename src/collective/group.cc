@@ -2,7 +2,9 @@
 
 #include <unistd.h>
 
+#include "collective/calls.h"
 #include "collective/member.h"
+#include "collective/split.h"
 
 namespace plait {
 namespace {
@@ -25,19 +27,8 @@ Future<> Start(const Group::Impl& group, const Call& call) {
   return group.member->driver().Start(group.state, call);
 }
 
-Call AllReduceCall(const Tensor& input, const Tensor& output, ReduceOp op,
-                   const CallOptions& options) {
-  return {Collective::kAllReduce, &input, &output, op, 0, &options};
-}
-
-Call BroadcastCall(int rank, const Tensor& tensor, int root, const CallOptions& options) {
-  Call call = {.kind = Collective::kBroadcast, .root = root, .options = &options};
-  (rank == root ? call.input : call.output) = &tensor;
-  return call;
-}
-
-Call AllGatherCall(const Tensor& input, const Tensor& output, const CallOptions& options) {
-  return {.kind = Collective::kAllGather, .input = &input, .output = &output, .options = &options};
+Calls On(const Group::Impl& group, const CallOptions& options) {
+  return {group.state.rank, group.state.size(), options};
 }
 
 }  // namespace
@@ -49,48 +40,124 @@ int Group::size() const { return impl_->state.size(); }
 const std::string& Group::name() const { return impl_->state.name; }
 
 Status Group::AllReduce(const Tensor& tensor, ReduceOp op, const CallOptions& options) const {
-  return Run(*impl_, AllReduceCall(tensor, tensor, op, options));
-}
-
-Status Group::AllReduce(const Tensor& input, const Tensor& output, ReduceOp op,
-                        const CallOptions& options) const {
-  return Run(*impl_, AllReduceCall(input, output, op, options));
+  return Run(*impl_, On(*impl_, options).AllReduce(tensor, tensor, op));
 }
 
 Future<> Group::AllReduceAsync(const Tensor& tensor, ReduceOp op,
                                const CallOptions& options) const {
-  return Start(*impl_, AllReduceCall(tensor, tensor, op, options));
+  return Start(*impl_, On(*impl_, options).AllReduce(tensor, tensor, op));
+}
+
+Status Group::AllReduce(const Tensor& input, const Tensor& output, ReduceOp op,
+                        const CallOptions& options) const {
+  return Run(*impl_, On(*impl_, options).AllReduce(input, output, op));
 }
 
 Future<> Group::AllReduceAsync(const Tensor& input, const Tensor& output, ReduceOp op,
                                const CallOptions& options) const {
-  return Start(*impl_, AllReduceCall(input, output, op, options));
+  return Start(*impl_, On(*impl_, options).AllReduce(input, output, op));
 }
 
 Status Group::Broadcast(const Tensor& tensor, int root, const CallOptions& options) const {
-  return Run(*impl_, BroadcastCall(rank(), tensor, root, options));
+  return Run(*impl_, On(*impl_, options).Broadcast(tensor, root));
 }
 
 Future<> Group::BroadcastAsync(const Tensor& tensor, int root, const CallOptions& options) const {
-  return Start(*impl_, BroadcastCall(rank(), tensor, root, options));
+  return Start(*impl_, On(*impl_, options).Broadcast(tensor, root));
 }
 
-Status Group::AllGather(const Tensor& input, const Tensor& output,
+Status Group::Reduce(const Tensor& tensor, int root, ReduceOp op,
+                     const CallOptions& options) const {
+  return Run(*impl_, On(*impl_, options).Reduce(tensor, root, op));
+}
+
+Future<> Group::ReduceAsync(const Tensor& tensor, int root, ReduceOp op,
+                            const CallOptions& options) const {
+  return Start(*impl_, On(*impl_, options).Reduce(tensor, root, op));
+}
+
+Status Group::ReduceScatter(const Parts& input, const Tensor& output, ReduceOp op,
+                            const CallOptions& options) const {
+  return Run(*impl_, On(*impl_, options).ReduceScatter(input, output, op));
+}
+
+Future<> Group::ReduceScatterAsync(const Parts& input, const Tensor& output, ReduceOp op,
+                                   const CallOptions& options) const {
+  return Start(*impl_, On(*impl_, options).ReduceScatter(input, output, op));
+}
+
+Status Group::AllGather(const Tensor& input, const Parts& output,
                         const CallOptions& options) const {
-  return Run(*impl_, AllGatherCall(input, output, options));
+  return Run(*impl_, On(*impl_, options).AllGather(input, output));
 }
 
-Future<> Group::AllGatherAsync(const Tensor& input, const Tensor& output,
+Future<> Group::AllGatherAsync(const Tensor& input, const Parts& output,
                                const CallOptions& options) const {
-  return Start(*impl_, AllGatherCall(input, output, options));
+  return Start(*impl_, On(*impl_, options).AllGather(input, output));
+}
+
+Status Group::Gather(const Tensor& input, const Parts& output, int root,
+                     const CallOptions& options) const {
+  return Run(*impl_, On(*impl_, options).Gather(input, output, root));
+}
+
+Future<> Group::GatherAsync(const Tensor& input, const Parts& output, int root,
+                            const CallOptions& options) const {
+  return Start(*impl_, On(*impl_, options).Gather(input, output, root));
+}
+
+Status Group::Scatter(const Parts& input, const Tensor& output, int root,
+                      const CallOptions& options) const {
+  return Run(*impl_, On(*impl_, options).Scatter(input, output, root));
+}
+
+Future<> Group::ScatterAsync(const Parts& input, const Tensor& output, int root,
+                             const CallOptions& options) const {
+  return Start(*impl_, On(*impl_, options).Scatter(input, output, root));
+}
+
+Status Group::AllToAll(const Parts& input, const Parts& output, const CallOptions& options) const {
+  return Run(*impl_, On(*impl_, options).AllToAll(input, output));
+}
+
+Future<> Group::AllToAllAsync(const Parts& input, const Parts& output,
+                              const CallOptions& options) const {
+  return Start(*impl_, On(*impl_, options).AllToAll(input, output));
 }
 
 Status Group::Barrier(const CallOptions& options) const {
-  return Run(*impl_, {.kind = Collective::kBarrier, .options = &options});
+  return Run(*impl_, On(*impl_, options).Barrier());
 }
 
 Future<> Group::BarrierAsync(const CallOptions& options) const {
-  return Start(*impl_, {.kind = Collective::kBarrier, .options = &options});
+  return Start(*impl_, On(*impl_, options).Barrier());
+}
+
+Status Group::Send(const Tensor& tensor, int to, int tag, const CallOptions& options) const {
+  return Run(*impl_, On(*impl_, options).Send(tensor, to, tag));
+}
+
+Future<> Group::SendAsync(const Tensor& tensor, int to, int tag, const CallOptions& options) const {
+  return Start(*impl_, On(*impl_, options).Send(tensor, to, tag));
+}
+
+Result<int> Group::Recv(const Tensor& tensor, int source, int tag,
+                        const CallOptions& options) const {
+  if (impl_->member->inherited()) return Inherited(impl_->state);
+  PLAIT_RETURN_IF_ERROR(impl_->member->driver().Run(
+      impl_->state, On(*impl_, options).Recv(tensor, source, tag), &source));
+  return source;
+}
+
+Future<int> Group::RecvAsync(const Tensor& tensor, int source, int tag,
+                             const CallOptions& options) const {
+  if (impl_->member->inherited()) return Future<int>::Ready(Inherited(impl_->state));
+  return impl_->member->driver().StartReceive(impl_->state,
+                                              On(*impl_, options).Recv(tensor, source, tag));
+}
+
+Result<std::optional<Group>> Group::Split(int color, int order) const {
+  return SplitGroup(*this, impl_->member->options(), color, order);
 }
 
 Status Group::Refuse(std::string_view call, const Status& cause, std::string_view key) const {

@@ -14,8 +14,9 @@ std::vector<int> Invert(const std::vector<int>& members, int mesh_size) {
 
 }  // namespace
 
-GroupState::GroupState(const Roster& roster, int mesh_rank, std::uint64_t group_id,
-                       std::string group_name, std::vector<int> mesh_ranks, Duration call_timeout)
+GroupState::GroupState(PeerTable& peers, const Roster& roster, int mesh_rank,
+                       std::uint64_t group_id, std::string group_name, std::vector<int> mesh_ranks,
+                       Duration call_timeout)
     : id(group_id),
       name(std::move(group_name)),
       members(std::move(mesh_ranks)),
@@ -24,24 +25,25 @@ GroupState::GroupState(const Roster& roster, int mesh_rank, std::uint64_t group_
       timeout(call_timeout),
       topology(Topology::Of(roster, members)),
       pattern(ExchangeSteps(topology, rank)),
-      express_bytes(ExpressBytes(topology)) {}
+      express_bytes(ExpressBytes(topology)),
+      mailbox(peers, id, members),
+      roster_(roster) {}
 
-std::shared_ptr<const Plan> GroupState::PlanFor(const Signature& signature,
-                                                const CallOptions& options) {
-  if (const auto found = plans_.find(signature.words()); found != plans_.end())
-    return found->second;
+std::shared_ptr<const Plan> GroupState::PlanFor(const Signature& signature, const Call& call) {
+  const auto [count, detail, rest] = signature.words();
+  const std::array key = {count, detail, rest, HashOfParts(call)};
+  if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
   constexpr std::size_t kMostCachedLanes = 4096;  // About a megabyte.
   if (cached_lanes_ > kMostCachedLanes) {
     plans_.clear();
     cached_lanes_ = 0;
   }
-  auto plan = std::make_shared<const Plan>(MakePlan(topology, rank, signature, options));
-  if (LogEnabled(LogLevel::kDebug) && !plan->lanes.empty()) {
-    Log(LogLevel::kDebug, "rank {}: {} of {} {}: {}", rank, Name(signature.kind), signature.count,
-        Name(signature.dtype), plan->ToString());
+  auto plan = std::make_shared<const Plan>(MakePlan(topology, rank, call));
+  if (LogEnabled(LogLevel::kDebug) && call.subject() != nullptr) {
+    Log(LogLevel::kDebug, "rank {}: {}: {}", rank, Describe(call), plan->ToString());
   }
-  cached_lanes_ += plan->lanes.size() + 1;
-  return plans_[signature.words()] = std::move(plan);
+  cached_lanes_ += plan->lanes.size() + plan->riders.size() + 1;
+  return plans_[key] = std::move(plan);
 }
 
 }  // namespace plait

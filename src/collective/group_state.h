@@ -9,6 +9,7 @@
 
 #include "base/fifo.h"
 #include "collective/exchange.h"
+#include "collective/mailbox.h"
 #include "collective/topology.h"
 
 namespace plait {
@@ -35,11 +36,15 @@ struct Stream {
 };
 
 struct GroupState {
-  GroupState(const Roster& roster, int mesh_rank, std::uint64_t group_id, std::string group_name,
-             std::vector<int> mesh_ranks, Duration call_timeout);
+  GroupState(PeerTable& peers, const Roster& roster, int mesh_rank, std::uint64_t group_id,
+             std::string group_name, std::vector<int> mesh_ranks, Duration call_timeout);
 
   int size() const { return topology.size; }
-  std::shared_ptr<const Plan> PlanFor(const Signature& signature, const CallOptions& options);
+  bool SharesProcessWith(int other) const {
+    return other != rank &&
+           roster_.members[members[other]].task == roster_.members[members[rank]].task;
+  }
+  std::shared_ptr<const Plan> PlanFor(const Signature& signature, const Call& call);
 
   const std::uint64_t id;
   const std::string name;
@@ -55,8 +60,13 @@ struct GroupState {
   std::map<std::string, Stream, std::less<>> keyed;  // Those that are in use or have failed.
   Fifo<std::string> failed_keys;                     // Oldest first.
 
+  Mailbox mailbox;
+  std::map<std::uint64_t, Stream> transfers;  // One for each send and receive in flight.
+  std::uint64_t transfers_made = 0;
+
  private:
-  std::map<Signature::Words, std::shared_ptr<const Plan>> plans_;
+  const Roster& roster_;
+  std::map<std::array<std::uint64_t, 4>, std::shared_ptr<const Plan>> plans_;
   std::size_t cached_lanes_ = 0;
 };
 

@@ -18,6 +18,9 @@ Member::Member(std::unique_ptr<EventLoop> loop)
 
 Future<> Member::Start(const Meeting& meeting, int rank, const Settings& settings,
                        const InitOptions& options, std::shared_ptr<LocalHub> hub) {
+  options_ = options;
+  options_.store = nullptr;
+  peer_timeout_ = settings.peer_timeout;
   Result<Doorbell> doorbell = Doorbell::Create();
   if (!doorbell.ok()) return Future<>::Ready(doorbell.status());
   auto executor = std::make_unique<Executor>(mesh(), SystemClock(), meeting.roster, rank,
@@ -43,6 +46,7 @@ Future<> Member::Start(const Meeting& meeting, int rank, const Settings& setting
 void Member::Close(std::string_view reason) {
   if (inherited() || closing_.exchange(true, std::memory_order_relaxed)) return;
   if (mesh_running_) {
+    if (reason.empty()) driver_->AwaitSends(peer_timeout_);
     // The goodbye goes before the links close, so that peers know why they did.
     mesh().Leave(driver_->Shutdown(reason)).WaitFor(Duration::max());
     machinery_->loop->Stop();

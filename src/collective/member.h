@@ -26,6 +26,7 @@ class Member {
 
   // After Start. They outlast Close.
   Driver& driver() const { return *driver_; }
+  const InitOptions& options() const { return options_; }
   GroupState& world() const { return *world_; }
 
   bool inherited() const { return fork_depth_ != fork_depth.load(std::memory_order_relaxed); }
@@ -49,6 +50,8 @@ class Member {
   std::atomic<bool> closing_{false};  // Publishes nothing: it elects the thread that closes.
   std::unique_ptr<Machinery> machinery_;
   bool mesh_running_ = false;
+  InitOptions options_;
+  Duration peer_timeout_{};
   std::shared_ptr<Driver> driver_;
   GroupState* world_ = nullptr;
 };

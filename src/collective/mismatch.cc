@@ -39,15 +39,66 @@ std::string Subject(const std::vector<Party>& parties) {
 
 }  // namespace
 
-Statement Statement::Of(const Signature& signature, std::string_view description) {
-  Statement statement = {signature, {}};
-  description.copy(statement.text, sizeof statement.text);
-  return statement;
+Statements::Statements(const Call& call, const Signature& signature, std::string_view description,
+                       int rank, int size) {
+  constexpr int kMostWithFlows = 512;
+  flows_ = size <= kMostWithFlows ? size : 0;
+  std::byte* memory = memory_.Reserve(size * bytes_each());
+  for (int other = 0; other < size; ++other) places_.push_back(memory + other * bytes_each());
+  auto* own = new (places_[rank]) Statement{signature.Common(), {}};
+  description.copy(own->text, sizeof own->text);
+  for (std::size_t peer = 0; peer < flows_; ++peer) {
+    new (places_[rank] + sizeof(Statement) + peer * sizeof(Flow))
+        Flow(Pairwise(call.kind) ? FlowWith(call, rank, static_cast<int>(peer)) : Flow());
+  }
 }
 
-Status ExplainMismatch(std::span<const Statement> statements) {
+const Statement& Statements::StatementOf(int rank) const {
+  return *reinterpret_cast<const Statement*>(places_[rank]);
+}
+
+const Flow& Statements::FlowOf(int rank, int peer) const {
+  return reinterpret_cast<const Flow*>(places_[rank] + sizeof(Statement))[peer];
+}
+
+// At fault is the rank that is in every flow whose ends disagree; of two, not the root.
+Status Statements::ExplainFlows() const {
+  constexpr int kMostRows = 16;
+  const auto size = static_cast<int>(flows_);
+  std::vector<int> quarrels(size);
+  int total = 0;
+  std::string rows;
+  for (int from = 0; from < size; ++from) {
+    for (int to = 0; to < size; ++to) {
+      const std::uint64_t sent = FlowOf(from, to).sent;
+      const std::uint64_t expected = FlowOf(to, from).expected;
+      if (sent == expected) continue;
+      ++quarrels[from];
+      ++quarrels[to];
+      if (++total > kMostRows) continue;
+      rows += fmt::format("\n  rank {} sends {} to rank {}, which expects {}", from, sent, to,
+                          expected);
+    }
+  }
+  if (total > kMostRows) rows += fmt::format("\n  and {} more", total - kMostRows);
+  const bool one_culprit = std::ranges::count(quarrels, total) > 0;
+  std::vector<int> blamed;
+  for (int rank = 0; rank < size; ++rank) {
+    if (quarrels[rank] > 0 && (!one_culprit || quarrels[rank] == total)) blamed.push_back(rank);
+  }
+  const Signature& signature = StatementOf(0).signature;
+  if (HasRoot(signature.kind) && one_culprit && blamed.size() == 2)
+    std::erase(blamed, signature.root);
+  const std::string who =
+      blamed.size() == 1 ? NameRanks(blamed) + " disagrees with the others" : "the ranks disagree";
+  return {Code::kMismatch, fmt::format("{} on the lengths of the parts:{}", who, rows),
+          std::move(blamed)};
+}
+
+Status Statements::Explain() const {
   std::vector<Party> parties;
-  for (int rank = 0; const Statement& statement : statements) {
+  for (int rank = 0; rank < std::ssize(places_); ++rank) {
+    const Statement& statement = StatementOf(rank);
     // Invalid calls all have one signature, and differ in their causes.
     auto party = std::ranges::find_if(parties, [&](const Party& known) {
       return known.statement->signature == statement.signature &&
@@ -55,8 +106,9 @@ Status ExplainMismatch(std::span<const Statement> statements) {
               TextOf(*known.statement) == TextOf(statement));
     });
     if (party == parties.end()) party = parties.insert(party, {&statement, {}});
-    party->ranks.push_back(rank++);
+    party->ranks.push_back(rank);
   }
+  if (parties.size() == 1) return ExplainFlows();
   std::ranges::stable_sort(parties, std::greater(), [](const Party& p) { return p.ranks.size(); });
 
   const auto invalid = [](const Party& p) {

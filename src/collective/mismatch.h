@@ -4,20 +4,40 @@
 
 #include <span>
 #include <string_view>
+#include <vector>
 
+#include "base/scratch.h"
 #include "collective/call.h"
 
 namespace plait {
 
-// What one rank passed. It crosses the wire as it is.
+// What one rank passed. It crosses the wire as it is, followed by a Flow for each rank.
 struct Statement {
-  static Statement Of(const Signature& signature, std::string_view description);
-
   Signature signature;
   char text[488];  // Padded with zeros, and cut if need be.
 };
 
-// `statements` are in rank order. Blames the minority, or everybody if there is no largest party.
-Status ExplainMismatch(std::span<const Statement> statements);
+// Room for the statements of a group, with this rank's filled in.
+class Statements {
+ public:
+  Statements() = default;
+  Statements(const Call& call, const Signature& signature, std::string_view description, int rank,
+             int size);
+
+  std::size_t bytes_each() const { return sizeof(Statement) + flows_ * sizeof(Flow); }
+  std::span<std::byte* const> places() const { return places_; }
+
+  // Once all have been gathered. Blames the minority, or everybody if there is no largest party.
+  Status Explain() const;
+
+ private:
+  const Statement& StatementOf(int rank) const;
+  const Flow& FlowOf(int rank, int peer) const;
+  Status ExplainFlows() const;
+
+  std::size_t flows_ = 0;  // None in a group so large that they would not fit in memory.
+  Scratch memory_;
+  std::vector<std::byte*> places_;
+};
 
 }  // namespace plait

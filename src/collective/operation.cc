@@ -1,23 +1,52 @@
 #include "collective/operation.h"
 
+#include <algorithm>
+
 #include "collective/planner.h"
 #include "tensor/mapped_heap.h"
 
 namespace plait {
+namespace {
+
+bool AllMapped(const Operands& operands) {
+  const auto mapped = [](const void* data) {
+    return data == nullptr || MappedHeap::Get().Find(data, 0).has_value();
+  };
+  return std::ranges::all_of(operands.inputs, mapped) &&
+         std::ranges::all_of(operands.outputs, mapped);
+}
+
+void KeepCopy(Side& side, std::vector<Tensor>& tensors, std::vector<std::size_t>& counts) {
+  tensors.assign(side.tensors.begin(), side.tensors.end());
+  counts.assign(side.counts.begin(), side.counts.end());
+  side.tensors = tensors;
+  side.counts = counts;
+}
+
+}  // namespace
 
 std::string TitleOf(std::string_view kind, std::string_view key, std::uint64_t number) {
   return key.empty() ? fmt::format("{} #{}", kind, number) : fmt::format("{} \"{}\"", kind, key);
 }
 
-std::string Operation::Title() const { return TitleOf(Name(call_.kind), stream_->key, number_); }
+std::string TitleOf(const Call& transfer) {
+  const std::string peer = transfer.root < 0 ? "any rank" : fmt::format("rank {}", transfer.root);
+  return fmt::format("{} {} with tag {}",
+                     transfer.kind == Collective::kSend ? "send to" : "recv from", peer,
+                     transfer.tag);
+}
+
+std::string Operation::Title() const {
+  return IsTransfer(call_.kind) ? TitleOf(call_) : TitleOf(Name(call_.kind), stream_->key, number_);
+}
 
 void Operation::Prepare(GroupState& group, Stream& stream, const Call& call,
                         std::unique_ptr<Detached> detached) {
-  const Signature signature = Sign(call);
-  if (!plan_ || signature != signature_ || group.id != plan_group_) {
-    plan_ = group.PlanFor(signature, *call.options);
-    signature_ = signature;
-    plan_group_ = group.id;
+  if (IsTransfer(call.kind)) {
+    signature_ = {};
+  } else {
+    signature_ = Sign(call, group.rank, group.size());
+    plan_ = group.PlanFor(signature_, call);
   }
   group_ = &group;
   stream_ = &stream;
@@ -26,9 +55,11 @@ void Operation::Prepare(GroupState& group, Stream& stream, const Call& call,
   if (detached) {
     detached_ = std::move(detached);
     call_.options = &(detached_->options = *call.options);
-    if (call.input != nullptr) call_.input = &(detached_->input = *call.input);
-    if (call.output != nullptr) {
-      call_.output = call.output == call.input ? call_.input : &(detached_->output = *call.output);
+    KeepCopy(call_.input, detached_->inputs, detached_->input_counts);
+    if (call.in_place() && call.input.parts == 1) {
+      call_.output = call_.input;
+    } else {
+      KeepCopy(call_.output, detached_->outputs, detached_->output_counts);
     }
   }
   phase_ = Phase::kQueued;
@@ -37,18 +68,23 @@ void Operation::Prepare(GroupState& group, Stream& stream, const Call& call,
   deadline = kNever;
   port_.members = group.members;
   port_.group = group.id;
-  port_.key = stream.key;
-  operands_.reduction = {signature.dtype, call.op, call.op == ReduceOp::kMean ? group.size() : 1};
+  port_.key = call_.options->key;
+  port_.transfer = 0;
+  operands_.reduction = {signature_.dtype, call.op, call.op == ReduceOp::kMean ? group.size() : 1};
+  operands_.mapped = false;
+  if (IsTransfer(call.kind)) transfer_.Start(call_, group.mailbox);
 }
 
 void Operation::Start() {
   cause_ = staging_.Begin(call_, group_->rank, operands_);
   Wake();
   if (!cause_.ok()) return;
-  const auto mapped = [](const void* data) {
-    return data == nullptr || MappedHeap::Get().Find(data, 1);
-  };
-  operands_.mapped = plan_->if_mapped && mapped(operands_.input) && mapped(operands_.output);
+  if (IsTransfer(call_.kind)) {
+    phase_ = Phase::kMatching;
+    if (call_.kind == Collective::kSend) return group_->mailbox.AddSend(*this);
+    return group_->mailbox.AddReceive(*this);
+  }
+  operands_.mapped = plan_->if_mapped && AllMapped(operands_);
   exchange_.Start(group_->pattern, signature_, *plan_, operands_, call_.signatures_sent);
   phase_ = Phase::kExchanging;
   TakeEarlyMessages();
@@ -60,7 +96,8 @@ void Operation::TakeEarlyMessages() {
 
 bool Operation::Accept(int rank, Message* message) {
   const bool taken = phase_ == Phase::kExchanging ? exchange_.Accept(rank, message)
-                                                  : running() && run_.Accept(rank, message);
+                     : phase_ == Phase::kMatching ? transfer_.Accept(rank, message)
+                                                  : follows_plan() && run_.Accept(rank, message);
   if (taken) Wake();
   return taken;
 }
@@ -71,11 +108,8 @@ std::byte* Operation::PlaceFor(int rank, const Header& header) const {
 
 void Operation::OnSent(std::uint32_t cookie) {
   --port_.unfinished_sends;
-  if (phase_ == Phase::kExchanging) {
-    exchange_.OnSent(cookie);
-  } else if (running()) {
-    run_.OnSent(cookie);
-  }
+  if (phase_ == Phase::kExchanging) exchange_.OnSent(cookie);
+  if (follows_plan()) run_.OnSent(cookie);
   Wake();
 }
 
@@ -86,6 +120,8 @@ Status Operation::Advance() {
       return std::exchange(cause_, {});  // Start failed, if anything did.
     case Phase::kExchanging:
       return AdvanceExchange();
+    case Phase::kMatching:
+      return AdvanceTransfer();
     case Phase::kMoving:
     case Phase::kExplaining:
       return AdvancePlan();
@@ -103,16 +139,26 @@ Status Operation::AdvanceExchange() {
   if (!exchange_.error().ok()) return exchange_.error();
   if (!exchange_.agreed()) {
     StartExplaining();
-  } else if (plan_->ride == Ride::kNone && !plan_->lanes.empty()) {
+  } else if (plan_->lanes.empty()) {
+    return Succeed();
+  } else {
     Enter(Phase::kMoving);
     operands_.mapped = exchange_.all_mapped();
     run_.Start(operands_.mapped ? *plan_->if_mapped : *plan_, operands_);
-  } else {
-    staging_.Commit(call_);
-    Enter(Phase::kDone);
-    return {};
   }
   TakeEarlyMessages();
+  return AdvancePlan();
+}
+
+Status Operation::AdvanceTransfer() {
+  const Result<Transfer::Progress> progress = transfer_.Advance(*this, port_, operands_);
+  if (!progress.ok() || *progress == Transfer::Progress::kWaiting) return progress.status();
+  if (*progress == Transfer::Progress::kDelivered) return Succeed();
+  Enter(Phase::kMoving);
+  port_.transfer = transfer_.number();
+  own_plan_ = MakeTransferPlan(group_->topology, call_.kind == Collective::kSend, transfer_.peer(),
+                               transfer_.bytes());
+  run_.Start(own_plan_, operands_);
   return AdvancePlan();
 }
 
@@ -120,11 +166,15 @@ Status Operation::AdvancePlan() {
   if (!run_.error().ok()) return run_.error();
   if (run_.Advance(port_)) Wake();
   if (!run_.issued_all() || port_.unfinished_sends > 0) return {};
-  if (phase_ == Phase::kExplaining) {
-    cause_ = ExplainMismatch(std::exchange(statements_, {}));
-  } else {
-    staging_.Commit(call_);
-  }
+  if (phase_ == Phase::kMoving) return Succeed();
+  cause_ = statements_.Explain();
+  statements_ = {};
+  Enter(Phase::kDone);
+  return {};
+}
+
+Status Operation::Succeed() {
+  staging_.Commit(call_);
   Enter(Phase::kDone);
   return {};
 }
@@ -132,20 +182,20 @@ Status Operation::AdvancePlan() {
 void Operation::StartExplaining() {
   Enter(Phase::kExplaining);
   const bool refused = call_.kind == Collective::kRefused;
-  statements_.resize(group_->size());
-  Statement& own = statements_[group_->rank];
-  own = Statement::Of(signature_, refused ? detached_->refusal.message() : Describe(call_));
-  explanation_plan_ = MakeGatherPlan(group_->topology, group_->rank, sizeof own);
-  run_.Start(explanation_plan_, {.input = reinterpret_cast<std::byte*>(&own),
-                                 .output = reinterpret_cast<std::byte*>(statements_.data())});
+  statements_ =
+      Statements(call_, signature_, refused ? detached_->refusal.message() : Describe(call_),
+                 group_->rank, group_->size());
+  own_plan_ = MakeGatherPlan(group_->topology, group_->rank, statements_.bytes_each());
+  run_.Start(own_plan_, {.inputs = statements_.places().subspan(group_->rank, 1),
+                         .outputs = statements_.places()});
 }
 
 void Operation::Enter(Phase phase) {
-  if (phase_ == Phase::kExchanging) {
-    exchange_.Clear();
-  } else if (running()) {
-    run_.Clear();
-  }
+  if (phase_ == Phase::kExchanging) exchange_.Clear();
+  if (phase_ == Phase::kMatching) transfer_.Clear();
+  if (follows_plan()) run_.Clear();
+  if (IsTransfer(call_.kind) && running() && phase >= Phase::kDraining)
+    group_->mailbox.Remove(*this);
   phase_ = phase;
   if (phase != Phase::kDone) return;
   staging_.Clear();
@@ -163,12 +213,15 @@ void Operation::Abort(const Status& cause) {
 }
 
 bool Operation::Needs(int rank) const {
-  return phase_ == Phase::kExchanging ? exchange_.Needs(rank) : running() && run_.Needs(rank);
+  if (phase_ == Phase::kMatching) return transfer_.Needs(rank, port_);
+  return phase_ == Phase::kExchanging ? exchange_.Needs(rank) : follows_plan() && run_.Needs(rank);
 }
 
 std::vector<int> Operation::Awaited() const {
-  if (!running()) return {};
-  return phase_ == Phase::kExchanging ? exchange_.Awaited() : run_.Awaited();
+  if (phase_ == Phase::kExchanging) return exchange_.Awaited();
+  if (follows_plan()) return run_.Awaited();
+  return phase_ == Phase::kMatching && transfer_.peer() >= 0 ? std::vector{transfer_.peer()}
+                                                             : std::vector<int>();
 }
 
 }  // namespace plait

@@ -2,6 +2,7 @@
 //
 //   queued -> exchanging -> moving     -> done
 //                        -> explaining -> done     the ranks disagree
+//          -> matching   -> moving     -> done     a send or a receive
 //   any    -> draining                 -> done     aborted; links give back its memory
 //
 // Operations are recycled, and keep their buffers from call to call.
@@ -14,20 +15,33 @@
 #include "collective/mismatch.h"
 #include "collective/plan_run.h"
 #include "collective/staging.h"
+#include "collective/transfer.h"
 
 namespace plait {
 
 class Operation final : public Client {
  public:
-  enum class Phase : std::uint8_t { kQueued, kExchanging, kMoving, kExplaining, kDraining, kDone };
+  enum class Phase : std::uint8_t {
+    kQueued,
+    kExchanging,
+    kMatching,
+    kMoving,
+    kExplaining,
+    kDraining,
+    kDone
+  };
 
   // What a call needs if its caller does not wait for it.
   struct Detached {
-    Tensor input;
-    Tensor output;
+    std::vector<Tensor> inputs;
+    std::vector<Tensor> outputs;
+    std::vector<std::size_t> input_counts;
+    std::vector<std::size_t> output_counts;
     CallOptions options;
     Status refusal;  // For Collective::kRefused.
+    // None, or one: a receive promises its sender.
     std::optional<Promise<>> promise;
+    std::optional<Promise<int>> source_promise;
     std::optional<CancellationScope::Token> watch;
   };
 
@@ -71,6 +85,8 @@ class Operation final : public Client {
   Stream& stream() const { return *stream_; }
   std::uint64_t number() const { return number_; }
   const Call& call() const { return call_; }
+  // For a send or a receive.
+  const Transfer& transfer() const { return transfer_; }
   const Detached* detached() const { return detached_.get(); }
   std::unique_ptr<Detached> TakeDetached() { return std::move(detached_); }
   // `all_reduce #7` or `all_reduce "key"`.
@@ -83,7 +99,10 @@ class Operation final : public Client {
 
  private:
   Status AdvanceExchange();
+  bool follows_plan() const { return phase_ == Phase::kMoving || phase_ == Phase::kExplaining; }
+  Status AdvanceTransfer();
   Status AdvancePlan();
+  Status Succeed();
   void StartExplaining();
   void TakeEarlyMessages();
   void Enter(Phase phase);
@@ -100,7 +119,6 @@ class Operation final : public Client {
   Call call_;
   Signature signature_;
   std::shared_ptr<const Plan> plan_;
-  std::uint64_t plan_group_ = 0;
   std::unique_ptr<Detached> detached_;
 
   Port port_;
@@ -108,11 +126,14 @@ class Operation final : public Client {
   Staging staging_;
   Exchange exchange_;
   PlanRun run_;
-  Plan explanation_plan_;
-  std::vector<Statement> statements_;
+  Transfer transfer_;
+  Plan own_plan_;  // Of a transfer or an explanation.
+  Statements statements_;
 };
 
 // `all_reduce #7` or `all_reduce "key"`.
 std::string TitleOf(std::string_view kind, std::string_view key, std::uint64_t number);
+// `send to rank 1 with tag 0`.
+std::string TitleOf(const Call& transfer);
 
 }  // namespace plait

@@ -30,27 +30,32 @@ struct Step {
   // Whether targets may read the piece in place. Only if no later step can overwrite it before they
   // have; otherwise the next step waits until the links have taken their copies.
   bool lend = true;
+  // Carries no data: a rank that reduces tells its sources that it has finished a piece. Without
+  // that, they could run far ahead while it waits for the slowest. The last window needs none.
+  bool credit = false;
   // Tell apart the flows between one pair of ranks.
   std::uint32_t receive_tag = 0;
   std::uint32_t send_tag = 0;
 };
 
-// In elements.
+inline constexpr int kNoPart = -1;
+
 struct Lane {
+  // In elements, the same in the input's part and in the output's.
   std::size_t count = 0;
-  std::size_t input_at = 0;
-  std::size_t output_at = 0;
+  std::size_t at = 0;
+  int input_part = 0;
+  int output_part = 0;
   std::vector<Step> steps;
 };
 
 using Lanes = std::vector<Lane>;
 
-// How a small call travels inside the exchange of signatures, and so costs no message of its own.
+// How small lanes travel inside the exchange of signatures, and so cost no message of their own.
 enum class Ride : std::uint8_t {
-  kNone,
-  // The lanes take one hop and have at most one flow to each rank: each flow joins that signature.
+  // They take one hop and have at most one flow to each rank: each flow joins that signature.
   kDirect,
-  // Every rank merges a whole output as the exchange doubles. A lane says where the input belongs.
+  // They have no steps. Every rank merges them all, laid end to end, as the exchange doubles.
   kDoubling,
 };
 
@@ -58,8 +63,9 @@ struct Plan {
   std::string ToString() const;
 
   Algorithm algorithm = Algorithm::kAuto;
-  Lanes lanes;
-  Ride ride = Ride::kNone;
+  Ride ride = Ride::kDirect;
+  Lanes riders;
+  Lanes lanes;            // The rest, which move after the exchange.
   std::size_t piece = 1;  // Elements.
   // How many pieces of a lane may be under way. It bounds the memory of a call.
   std::size_t window = 1;

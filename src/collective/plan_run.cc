@@ -28,7 +28,7 @@ void PlanRun::Start(const Plan& plan, const Operands& operands) {
         inflow = {rank, step.receive_tag, l, s, 0, std::move(inflow.held)};
         by_flow_.push_back(static_cast<std::uint32_t>(by_flow_.size()));
       }
-      for (const int rank : step.targets) outflows_.push_back({rank, l});
+      for (const int rank : step.targets) outflows_.push_back({rank, l, Messages(l, step)});
       ++s;
     }
     MarkReady(l++);
@@ -56,11 +56,17 @@ PlanRun::Piece PlanRun::PieceOf(std::size_t lane, std::size_t number) const {
                       number % plan_->window * plan_->piece * element_bytes_;
     return {slot, slot, count};
   }
-  const auto offset = [&](auto* base, std::size_t start) {
-    return base == nullptr ? nullptr : base + (start + at) * element_bytes_;
-  };
-  return {offset(operands_.input, range.input_at), offset(operands_.output, range.output_at),
-          count};
+  return {operands_.Input(range, at), operands_.Output(range, at), count};
+}
+
+// How many messages each flow of the step carries.
+std::size_t PlanRun::Messages(std::size_t lane, const Step& step) const {
+  const std::size_t pieces = lanes_[lane].pieces;
+  return step.credit ? pieces - std::min(pieces, plan_->window) : pieces;
+}
+
+std::size_t PlanRun::PayloadBytes(std::size_t lane, const Step& step, std::size_t number) const {
+  return step.credit ? 0 : PieceOf(lane, number).count * element_bytes_;
 }
 
 bool PlanRun::Accept(int rank, Message* message) {
@@ -69,8 +75,9 @@ bool PlanRun::Accept(int rank, Message* message) {
   const std::size_t index = FindInflow(rank, header.words[0]);
   if (index < by_flow_.size()) {
     Inflow& inflow = inflows_[index];
-    if (header.words[1] == inflow.received && inflow.received < lanes_[inflow.lane].pieces &&
-        header.payload_bytes == PieceOf(inflow.lane, inflow.received).count * element_bytes_) {
+    const Step& step = plan_->lanes[inflow.lane].steps[inflow.step];
+    if (header.words[1] == inflow.received && inflow.received < Messages(inflow.lane, step) &&
+        header.payload_bytes == PayloadBytes(inflow.lane, step, inflow.received)) {
       ++inflow.received;
       inflow.held.Push(message);
       MarkReady(inflow.lane);
@@ -86,8 +93,9 @@ std::byte* PlanRun::PlaceFor(int rank, const Header& header) const {
   const std::size_t index = FindInflow(rank, header.words[0]);
   if (header.type != kPieceMessage || plan_->widened || index == by_flow_.size()) return nullptr;
   const Inflow& inflow = inflows_[index];
-  if (plan_->lanes[inflow.lane].steps[inflow.step].sources.size() != 1 ||
-      header.words[1] != inflow.received || inflow.received >= Admitted(inflow.lane, inflow.step)) {
+  const Step& step = plan_->lanes[inflow.lane].steps[inflow.step];
+  if (step.credit || step.sources.size() != 1 || header.words[1] != inflow.received ||
+      inflow.received >= Admitted(inflow.lane, inflow.step)) {
     return nullptr;
   }
   const Piece piece = PieceOf(inflow.lane, inflow.received);
@@ -170,6 +178,15 @@ bool PlanRun::AdvanceLane(std::size_t lane, Port& port) {
 }
 
 bool PlanRun::Combine(std::size_t lane, const Step& step, StepState& state, Port& port) {
+  if (step.credit) {
+    if (!step.sources.empty() && state.combined < Messages(lane, step)) {
+      Fifo<Message*>& held = inflows_[state.first_inflow].held;
+      if (held.empty()) return false;
+      Release(held.Pop());
+    }
+    ++state.combined;
+    return true;
+  }
   const Piece piece = PieceOf(lane, state.combined);
   std::size_t end = state.first_inflow;
   sources_.clear();
@@ -199,17 +216,19 @@ bool PlanRun::Combine(std::size_t lane, const Step& step, StepState& state, Port
 
 bool PlanRun::Send(std::size_t lane, const Step& step, StepState& state, Port& port) {
   if (state.issued >= Sent(step, state) + plan_->window) return false;
-  const Piece piece = PieceOf(lane, state.issued);
+  const std::size_t number = state.issued++;
+  const Piece piece = PieceOf(lane, number);
   Outgoing outgoing = {
-      .header = {.payload_bytes = static_cast<std::uint32_t>(piece.count * element_bytes_),
+      .header = {.payload_bytes = static_cast<std::uint32_t>(PayloadBytes(lane, step, number)),
                  .type = kPieceMessage,
-                 .words = {step.send_tag, state.issued++, 0}},
+                 .words = {step.send_tag, number, port.transfer}},
       .payload = step.sources.empty() ? piece.input : piece.output,
       .cookie = static_cast<std::uint32_t>(state.first_outflow),
       .lend = step.lend && !plan_->widened,
       .content = port.peers->NewContent()};
   for (const int rank : step.targets) {
-    if (port.Send(rank, outgoing)) ++outflows_[outgoing.cookie].sent;
+    if (number >= Messages(lane, step) || port.Send(rank, outgoing))
+      ++outflows_[outgoing.cookie].sent;
     ++outgoing.cookie;
   }
   return true;
@@ -218,20 +237,18 @@ bool PlanRun::Send(std::size_t lane, const Step& step, StepState& state, Port& p
 bool PlanRun::Load(std::size_t lane) {
   LaneState& state = lanes_[lane];
   if (state.loaded == std::min(state.pieces, state.stored + plan_->window)) return false;
-  const DType dtype = operands_.reduction.dtype;
-  const std::size_t at = plan_->lanes[lane].input_at + state.loaded * plan_->piece;
+  const std::byte* input = operands_.Input(plan_->lanes[lane], state.loaded * plan_->piece);
   const Piece piece = PieceOf(lane, state.loaded++);
-  Widen(dtype, operands_.input + at * SizeOf(dtype), piece.output, piece.count);
+  Widen(operands_.reduction.dtype, input, piece.output, piece.count);
   return true;
 }
 
 bool PlanRun::Store(std::size_t lane) {
   LaneState& state = lanes_[lane];
   if (state.stored == Passed(lane, plan_->lanes[lane].steps.size() - 1)) return false;
-  const DType dtype = operands_.reduction.dtype;
-  const std::size_t at = plan_->lanes[lane].output_at + state.stored * plan_->piece;
+  std::byte* output = operands_.Output(plan_->lanes[lane], state.stored * plan_->piece);
   const Piece piece = PieceOf(lane, state.stored++);
-  Narrow(dtype, piece.output, operands_.output + at * SizeOf(dtype), piece.count);
+  if (output != nullptr) Narrow(operands_.reduction.dtype, piece.output, output, piece.count);
   return true;
 }
 
@@ -241,10 +258,11 @@ std::vector<int> PlanRun::Awaited() const {
   std::vector<int> ranks;
   for (const std::uint32_t index : by_flow_) {
     const Inflow& inflow = inflows_[index];
-    if (inflow.received < lanes_[inflow.lane].pieces) ranks.push_back(inflow.rank);
+    const Step& step = plan_->lanes[inflow.lane].steps[inflow.step];
+    if (inflow.received < Messages(inflow.lane, step)) ranks.push_back(inflow.rank);
   }
   for (const Outflow& outflow : outflows_) {
-    if (outflow.sent < lanes_[outflow.lane].pieces) ranks.push_back(outflow.rank);
+    if (outflow.sent < outflow.messages) ranks.push_back(outflow.rank);
   }
   std::ranges::sort(ranks);
   ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());

@@ -64,6 +64,7 @@ class PlanRun {
   struct Outflow {
     int rank = 0;
     std::uint32_t lane = 0;
+    std::size_t messages = 0;
     std::size_t sent = 0;
   };
   struct Piece {
@@ -74,6 +75,8 @@ class PlanRun {
 
   std::size_t FindInflow(int rank, std::uint64_t tag) const;
   Piece PieceOf(std::size_t lane, std::size_t number) const;
+  std::size_t Messages(std::size_t lane, const Step& step) const;
+  std::size_t PayloadBytes(std::size_t lane, const Step& step, std::size_t number) const;
   std::size_t Sent(const Step& step, const StepState& state) const;
   std::size_t Passed(std::size_t lane, std::size_t step) const;
   std::size_t Admitted(std::size_t lane, std::size_t step) const;

@@ -1,6 +1,8 @@
 #include "collective/planner.h"
 
+#include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "collective/direct.h"
 #include "collective/doubling.h"
@@ -35,106 +37,150 @@ struct Tuning {
   std::size_t ride;  // The most that joins a signature.
 };
 
-Algorithm Select(const Topology& topology, Collective kind, std::size_t bytes) {
-  const Tuning tuning(topology);
+// What a plan depends on.
+struct Task {
+  // The elements of the largest part, for the calls whose algorithm all ranks choose by size.
+  std::size_t largest() const {
+    const auto& side = outputs.size() > inputs.size() ? outputs : inputs;
+    return side.empty() ? 0 : std::ranges::max(side);
+  }
+
+  const Topology& topology;
+  int rank;
+  Collective kind;
+  DType dtype;
+  ReduceOp op;
+  int root;
+  Algorithm asked;
+  std::vector<std::size_t> inputs;  // Elements, by part.
+  std::vector<std::size_t> outputs;
+  const CallOptions& options;
+};
+
+Algorithm Select(const Task& task) {
+  if (task.asked != Algorithm::kAuto) return task.asked;
+  const Topology& topology = task.topology;
+  const bool small = task.largest() * SizeOf(task.dtype) <= Tuning(topology).ride;
   // Where hosts have several ranks, direct sends would cross the network more than once.
   const bool flat = topology.hosts == 1 || topology.hosts == topology.size;
-  const bool direct = topology.all_pairs() && (flat || bytes <= tuning.ride);
-  switch (kind) {
+  const bool direct = topology.all_pairs() && (flat || small);
+  switch (task.kind) {
     case Collective::kAllReduce:
       // Between two ranks one hop moves no more than two do.
-      if (bytes > tuning.ride && topology.size > 2)
-        return direct ? Algorithm::kDirect : Algorithm::kRing;
+      if (!small && topology.size > 2) return direct ? Algorithm::kDirect : Algorithm::kRing;
       return topology.all_pairs() ? Algorithm::kOneShot : Algorithm::kRecursiveDoubling;
     case Collective::kBroadcast:
-      return direct && (topology.shared_memory || bytes <= tuning.ride) ? Algorithm::kDirect
-                                                                        : Algorithm::kTree;
-    default:
+      return direct && (topology.shared_memory || small) ? Algorithm::kDirect : Algorithm::kTree;
+    case Collective::kAllGather:
       return direct ? Algorithm::kDirect : Algorithm::kRing;
+    default:
+      return Algorithm::kDirect;
   }
 }
 
-Lanes AllReduceLanes(const Topology& topology, int rank, const Signature& call, Algorithm algorithm,
-                     const CallOptions& options) {
-  const std::size_t element = SizeOf(call.dtype);
+Lanes AllReduceLanes(const Task& task, Algorithm algorithm) {
+  const Topology& topology = task.topology;
+  const std::size_t count = task.largest();
+  const std::size_t element = SizeOf(task.dtype);
   switch (algorithm) {
     case Algorithm::kOneShot:
-      return OneShotAllReduce(topology.size, rank, call.count);
+      return OneShotAllReduce(topology.size, task.rank, count);
     case Algorithm::kDirect:
-      return DirectAllReduce(topology.size, rank, call.count, element);
+      return DirectAllReduce(topology.size, task.rank, count, element);
     case Algorithm::kRecursiveDoubling:
-      return DoublingAllReduce(topology.size, rank, call.count);
+      return DoublingAllReduce(topology.size, task.rank, count);
     default:
       break;
   }
-  std::vector<int> offsets = options.subdivision_offsets;
+  std::vector<int> offsets = task.options.subdivision_offsets;
   if (offsets.empty()) {
-    offsets = DefaultOffsets(topology, options.subdivisions != 0
-                                           ? options.subdivisions
-                                           : DefaultSubdivisions(topology, call.count * element));
+    const int given = task.options.subdivisions;
+    offsets = DefaultOffsets(topology,
+                             given != 0 ? given : DefaultSubdivisions(topology, count * element));
   }
-  return RingAllReduce(topology, rank, call.count, element, offsets);
+  return RingAllReduce(topology, task.rank, count, element, offsets);
 }
 
-Lanes LanesFor(const Topology& topology, int rank, const Signature& call, Algorithm algorithm,
-               const CallOptions& options) {
+Lanes AllLanes(const Task& task, Algorithm algorithm) {
+  const int size = task.topology.size;
+  const int rank = task.rank;
   const bool direct = algorithm == Algorithm::kDirect;
-  switch (call.kind) {
+  if (size == 1) return PairwiseMoves(size, rank, task.inputs, task.outputs, 0);
+  switch (task.kind) {
     case Collective::kAllReduce:
-      return AllReduceLanes(topology, rank, call, algorithm, options);
+      return AllReduceLanes(task, algorithm);
+    case Collective::kReduce:
+      return DirectReduce(size, rank, task.largest(), task.root);
+    case Collective::kReduceScatter:
+      return DirectReduceScatter(rank, task.inputs);
     case Collective::kBroadcast:
-      return direct ? DirectBroadcast(topology.size, rank, call.count, call.root)
-                    : TreeBroadcast(topology, rank, call.count, call.root);
+      return direct ? DirectBroadcast(size, rank, task.largest(), task.root)
+                    : TreeBroadcast(task.topology, rank, task.largest(), task.root);
+    case Collective::kAllGather:
+      return direct ? DirectAllGather(rank, task.outputs) : RingAllGather(rank, task.outputs);
     default:
-      return direct ? DirectAllGather(topology.size, rank, call.count)
-                    : RingAllGather(topology.size, rank, call.count);
+      return PairwiseMoves(size, rank, task.inputs, task.outputs, task.root);
   }
 }
 
-Ride ChooseRide(const Topology& topology, const Signature& call, const Plan& plan) {
-  const bool reduces = call.kind == Collective::kAllReduce;
-  std::size_t bytes = call.count * SizeOf(plan.widened ? Widened(call.dtype) : call.dtype);
-  if (!topology.all_pairs() && call.kind == Collective::kAllGather) bytes *= topology.size;
-  if (bytes > Tuning(topology).ride) return Ride::kNone;
-  if (topology.all_pairs()) {
-    const bool one_hop = plan.algorithm == (reduces ? Algorithm::kOneShot : Algorithm::kDirect);
-    return one_hop && !plan.widened ? Ride::kDirect : Ride::kNone;
-  }
-  const bool doubles = reduces ? plan.algorithm == Algorithm::kRecursiveDoubling
-                               : call.algorithm == Algorithm::kAuto;
-  return doubles ? Ride::kDoubling : Ride::kNone;
+Lanes LanesFor(const Task& task, Algorithm algorithm) {
+  Lanes lanes = AllLanes(task, algorithm);
+  std::erase_if(lanes, [](const Lane& lane) { return lane.count == 0; });
+  return lanes;
 }
 
-Plan PlanWithoutRide(const Topology& topology, int rank, const Signature& call,
-                     const CallOptions& options) {
-  const Tuning tuning(topology);
-  Plan plan = {.algorithm = call.algorithm, .window = tuning.window};
-  if (plan.algorithm == Algorithm::kAuto) {
-    plan.algorithm = Select(topology, call.kind, call.count * SizeOf(call.dtype));
-  }
+Plan PlanWithoutRide(const Task& task) {
+  const Tuning tuning(task.topology);
+  Plan plan = {.algorithm = Select(task), .window = tuning.window};
   // An integer mean is right even where the sum would not fit the type.
-  plan.widened = topology.size > 1 && Widened(call.dtype) != call.dtype &&
-                 (IsHalf(call.dtype) ? plan.algorithm == Algorithm::kRecursiveDoubling
-                                     : call.op == ReduceOp::kMean);
-  plan.piece = tuning.piece / SizeOf(plan.widened ? Widened(call.dtype) : call.dtype);
-  if (call.count == 0) return plan;
-  if (topology.size > 1) {
-    plan.lanes = LanesFor(topology, rank, call, plan.algorithm, options);
-  } else if (call.kind != Collective::kBroadcast) {
-    plan.lanes = {{call.count, 0, 0, {{.sources = {kOwnInput}}}}};
-  }
+  plan.widened = task.topology.size > 1 && Widened(task.dtype) != task.dtype &&
+                 (IsHalf(task.dtype) ? plan.algorithm == Algorithm::kRecursiveDoubling
+                                     : task.op == ReduceOp::kMean);
+  plan.piece = tuning.piece / SizeOf(plan.widened ? Widened(task.dtype) : task.dtype);
+  plan.lanes = LanesFor(task, plan.algorithm);
   return plan;
+}
+
+// Both ends of a flow know its size, so each lane can decide for itself.
+void BoardDirectRiders(const Task& task, Plan& plan) {
+  const bool all_reduces = task.kind == Collective::kAllReduce;
+  if (plan.widened || plan.algorithm != (all_reduces ? Algorithm::kOneShot : Algorithm::kDirect))
+    return;
+  const std::size_t most = Tuning(task.topology).ride / SizeOf(task.dtype);
+  for (Lane& lane : std::exchange(plan.lanes, {})) {
+    (lane.count <= most ? plan.riders : plan.lanes).push_back(std::move(lane));
+  }
+}
+
+void BoardDoublingRiders(const Task& task, Plan& plan) {
+  const bool gathers = task.kind == Collective::kAllGather;
+  const bool doubles = gathers || task.kind == Collective::kBroadcast
+                           ? task.asked == Algorithm::kAuto
+                           : plan.algorithm == Algorithm::kRecursiveDoubling;
+  const std::size_t count =
+      gathers ? std::reduce(task.outputs.begin(), task.outputs.end()) : task.largest();
+  const std::size_t element = SizeOf(plan.widened ? Widened(task.dtype) : task.dtype);
+  if (!doubles || count == 0 || count * element > Tuning(task.topology).ride) return;
+  plan.ride = Ride::kDoubling;
+  plan.lanes.clear();
+  if (!gathers) {
+    plan.riders = {
+        {count, 0, task.inputs.empty() ? kNoPart : 0, task.outputs.empty() ? kNoPart : 0, {}}};
+  }
+  for (int part = 0; gathers && part < task.topology.size; ++part) {
+    if (task.outputs[part] == 0) continue;
+    plan.riders.push_back({task.outputs[part], 0, part == task.rank ? 0 : kNoPart, part, {}});
+  }
 }
 
 // Lent pieces need not fit the cache. And a one-shot cannot lend, since it overwrites what it
 // sends, but the direct algorithm reduces in the same order.
-std::shared_ptr<const Plan> PlanForMapped(const Topology& topology, int rank, const Signature& call,
-                                          Plan plan) {
-  if (call.algorithm == Algorithm::kAuto && plan.algorithm == Algorithm::kOneShot) {
+std::shared_ptr<const Plan> PlanForMapped(const Task& task, Plan plan) {
+  if (task.asked == Algorithm::kAuto && plan.algorithm == Algorithm::kOneShot) {
     plan.algorithm = Algorithm::kDirect;
-    plan.lanes = LanesFor(topology, rank, call, plan.algorithm, {});
+    plan.lanes = LanesFor(task, plan.algorithm);
   }
-  plan.piece = 256 * kKiB / SizeOf(call.dtype);
+  plan.piece = 256 * kKiB / SizeOf(task.dtype);
   plan.window = 4;
   return std::make_shared<const Plan>(std::move(plan));
 }
@@ -143,38 +189,60 @@ std::shared_ptr<const Plan> PlanForMapped(const Topology& topology, int rank, co
 
 std::span<const Algorithm> AlgorithmsFor(Collective kind) {
   using enum Algorithm;
-  static constexpr std::array kReductions = {kRing, kDirect, kOneShot, kRecursiveDoubling};
+  static constexpr std::array kAllReduces = {kRing, kDirect, kOneShot, kRecursiveDoubling};
   static constexpr std::array kBroadcasts = {kDirect, kTree};
-  static constexpr std::array kGathers = {kRing, kDirect};
-  switch (kind) {
-    case Collective::kAllReduce:
-      return kReductions;
-    case Collective::kBroadcast:
-      return kBroadcasts;
-    case Collective::kAllGather:
-      return kGathers;
-    default:
-      return {};
-  }
+  static constexpr std::array kAllGathers = {kRing, kDirect};
+  static constexpr std::array kOthers = {kDirect};
+  if (kind == Collective::kAllReduce) return kAllReduces;
+  if (kind == Collective::kBroadcast) return kBroadcasts;
+  if (kind == Collective::kAllGather) return kAllGathers;
+  if (Reduces(kind) || Pairwise(kind)) return kOthers;
+  return {};
 }
 
-Plan MakePlan(const Topology& topology, int rank, const Signature& signature,
-              const CallOptions& options) {
-  Plan plan = PlanWithoutRide(topology, rank, signature, options);
-  if (topology.size == 1 || plan.lanes.empty()) return plan;
-  plan.ride = ChooseRide(topology, signature, plan);
-  if (plan.ride == Ride::kDoubling) {
-    const std::size_t at = signature.kind == Collective::kAllGather ? rank * signature.count : 0;
-    plan.lanes = {{signature.count, 0, at, {}}};
+Plan MakePlan(const Topology& topology, int rank, const Call& call) {
+  if (call.subject() == nullptr || IsTransfer(call.kind)) return {};
+  const CallOptions& options = *call.options;
+  const Task task = {topology,
+                     rank,
+                     call.kind,
+                     call.subject()->dtype(),
+                     call.op,
+                     call.root,
+                     Subdivided(options) ? Algorithm::kRing : options.algorithm,
+                     call.input.Counts(),
+                     call.output.Counts(),
+                     options};
+  Plan plan = PlanWithoutRide(task);
+  if (topology.size == 1) return plan;
+  if (topology.all_pairs()) {
+    BoardDirectRiders(task, plan);
+  } else {
+    BoardDoublingRiders(task, plan);
   }
-  if (plan.ride == Ride::kNone && topology.shared_memory && !plan.widened) {
-    plan.if_mapped = PlanForMapped(topology, rank, signature, plan);
+  if (!plan.lanes.empty() && topology.shared_memory && !plan.widened) {
+    plan.if_mapped = PlanForMapped(task, plan);
   }
   return plan;
 }
 
+Plan MakeTransferPlan(const Topology& topology, bool sends, int peer, std::size_t bytes) {
+  const Tuning tuning(topology);
+  const Step step = sends ? Step{.targets = {peer}} : Step{.sources = {peer}};
+  return {.lanes = {{bytes, 0, 0, 0, {step}}}, .piece = tuning.piece, .window = 4};
+}
+
 Plan MakeGatherPlan(const Topology& topology, int rank, std::size_t bytes) {
-  return PlanWithoutRide(topology, rank, {.count = bytes, .kind = Collective::kAllGather}, {});
+  return PlanWithoutRide({topology,
+                          rank,
+                          Collective::kAllGather,
+                          DType::kBytes,
+                          ReduceOp::kSum,
+                          0,
+                          Algorithm::kAuto,
+                          {bytes},
+                          std::vector(topology.size, bytes),
+                          {}});
 }
 
 std::size_t ExpressBytes(const Topology& topology) {

@@ -13,9 +13,11 @@ namespace plait {
 // Those that can be forced.
 std::span<const Algorithm> AlgorithmsFor(Collective kind);
 
-// Reads only the subdivisions from `options`.
-Plan MakePlan(const Topology& topology, int rank, const Signature& signature,
-              const CallOptions& options);
+// The call must be valid. Only the sizes of its tensors are read.
+Plan MakePlan(const Topology& topology, int rank, const Call& call);
+
+// One side of a send that did not ride in its offer, as bytes.
+Plan MakeTransferPlan(const Topology& topology, bool sends, int peer, std::size_t bytes);
 
 // An all-gather of `bytes` from each rank that needs no exchange of signatures to ride in.
 Plan MakeGatherPlan(const Topology& topology, int rank, std::size_t bytes);

@@ -7,13 +7,16 @@
 
 #include "base/cores.h"
 #include "collective/peer_table.h"
+#include "collective/plan.h"
 #include "tensor/reduce.h"
 
 namespace plait {
 
 // Header::type.
 inline constexpr std::uint8_t kSignatureMessage = 1;  // The words are a Signature.
-inline constexpr std::uint8_t kPieceMessage = 2;      // The words are a tag and a piece's number.
+inline constexpr std::uint8_t kPieceMessage = 2;      // A tag, a piece's number and Port::transfer.
+inline constexpr std::uint8_t kOfferMessage = 3;      // An Offer.
+inline constexpr std::uint8_t kAnswerMessage = 4;  // Whether it is accepted, 0, and the transfer.
 
 struct Port {
   bool Reach(int rank) const { return peers->Reach(members[rank]); }
@@ -35,14 +38,27 @@ struct Port {
   std::uint64_t group = 0;
   std::string_view key;
   Client* client = nullptr;
+  std::uint64_t transfer = 0;  // 0 for a collective.
   std::size_t unfinished_sends = 0;
 };
 
 // The contiguous memory that a plan works on.
 struct Operands {
-  const std::byte* input = nullptr;
-  std::byte* output = nullptr;
-  std::size_t output_count = 0;
+  // Null where the call has no such part.
+  const std::byte* Input(const Lane& lane, std::size_t at = 0) const {
+    return At(inputs, lane.input_part, lane.at + at);
+  }
+  std::byte* Output(const Lane& lane, std::size_t at = 0) const {
+    return At(outputs, lane.output_part, lane.at + at);
+  }
+  template <typename Byte>
+  Byte* At(std::span<Byte* const> parts, int part, std::size_t at) const {
+    if (static_cast<std::size_t>(part) >= parts.size()) return nullptr;
+    return parts[part] + at * SizeOf(reduction.dtype);
+  }
+
+  std::span<const std::byte* const> inputs;  // By part.
+  std::span<std::byte* const> outputs;
   bool mapped = false;  // On this rank before the exchange, and on all after it.
   Reduction reduction = {DType::kBytes, ReduceOp::kSum};  // With the divisor of the final op.
 };

@@ -75,14 +75,15 @@ Lanes RingAllReduce(const Topology& topology, int rank, std::size_t count,
       const std::size_t at = field * field_size;
       if (at >= count) break;
       const int hops = (position + size - chunk) % size;
-      lanes.push_back({std::min(field_size, count - at), at, at,
+      lanes.push_back({std::min(field_size, count - at), at, 0, 0,
                        FieldSteps(size, hops, previous, next, field)});
     }
   }
   return lanes;
 }
 
-Lanes RingAllGather(int size, int rank, std::size_t count) {
+Lanes RingAllGather(int rank, std::span<const std::size_t> counts) {
+  const auto size = static_cast<int>(counts.size());
   const int previous = (rank + size - 1) % size;
   const int next = (rank + 1) % size;
   Lanes lanes;
@@ -91,7 +92,7 @@ Lanes RingAllGather(int size, int rank, std::size_t count) {
     Step step = {.receive_tag = tag, .send_tag = tag};
     if (origin != rank) step.sources = {previous};
     if (origin != next) step.targets = {next};
-    lanes.push_back({count, 0, origin * count, {step}});
+    lanes.push_back({counts[origin], 0, 0, origin, {step}});
     if (origin == rank) lanes.back().steps.push_back({.sources = {kOwnInput}});
   }
   return lanes;

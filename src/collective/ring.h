@@ -32,7 +32,7 @@ std::size_t PartSize(std::size_t count, std::size_t parts, std::size_t element_b
 Lanes RingAllReduce(const Topology& topology, int rank, std::size_t count,
                     std::size_t element_bytes, std::span<const int> offsets);
 
-// One ring and one pass. `count` is that of each rank's input.
-Lanes RingAllGather(int size, int rank, std::size_t count);
+// One ring and one pass. `counts` has the elements of each rank's part.
+Lanes RingAllGather(int rank, std::span<const std::size_t> counts);
 
 }  // namespace plait

@@ -1,5 +1,6 @@
 #include "collective/staging.h"
 
+#include <algorithm>
 #include <new>
 
 #include "tensor/strided.h"
@@ -7,54 +8,76 @@
 namespace plait {
 namespace {
 
-bool Collide(const Call& call, int rank) {
-  const Tensor& input = *call.input;
-  const Tensor& output = *call.output;
-  const std::size_t place = call.kind == Collective::kAllGather ? rank * input.bytes() : 0;
-  return input.data() != output.data() + place && input.data() < output.data() + output.bytes() &&
-         output.data() < input.data() + input.bytes();
+// Notes where the parts in one of the side's tensors begin.
+template <typename Pointer>
+void AddParts(const Side& side, std::byte* data, std::vector<Pointer>& starts) {
+  starts.push_back(data);
+  for (std::size_t part = 1; !side.listed && part < side.parts; ++part) {
+    starts.push_back(data += side.CountOf(part - 1) * SizeOf(side.tensors[0].dtype()));
+  }
 }
 
 }  // namespace
 
 Status Staging::Begin(const Call& call, int rank, Operands& operands) {
-  operands.input = call.input == nullptr ? nullptr : call.input->data();
-  operands.output = call.output == nullptr ? nullptr : call.output->data();
-  operands.output_count = call.output == nullptr ? 0 : call.output->count();
-  copy_output_ = call.output != nullptr && !NeedsNoStaging(*call.output);
-  bool copy_input = call.input != nullptr && !NeedsNoStaging(*call.input);
-  if (call.input != nullptr && call.output != nullptr && call.input != call.output &&
-      !copy_output_) {
-    copy_input |= Collide(call, rank);
-  }
-  return copy_input || copy_output_ ? Stage(call, copy_input, operands) : Status();
-}
-
-Status Staging::Stage(const Call& call, bool copy_input, Operands& operands) {
   try {
-    if (copy_output_) operands.output = output_.Reserve(call.output->bytes());
-    if (copy_input) {
-      std::byte* packed =
-          call.input == call.output ? operands.output : input_.Reserve(call.input->bytes());
-      Pack(*call.input, packed);
-      operands.input = packed;
-    }
+    Stage(call, rank);
   } catch (const std::bad_alloc&) {
-    return {Code::kResourceExhausted,
-            fmt::format("there is no memory for a contiguous copy of {} bytes",
-                        call.subject()->bytes())};
+    return {Code::kResourceExhausted, "there is no memory for a contiguous copy of the tensor"};
   }
+  operands.inputs = inputs_;
+  operands.outputs = outputs_;
   return {};
 }
 
-void Staging::Commit(const Call& call) const {
-  if (copy_output_) Unpack(output_.data(), *call.output);
+void Staging::Stage(const Call& call, int rank) {
+  inputs_.clear();
+  outputs_.clear();
+  // A receive may fill only the start of its tensor, and the rest must stay.
+  const bool keeps = call.in_place() || call.kind == Collective::kRecv;
+  for (const Tensor& tensor : call.output.tensors) {
+    AddParts(call.output, NeedsNoStaging(tensor) ? tensor.data() : Copy(tensor, keeps), outputs_);
+  }
+  if (call.in_place() && call.input.parts == 1) {
+    inputs_.push_back(outputs_[0]);
+    return;
+  }
+  for (std::size_t index = 0; const Tensor& tensor : call.input.tensors) {
+    const bool usable = NeedsNoStaging(tensor) && !Collides(call, index, rank);
+    ++index;
+    AddParts(call.input, usable ? tensor.data() : Copy(tensor, true), inputs_);
+  }
 }
 
-void Staging::Clear() {
-  constexpr std::size_t kMostKept = 64 << 10;
-  if (input_.capacity() > kMostKept) input_ = {};
-  if (output_.capacity() > kMostKept) output_ = {};
+std::byte* Staging::Copy(const Tensor& tensor, bool packed) {
+  std::byte* data = copies_.emplace_back().Reserve(tensor.bytes());
+  if (packed) Pack(tensor, data);
+  return data;
+}
+
+// An input may be the very output that is made from it. Any other overlap could spoil it unread.
+bool Staging::Collides(const Call& call, std::size_t index, int rank) const {
+  const Side& input = call.input;
+  const std::size_t element = SizeOf(input.tensors[0].dtype());
+  const std::size_t own_input = input.parts > 1 ? rank : 0;
+  const std::size_t own_output = outputs_.size() > 1 ? rank : 0;
+  const std::byte* begin = input.tensors[index].data();
+  for (std::size_t part = index; part < (input.listed ? index + 1 : input.parts); ++part) {
+    const std::byte* end = begin + input.CountOf(part) * element;
+    for (std::size_t out = 0; out < outputs_.size(); ++out) {
+      const bool same = part == own_input && out == own_output && begin == outputs_[out];
+      const std::byte* out_end = outputs_[out] + call.output.CountOf(out) * element;
+      if (!same && begin < out_end && outputs_[out] < end) return true;
+    }
+    begin = end;
+  }
+  return false;
+}
+
+void Staging::Commit(const Call& call) const {
+  for (auto copy = copies_.begin(); const Tensor& tensor : call.output.tensors) {
+    if (!NeedsNoStaging(tensor)) Unpack((copy++)->data(), tensor);
+  }
 }
 
 }  // namespace plait

@@ -1,6 +1,8 @@
-// Gives a plan contiguous, aligned memory. That is the caller's own unless a tensor is strided or
-// misaligned, or the input overlaps the output out of place; such a tensor goes through a copy.
+// Gives a plan contiguous, aligned memory for each part. That is the caller's own unless a tensor
+// is strided or misaligned, or an input overlaps an output out of place; those go through a copy.
 #pragma once
+
+#include <vector>
 
 #include "base/scratch.h"
 #include "collective/call.h"
@@ -16,18 +18,20 @@ inline bool NeedsNoStaging(const Tensor& tensor) {
 
 class Staging {
  public:
-  // Reads the input. Fails only for want of memory.
+  // Reads the inputs. Fails only for want of memory.
   Status Begin(const Call& call, int rank, Operands& operands);
-  // Writes the output, if it went through a copy.
+  // Writes the outputs that went through a copy.
   void Commit(const Call& call) const;
-  void Clear();
+  void Clear() { copies_.clear(); }
 
  private:
-  Status Stage(const Call& call, bool copy_input, Operands& operands);
+  void Stage(const Call& call, int rank);
+  std::byte* Copy(const Tensor& tensor, bool packed);
+  bool Collides(const Call& call, std::size_t index, int rank) const;
 
-  Scratch input_;
-  Scratch output_;
-  bool copy_output_ = false;
+  std::vector<const std::byte*> inputs_;  // By part.
+  std::vector<std::byte*> outputs_;
+  std::vector<Scratch> copies_;  // Those of outputs come first, in their order.
 };
 
 }  // namespace plait

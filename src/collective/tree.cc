@@ -34,7 +34,7 @@ Lanes TreeBroadcast(const Topology& topology, int rank, std::size_t count, int r
   Step step;
   AddEdges(std::move(leaders), root, rank, step);
   AddEdges(std::move(own_task), own_leader, rank, step);
-  return {{count, 0, 0, {step}}};
+  return {{count, 0, 0, 0, {step}}};
 }
 
 }  // namespace plait

@@ -17,6 +17,9 @@ struct Patience {
   std::function<bool()> interrupted;  // May be empty.
 };
 
+// The most entries that a process sets.
+inline constexpr int kMeetingRounds = 2;
+
 struct Meeting {
   std::shared_ptr<const Roster> roster;
   int first_rank = 0;  // Of this process's devices.

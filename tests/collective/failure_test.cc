@@ -99,7 +99,7 @@ TEST_P(Failures, ACallThatIsInvalidEverywhereIsNamedAndEndsNothing) {
     invalid(world.AllReduce(x, ReduceOp::kBitXor), {"float32", "bxor", "sum, mean"});
     invalid(world.AllReduce({data.data(), DType::kFloat32, {4}, {0}}), {"overlap"});
     invalid(world.AllReduce({data.data(), DType::kFloat32, {-4}}), {"negative"});
-    invalid(world.AllGather(x, x), {"the output has 4 elements"});
+    invalid(world.AllGather(x, x), {"output"});
     invalid(world.AllReduce(x, ReduceOp::kSum, {.algorithm = Algorithm::kTree}), {"tree", "ring"});
     invalid(world.AllReduce(x, ReduceOp::kSum, {.subdivisions = 65}), {"65", "64"});
     invalid(world.Barrier({.key = std::string(1025, 'k')}), {"1025", "1024"});

@@ -5,6 +5,7 @@
 #include <map>
 #include <numeric>
 
+#include "collective/calls.h"
 #include "collective/ring.h"
 #include "collective/tree.h"
 
@@ -15,11 +16,23 @@ Topology Tasks(const std::vector<int>& sizes) {
   return {.size = std::reduce(sizes.begin(), sizes.end()), .task_sizes = sizes};
 }
 
-Signature Sum(std::size_t count, Algorithm algorithm = Algorithm::kAuto) {
-  return {.count = count,
-          .kind = Collective::kAllReduce,
-          .dtype = DType::kFloat32,
-          .algorithm = algorithm};
+// Only the sizes of the tensors are read.
+Plan PlanOf(const Topology& topology, int rank, Collective kind, std::int64_t count,
+            Algorithm algorithm = Algorithm::kAuto) {
+  int anywhere = 0;
+  const Tensor one(&anywhere, DType::kInt32, {count});
+  const Parts all = Tensor(&anywhere, DType::kInt32, {count * topology.size});
+  const CallOptions options = {.algorithm = algorithm};
+  const Calls calls = {rank, topology.size, options};
+  const std::array choices = {calls.AllReduce(one, one, ReduceOp::kSum),
+                              calls.Broadcast(one, 1),
+                              calls.AllGather(one, all),
+                              calls.Reduce(one, 1, ReduceOp::kSum),
+                              calls.ReduceScatter(all, one, ReduceOp::kSum),
+                              calls.Gather(one, all, 1),
+                              calls.Scatter(all, one, 1),
+                              calls.AllToAll(all, all)};
+  return MakePlan(topology, rank, *std::ranges::find(choices, kind, &Call::kind));
 }
 
 TEST(Ring, OffsetsRotateAndReverseInsideEachTask) {
@@ -39,7 +52,7 @@ TEST(Ring, DefaultSubdivisionsBringFieldsToFourMebibytes) {
 }
 
 TEST(Ring, AFieldGoesRoundTwiceAndIsFinishedOnce) {
-  EXPECT_EQ(MakePlan(Tasks({1, 1, 1}), 1, Sum(40, Algorithm::kRing), {}).ToString(),
+  EXPECT_EQ(PlanOf(Tasks({1, 1, 1}), 1, Collective::kAllReduce, 40, Algorithm::kRing).ToString(),
             "ring\n"
             "[0, 16): in+0 -> 2; 0;\n"
             "[16, 32): in -> 2; 0 -> 2;\n"
@@ -68,28 +81,36 @@ TEST(Tree, EveryRankReceivesOnceAndEveryTaskIsEnteredOnce) {
   }
 }
 
+// By sender, receiver, tag and whether it rides.
+using Flows = std::map<std::tuple<int, int, std::uint32_t, bool>, std::size_t>;
+
+void AddFlows(const Plan& plan, int rank, Flows& sends, Flows& receives) {
+  for (const bool rides : {true, false}) {
+    for (const Lane& lane : rides ? plan.riders : plan.lanes) {
+      for (const Step& step : lane.steps) {
+        const std::size_t count = step.credit ? 0 : lane.count;
+        for (const int to : step.targets) {
+          EXPECT_TRUE(sends.try_emplace({rank, to, step.send_tag, rides}, count).second);
+        }
+        for (const int from : step.sources) {
+          EXPECT_TRUE(from < 0 ||
+                      receives.try_emplace({from, rank, step.receive_tag, rides}, count).second);
+        }
+      }
+    }
+  }
+}
+
 TEST(Planner, EverySendMeetsOneReceiveOfTheSameSize) {
   for (const Topology& topology : {Tasks({2}), Tasks({1, 2}), Tasks({3, 1, 2}), Tasks({4, 4, 5})}) {
-    for (const Collective kind :
-         {Collective::kAllReduce, Collective::kBroadcast, Collective::kAllGather}) {
+    for (int number = 0; number <= static_cast<int>(Collective::kAllToAll); ++number) {
+      const auto kind = static_cast<Collective>(number);
       for (const Algorithm algorithm : AlgorithmsFor(kind)) {
-        for (const std::size_t count : {1, 17, 100003}) {
-          std::map<std::tuple<int, int, std::uint32_t>, std::size_t> sends;
-          auto receives = sends;
+        for (const std::int64_t count : {1, 17, 100003}) {
+          Flows sends;
+          Flows receives;
           for (int rank = 0; rank < topology.size; ++rank) {
-            const Signature call = {count, 0, 1, kind, DType::kInt32, ReduceOp::kSum, algorithm};
-            for (const Lane& lane : MakePlan(topology, rank, call, {}).lanes) {
-              for (const Step& step : lane.steps) {
-                for (const int to : step.targets) {
-                  EXPECT_TRUE(sends.try_emplace({rank, to, step.send_tag}, lane.count).second);
-                }
-                for (const int from : step.sources) {
-                  EXPECT_TRUE(
-                      from < 0 ||
-                      receives.try_emplace({from, rank, step.receive_tag}, lane.count).second);
-                }
-              }
-            }
+            AddFlows(PlanOf(topology, rank, kind, count, algorithm), rank, sends, receives);
           }
           EXPECT_EQ(sends, receives) << Name(kind) << " by " << Name(algorithm);
         }
@@ -98,13 +119,22 @@ TEST(Planner, EverySendMeetsOneReceiveOfTheSameSize) {
   }
 }
 
+TEST(Planner, AReduceScatterSendsAllButItsOwnPart) {
+  Flows sends;
+  Flows receives;
+  AddFlows(PlanOf(Tasks({2, 3}), 1, Collective::kReduceScatter, 100000), 1, sends, receives);
+  std::size_t total = 0;
+  for (const auto& [flow, count] : sends) total += count;
+  EXPECT_EQ(total, 400000U);
+}
+
 TEST(Planner, LargeGroupsTalkToLogarithmicallyManyRanks) {
   const Topology topology = Tasks(std::vector(1000, 1));
   std::size_t peers = 0;
   for (const Step& step : ExchangeSteps(topology, 3)) peers += step.targets.size();
   EXPECT_EQ(peers, 10U);
-  EXPECT_EQ(MakePlan(topology, 3, Sum(10), {}).ride, Ride::kDoubling);
-  EXPECT_EQ(MakePlan(topology, 3, Sum(1 << 20), {}).algorithm, Algorithm::kRing);
+  EXPECT_EQ(PlanOf(topology, 3, Collective::kAllReduce, 10).ride, Ride::kDoubling);
+  EXPECT_EQ(PlanOf(topology, 3, Collective::kAllReduce, 1 << 20).algorithm, Algorithm::kRing);
 }
 
 }  // namespace

@@ -105,7 +105,19 @@ def test_mistakes_are_named(arguments, code, words):
     assert (outcome.code, words in outcome.err) == (code, True)
 
 
-@pytest.mark.parametrize("collective", ["all_reduce", "broadcast", "all_gather"])
+@pytest.mark.parametrize(
+    "collective",
+    [
+        "all_reduce",
+        "broadcast",
+        "all_gather",
+        "reduce",
+        "reduce_scatter",
+        "gather",
+        "scatter",
+        "all_to_all",
+    ],
+)
 def test_bench_prints_an_object_a_line(collective):
     options = ["--sizes", "8,4K,1M", "--mapped", "--rewrite", "--seconds", "0.01", "--json"]
     outcome = run(PLAIT, "bench", collective, "-n", 3, *options)

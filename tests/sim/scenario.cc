@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "collective/calls.h"
 #include "collective/planner.h"
 #include "sim/cluster.h"
 
@@ -64,12 +65,11 @@ class Scenario {
 
  private:
   Line DrawLine() {
-    Line line = {.kind = static_cast<Collective>(1 + world_.Draw(3))};
+    Line line = {.kind = static_cast<Collective>(1 + world_.Draw(size_ < 30 ? 8 : 3))};
     const bool large = size_ < 7 && world_.Draw(30) == 0;
-    line.count = world_.Draw(large ? 400'000 : world_.Draw(3) == 0 ? 60'000 / size_ : 20);
-    line.root = line.kind == Collective::kBroadcast ? static_cast<int>(world_.Draw(size_ - 1)) : 0;
-    line.op = line.kind == Collective::kAllReduce ? static_cast<ReduceOp>(world_.Draw(1))
-                                                  : ReduceOp::kSum;
+    line.count = world_.Draw(large ? 300'000 : world_.Draw(3) == 0 ? 60'000 / size_ : 20);
+    line.root = HasRoot(line.kind) ? static_cast<int>(world_.Draw(size_ - 1)) : 0;
+    line.op = Reduces(line.kind) ? static_cast<ReduceOp>(world_.Draw(1)) : ReduceOp::kSum;
     const std::span<const Algorithm> algorithms = AlgorithmsFor(line.kind);
     if (!algorithms.empty() && size_ < 30 && world_.Draw(1) == 0) {
       line.options.algorithm = algorithms[world_.Draw(algorithms.size() - 1)];
@@ -90,6 +90,14 @@ class Scenario {
     }
   }
 
+  // Of the input and of the output, which has none if the call works in place.
+  std::pair<std::size_t, std::size_t> PartsOf(Collective kind) const {
+    if (kind == Collective::kAllGather || kind == Collective::kGather) return {1, size_};
+    if (kind == Collective::kReduceScatter || kind == Collective::kScatter) return {size_, 1};
+    if (kind == Collective::kAllToAll) return {size_, size_};
+    return {1, 0};
+  }
+
   void Make(int rank, std::size_t index) {
     Line line = lines_[index];
     if (fault_ == Fault::kMismatch && rank == culprit_ && index == odd_line_) {
@@ -97,16 +105,25 @@ class Scenario {
       ++line.count;
     }
     Attempt& attempt = attempts_[rank][index];
-    for (std::size_t i = 0; i < line.count; ++i) attempt.input.push_back(Value(rank, index, i));
-    attempt.output =
-        line.kind == Collective::kAllGather ? std::vector<int>(line.count * size_) : attempt.input;
-    const Tensor input = Tensor::Of(attempt.input);
-    const Tensor output = Tensor::Of(attempt.output);
-    Call call = {line.kind, &output, &output, line.op, line.root, &line.options};
-    if (line.kind == Collective::kAllGather) call.input = &input;
-    if (line.kind == Collective::kBroadcast)
-      (rank == line.root ? call.output : call.input) = nullptr;
-    if (line.kind == Collective::kBarrier) call.input = call.output = nullptr;
+    const auto [inputs, outputs] = PartsOf(line.kind);
+    for (std::size_t i = 0; i < inputs * line.count; ++i)
+      attempt.input.push_back(Value(rank, index, i));
+    attempt.output = outputs == 0 ? attempt.input : std::vector<int>(outputs * line.count);
+    const Tensor in = Tensor::Of(attempt.input);
+    const Tensor out = Tensor::Of(attempt.output);
+    const Parts ins = in;
+    const Parts outs = out;
+    const Calls calls = {rank, size_, line.options};
+    const std::array choices = {calls.Barrier(),
+                                calls.AllReduce(out, out, line.op),
+                                calls.Broadcast(out, line.root),
+                                calls.AllGather(in, outs),
+                                calls.Reduce(out, line.root, line.op),
+                                calls.ReduceScatter(ins, out, line.op),
+                                calls.Gather(in, outs, line.root),
+                                calls.Scatter(ins, out, line.root),
+                                calls.AllToAll(ins, outs)};
+    const Call call = *std::ranges::find(choices, line.kind, &Call::kind);
     cluster_.node(rank).Start(call).OnReady([this, &attempt, rank](const Status& status) {
       ++attempt.completions;
       attempt.status = status;
@@ -139,8 +156,12 @@ class Scenario {
     const Line& line = lines_[index];
     if (line.kind == Collective::kBarrier) return Value(rank, index, i);
     if (line.kind == Collective::kBroadcast) return Value(line.root, index, i);
-    if (line.kind == Collective::kAllGather)
-      return Value(static_cast<int>(i / line.count), index, i % line.count);
+    if (line.kind == Collective::kReduce && rank != line.root) return Value(rank, index, i);
+    if (line.kind == Collective::kGather && rank != line.root) return 0;
+    const auto [inputs, outputs] = PartsOf(line.kind);
+    const int from = outputs > 1 ? static_cast<int>(i / line.count) : line.root;
+    i = i % line.count + (inputs > 1 ? rank * line.count : 0);
+    if (!Reduces(line.kind)) return Value(from, index, i);
     int sum = 0;
     for (int other = 0; other < size_; ++other) sum += Value(other, index, i);
     return line.op == ReduceOp::kMean ? sum / size_ : sum;

@@ -44,7 +44,6 @@ def compile_flags() -> list[str]:
     return [
         "-std=c++20",
         f"-D_GLIBCXX_USE_CXX11_ABI={abi}",
-        "-DPLAIT_TORCH_RELEASE={}{:02}".format(*_torch_release()),
         *(f"-isystem{folder}" for folder in folders if folder.is_dir()),
     ]
 

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import os
+from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
@@ -20,11 +21,10 @@ def _adapter() -> ModuleType:
     return adapter
 
 
-def create_backend(options: Any) -> Any:
+def create_backend(store: dist.Store, rank: int, size: int, timeout: timedelta, name: str) -> Any:
     adapter = _adapter()  # Before the deadline of joining starts.
     # A store outlives its groups, and a name comes back after destroy_process_group or a restart.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    visit = options.store.add(f"plait/{attempt}/visits/{options.group_rank}", 1)
-    store = dist.PrefixStore(f"{attempt}.{visit}", options.store)
-    name = options.group_id if options.global_ranks_in_group else "world"
-    return adapter.join(store, options.group_rank, options.group_size, options.timeout, name)
+    visit = store.add(f"plait/{attempt}/visits/{rank}", 1)
+    fresh = dist.PrefixStore(f"{attempt}.{visit}", store)
+    return adapter.join(fresh, rank, size, timeout, name if dist.is_initialized() else "world")

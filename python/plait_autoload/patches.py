@@ -1,0 +1,101 @@
+"""Every change that Plait makes to PyTorch's Python code, each for the releases that need it."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+c10d: Any = distributed_c10d
+
+
+def apply() -> None:
+    release = tuple(int(number) for number in torch.__version__.split(".")[:2])
+    if release < (2, 13):
+        return  # The backend says so when it is asked for.
+    if not hasattr(c10d, "_get_default_backend_type_for_backend_config"):
+        _give_device_strings_a_default_backend()
+    if release < (2, 16):
+        _allow_monitored_barrier()
+    names = ["plait"]
+    if os.environ.get("PLAIT_AS_GLOO", "0") not in ("", "0"):
+        _replace_gloo()
+        names.append("gloo")
+    if hasattr(c10d, "_FR_SELF_RECORDING_BACKENDS"):
+        _record_flights_only_if_asked(names)
+
+
+def _is_plait(backend: object) -> bool:
+    return type(backend).__module__ == "plait_torch_adapter"
+
+
+def _give_device_strings_a_default_backend() -> None:
+    """Once any plug-in is registered, "cpu:gloo" and "cpu:plait" are left without one."""
+    original: Callable[..., Any] = c10d._new_process_group_helper
+
+    @functools.wraps(original)
+    def helper(*arguments: Any, **options: Any) -> Any:
+        group, store = original(*arguments, **options)
+        if isinstance(group, dist.ProcessGroup) and group._get_backend_name() == "undefined":
+            on_cpu = c10d.BackendConfig(dist.get_backend(group)).device_backend_map.get("cpu")
+            if on_cpu in ("gloo", "plait"):
+                group._set_default_backend(c10d.Backend.backend_type_map[on_cpu])
+        return group, store
+
+    c10d._new_process_group_helper = helper
+
+
+def _allow_monitored_barrier() -> None:
+    """It is refused to every backend but the one named "gloo"."""
+    original: Callable[..., Any] = c10d.monitored_barrier
+
+    @functools.wraps(original)
+    def monitored_barrier(
+        group: Any = None, timeout: Any = None, wait_all_ranks: bool = False
+    ) -> Any:
+        used = group or dist.group.WORLD
+        if not isinstance(used, dist.ProcessGroup) or "plait" not in dist.get_backend(used):
+            return original(group, timeout, wait_all_ranks)
+        if isinstance(timeout, float):
+            timeout = c10d.timedelta(seconds=timeout)
+        limit = c10d._get_default_timeout("plait") if timeout is None else timeout
+        return used.monitored_barrier(limit, wait_all_ranks=wait_all_ranks)
+
+    c10d.monitored_barrier = dist.monitored_barrier = monitored_barrier
+
+
+def _record_flights_only_if_asked(names: list[str]) -> None:
+    """The flight recorder doubles the time of a small call, to find what Plait's errors say."""
+    if not any(name.startswith(("TORCH_FR_", "TORCH_NCCL_TRACE_")) for name in os.environ):
+        c10d._FR_SELF_RECORDING_BACKENDS.update(names)
+
+
+def _replace_gloo() -> None:
+    """Registering the name "gloo" is ignored in some releases, but all call this class."""
+    gloo = c10d.ProcessGroupGloo
+
+    class StandIn(type):
+        announced = False
+
+        def __instancecheck__(cls, backend: object) -> bool:
+            return _is_plait(backend) or isinstance(backend, gloo)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(gloo, name)
+
+        def __call__(cls, store: Any, rank: int, size: int, timeout: Any, **_: Any) -> Any:
+            from plait import ArgumentError
+            from plait.torch._backend import create_backend
+
+            if (value := os.environ.get("PLAIT_AS_GLOO", "1")) != "1":
+                raise ArgumentError(f'PLAIT_AS_GLOO is "{value}", but must be one of: 0, 1')
+            if not StandIn.announced and rank == 0 and not dist.is_initialized():
+                print('plait: the backend "gloo" is Plait, since PLAIT_AS_GLOO=1', file=sys.stderr)
+            StandIn.announced = True
+            return create_backend(store, rank, size, timeout, "subgroup")
+
+    c10d.ProcessGroupGloo = StandIn("ProcessGroupGloo", (), {})

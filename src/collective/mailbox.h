@@ -1,0 +1,72 @@
+// Matches the sends of other ranks with this rank's receives.
+//
+// A send begins with an *offer*. A small payload rides in it, and the send is then over. A large
+// one waits for the receiver's *answer*, and follows in pieces, so it is never buffered. Offers
+// from one rank with one tag match in the order in which they were made, and so do receives.
+#pragma once
+
+#include <list>
+#include <map>
+
+#include "collective/port.h"
+
+namespace plait {
+
+class Operation;
+
+// The words of an offer.
+struct Offer {
+  static constexpr std::uint8_t kHasPayload = 1;  // In Header::flags.
+
+  std::uint64_t count = 0;
+  std::int32_t tag = 0;
+  DType dtype = DType::kBytes;
+  std::array<std::uint8_t, 3> unused = {};
+  std::uint64_t transfer = 0;  // The sender's number for it, from 1. Answers and pieces repeat it.
+};
+
+class Mailbox final : private Client {
+ public:
+  Mailbox(PeerTable& peers, std::uint64_t group, std::span<const int> members) {
+    port_ = {.peers = &peers, .members = members, .group = group, .client = this};
+  }
+
+  std::uint64_t NextTransfer() { return ++last_transfer_; }
+
+  // A send's offer must wait while an earlier one to that rank does.
+  void AddSend(Operation& send);
+  bool MayOffer(const Operation& send) const;
+  void OnOffered(const Operation& send);
+
+  // The receive gets its offer through Accept, now or later.
+  void AddReceive(Operation& receive);
+  // Sends an answer to an offer without a payload. Without `receive` it declines.
+  void Answer(int rank, std::uint64_t transfer, Operation* receive);
+
+  // Takes offers, answers and the pieces of transfers.
+  void OnMessage(int rank, Message* message);
+  Operation* ReceiverOf(int rank, const Header& piece) const;
+
+  // Forgets the operation, which may have been forgotten before.
+  void Remove(const Operation& operation);
+  // Both drop the offers that no receive has wanted. The second tells the senders that wait.
+  void Drop();
+  void Decline();
+
+  bool has_sends() const { return !sends_.empty(); }
+  std::size_t unmatched() const { return offers_.size(); }
+
+ private:
+  void OnSent(std::uint32_t /*cookie*/) override {}
+  void OnOffer(int rank, Message* message);
+
+  Port port_;
+  std::uint64_t last_transfer_ = 0;
+  std::map<std::uint64_t, Operation*> sends_;                     // By their number.
+  std::map<int, std::list<Operation*>> unoffered_;                // By rank, oldest first.
+  std::list<Operation*> receives_;                                // Those without an offer.
+  std::list<std::pair<int, Message*>> offers_;                    // Those without a receive.
+  std::map<std::pair<int, std::uint64_t>, Operation*> answered_;  // By sender and number.
+};
+
+}  // namespace plait

@@ -1,0 +1,102 @@
+#include "collective/transfer.h"
+
+#include "collective/operation.h"
+#include "plait/group.h"
+
+namespace plait {
+namespace {
+
+constexpr std::size_t kLargestRider = 64 << 10;
+
+}  // namespace
+
+void Transfer::Start(const Call& call, Mailbox& mailbox) {
+  call_ = &call;
+  mailbox_ = &mailbox;
+  peer_ = call.root;
+  number_ = sends() ? mailbox.NextTransfer() : 0;
+  bytes_ = call.subject()->bytes();
+  offered_ = false;
+}
+
+bool Transfer::Accept(int rank, Message* message) {
+  if (sends() && (rank != peer_ || message_ != nullptr)) return false;
+  peer_ = rank;
+  number_ = message->header.words[2];
+  message_ = message;
+  return true;
+}
+
+Result<Transfer::Progress> Transfer::Advance(Operation& operation, Port& port,
+                                             const Operands& operands) {
+  return sends() ? AdvanceSend(operation, port, operands)
+                 : AdvanceReceive(operation, port, operands);
+}
+
+Result<Transfer::Progress> Transfer::AdvanceSend(Operation& operation, Port& port,
+                                                 const Operands& operands) {
+  const bool rides = bytes_ <= kLargestRider;
+  if (!offered_) {
+    if (!port.Reach(peer_) || !mailbox_->MayOffer(operation)) return Progress::kWaiting;
+    const Tensor& tensor = *call_->subject();
+    const Offer offer = {tensor.count(), call_->tag, tensor.dtype(), {}, number_};
+    Outgoing outgoing = {.header = {.payload_bytes = static_cast<std::uint32_t>(rides ? bytes_ : 0),
+                                    .type = kOfferMessage,
+                                    .flags = rides ? Offer::kHasPayload : std::uint8_t{0},
+                                    .words = std::bit_cast<Signature::Words>(offer)},
+                         .payload = operands.inputs[0]};
+    port.Send(peer_, outgoing);
+    offered_ = true;
+    mailbox_->OnOffered(operation);
+  }
+  if (port.unfinished_sends > 0) return Progress::kWaiting;
+  if (rides) return Progress::kDelivered;
+  if (message_ == nullptr) return Progress::kWaiting;
+  if (message_->header.words[0] != 0) return Progress::kPiecesFollow;
+  return Status(Code::kPeerFailed, fmt::format("rank {} left the group without receiving", peer_),
+                {peer_});
+}
+
+Result<Transfer::Progress> Transfer::AdvanceReceive(Operation& operation, Port& port,
+                                                    const Operands& operands) {
+  if (message_ == nullptr) {
+    // A sender opens the link, but each member of a process must take its own end of theirs.
+    for (int rank = 0; rank < std::ssize(port.members); ++rank) {
+      if (peer_ == rank || (peer_ == kAnySource && operation.group().SharesProcessWith(rank)))
+        port.Reach(rank);
+    }
+    return Progress::kWaiting;
+  }
+  const Tensor& tensor = *call_->subject();
+  const auto offer = std::bit_cast<Offer>(message_->header.words);
+  if (static_cast<int>(offer.dtype) >= kDTypeCount || offer.count >> 48 != 0)
+    return ProtocolError(peer_);
+  bytes_ = offer.count * SizeOf(offer.dtype);
+  if (call_->options->compare_bytes_only
+          ? bytes_ > tensor.bytes()
+          : offer.dtype != tensor.dtype() || offer.count != tensor.count()) {
+    const int rank = operation.group().rank;
+    return Status(Code::kMismatch,
+                  fmt::format("rank {} sent {} {} with tag {}, but rank {} expected {} {}", peer_,
+                              offer.count, Name(offer.dtype), offer.tag, rank, tensor.count(),
+                              tensor.type_name()),
+                  {std::min(peer_, rank), std::max(peer_, rank)});
+  }
+  if ((message_->header.flags & Offer::kHasPayload) == 0) {
+    mailbox_->Answer(peer_, number_, &operation);
+    return Progress::kPiecesFollow;
+  }
+  if (message_->header.payload_bytes != bytes_) return ProtocolError(peer_);
+  if (bytes_ > 0) std::memcpy(operands.outputs[0], message_->payload, bytes_);
+  return Progress::kDelivered;
+}
+
+bool Transfer::Needs(int rank, const Port& port) const {
+  return rank == peer_ && (message_ == nullptr || port.unfinished_sends > 0);
+}
+
+void Transfer::Clear() {
+  if (message_ != nullptr) Release(std::exchange(message_, nullptr));
+}
+
+}  // namespace plait

@@ -1,0 +1,156 @@
+#include "collective/validation.h"
+
+#include <fmt/format.h>
+
+#include "base/wording.h"
+#include "collective/planner.h"
+#include "plait/group.h"
+#include "tensor/strided.h"
+
+namespace plait {
+namespace {
+
+constexpr int kMostSubdivisions = 64;
+
+template <typename... Args>
+[[gnu::cold]] Status Invalid(fmt::format_string<Args...> format, Args&&... args) {
+  return {Code::kInvalidArgument, fmt::format(format, std::forward<Args>(args)...)};
+}
+
+Status ValidateSubdivisions(const Call& call) {
+  const CallOptions& options = *call.options;
+  const auto offsets = std::ssize(options.subdivision_offsets);
+  if (call.kind != Collective::kAllReduce ||
+      (options.algorithm != Algorithm::kAuto && options.algorithm != Algorithm::kRing)) {
+    return Invalid("subdivisions apply only to all_reduce with the ring algorithm");
+  }
+  if (options.subdivisions < 0 || options.subdivisions > kMostSubdivisions ||
+      offsets > kMostSubdivisions) {
+    return Invalid("subdivisions is {}, but must be from 1 to {}",
+                   options.subdivisions != 0 ? options.subdivisions : offsets, kMostSubdivisions);
+  }
+  if (options.subdivisions != 0 && offsets != 0 && options.subdivisions != offsets) {
+    return Invalid("subdivisions is {}, but there are {} offsets", options.subdivisions, offsets);
+  }
+  return {};
+}
+
+Status ValidateAlgorithm(const Call& call) {
+  std::vector<std::string_view> names = {Name(Algorithm::kAuto)};
+  for (const Algorithm algorithm : AlgorithmsFor(call.kind)) {
+    if (algorithm == call.options->algorithm) return {};
+    names.push_back(Name(algorithm));
+  }
+  return NotOneOf("the algorithm", Name(call.options->algorithm), names);
+}
+
+[[gnu::cold]] Status Unsupported(const Tensor& tensor, ReduceOp op) {
+  std::vector<std::string_view> names;
+  for (int other = 0; other < kReduceOpCount; ++other) {
+    const auto candidate = static_cast<ReduceOp>(other);
+    if (Supports(tensor.dtype(), candidate)) names.push_back(Name(candidate));
+  }
+  if (names.empty()) {
+    return Invalid("the type {} has no operator {}: it can be moved, but not reduced",
+                   tensor.type_name(), Name(op));
+  }
+  return Invalid("the type {} has no operator {}; it has {}", tensor.type_name(), Name(op),
+                 fmt::join(names, ", "));
+}
+
+Status ValidateRank(const Call& call, int rank, int size) {
+  const bool sends = call.kind == Collective::kSend;
+  if (IsTransfer(call.kind)) {
+    if (!call.options->key.empty()) return Invalid("sends and receives match by tag, not by key");
+    if (call.root == rank) return Invalid("rank {} cannot send to or receive from itself", rank);
+    if (!sends && call.root == kAnySource && size > 1) return {};
+  }
+  if (call.root >= 0 && call.root < size) return {};
+  return Invalid("{} {} is out of range: the group has ranks 0 to {}",
+                 !IsTransfer(call.kind) ? "root"
+                 : sends                ? "destination"
+                                        : "source",
+                 call.root, size - 1);
+}
+
+Status ValidateWritable(const Tensor& tensor) {
+  if (tensor.read_only()) return Invalid("the array is read-only, and the call must write to it");
+  if (tensor.contiguous() || !OverlapsItself(tensor)) return {};
+  return Invalid(
+      "elements of the array overlap in memory (shape {}, strides {}), as in a broadcast or "
+      "expanded view, and the call must write to it: pass a copy",
+      tensor.shape().ToString(), tensor.byte_strides().ToString());
+}
+
+Status ValidateParts(const Side& side, std::string_view name) {
+  if (side.listed) {
+    if (side.tensors.size() == side.parts) return {};
+    return Invalid("the {} is a list of {}, but needs a tensor for each of {} ranks", name,
+                   side.tensors.size(), side.parts);
+  }
+  const std::size_t count = side.tensors[0].count();
+  if (side.counts.empty()) {
+    if (count % side.parts == 0) return {};
+    return Invalid("the {} has {} elements, which do not make {} equal parts", name, count,
+                   side.parts);
+  }
+  std::size_t left = count;
+  bool fits = side.counts.size() == side.parts;
+  for (const std::size_t part : side.counts) fits &= !__builtin_sub_overflow(left, part, &left);
+  if (fits && left == 0) return {};
+  return Invalid("the {} has {} elements for {} ranks, but its parts have [{}]", name, count,
+                 side.parts, fmt::join(side.counts, ", "));
+}
+
+Status ValidateSide(const Call& call, const Side& side, bool written) {
+  if (!side) return {};
+  const std::string_view name = written ? "output" : "input";
+  for (const Tensor& tensor : side.tensors) {
+    if (!tensor.status().ok()) return tensor.status();
+    if (written) PLAIT_RETURN_IF_ERROR(ValidateWritable(tensor));
+  }
+  if (side.parts > 1 || side.listed || !side.counts.empty())
+    PLAIT_RETURN_IF_ERROR(ValidateParts(side, name));
+  const Tensor* subject = call.subject();
+  for (const Tensor& tensor : side.tensors) {
+    if (subject == nullptr || &tensor == subject) continue;
+    if (tensor.dtype() != subject->dtype() || tensor.type_name() != subject->type_name()) {
+      return Invalid("the call has {}, but the {} is {}", subject->type_name(), name,
+                     tensor.type_name());
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+Status Validate(const Call& call, int rank, int size) {
+  const CallOptions& options = *call.options;
+  PLAIT_RETURN_IF_ERROR(ValidateRank(call, rank, size));
+  if (options.timeout && *options.timeout <= Duration::zero()) {
+    return Invalid("the timeout must be above zero");
+  }
+  if (options.algorithm != Algorithm::kAuto) PLAIT_RETURN_IF_ERROR(ValidateAlgorithm(call));
+  if (Subdivided(options)) PLAIT_RETURN_IF_ERROR(ValidateSubdivisions(call));
+  if (call.in_place() && call.kind == Collective::kAllReduce) {
+    PLAIT_RETURN_IF_ERROR(call.input.tensors[0].status());
+    PLAIT_RETURN_IF_ERROR(ValidateWritable(call.input.tensors[0]));
+  } else {
+    PLAIT_RETURN_IF_ERROR(ValidateSide(call, call.input, false));
+    PLAIT_RETURN_IF_ERROR(ValidateSide(call, call.output, true));
+    if (call.input && call.output) {
+      const std::size_t in = call.input.CountOf(call.input.parts > 1 ? rank : 0);
+      const std::size_t out = call.output.CountOf(call.output.parts > 1 ? rank : 0);
+      if (in != out) {
+        return Invalid("this rank's own part has {} elements in the input, but {} in the output",
+                       in, out);
+      }
+    }
+  }
+  if (Reduces(call.kind) && !Supports(call.subject()->dtype(), call.op)) {
+    return Unsupported(*call.subject(), call.op);
+  }
+  return {};
+}
+
+}  // namespace plait

@@ -1,0 +1,10 @@
+// What one rank can check of a call by itself.
+#pragma once
+
+#include "collective/call.h"
+
+namespace plait {
+
+Status Validate(const Call& call, int rank, int size);
+
+}  // namespace plait

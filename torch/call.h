@@ -1,0 +1,95 @@
+// One torch.distributed call on its way to a group, where it may be several.
+#pragma once
+
+#include <c10/util/Exception.h>
+
+#include <cstring>
+
+#include "errors.h"
+#include "interpreter.h"
+#include "session.h"
+#include "tensors.h"
+#include "work.h"
+
+namespace plait::c10d_adapter {
+
+using Tensors = std::vector<at::Tensor>;
+
+class Call {
+ public:
+  // `title` is "plait:" and the call's name.
+  Call(Session& session, c10d::OpType type, const char* title, bool async, Duration timeout,
+       const Tensors& inputs, Tensors outputs)
+      : session_(session),
+        name_(std::strchr(title, ':') + 1),
+        async_(async),
+        options_{.timeout = timeout},
+        work_(c10::make_intrusive<Work>(session.group().rank(), type, title, session.NextNumber(),
+                                        inputs, std::move(outputs))) {}
+
+  Tensor View(const at::Tensor& tensor) const { return c10d_adapter::View(tensor, async_); }
+
+  Parts ViewAll(const Tensors& tensors) const {
+    std::vector<Tensor> views;
+    views.reserve(tensors.size());
+    for (const at::Tensor& tensor : tensors) views.push_back(View(tensor));
+    return views;
+  }
+
+  // Runs `body`, which calls Make. If it throws, the other ranks are told.
+  template <typename Body>
+  c10::intrusive_ptr<c10d::Work> Run(Body body) {
+    try {
+      body();
+    } catch (const StatusError& error) {
+      if (!error_.ok()) throw;
+      throw StatusError(session_.group().Refuse(name_, error.status()));
+    } catch (const c10::Error& error) {
+      const Status cause(Code::kInvalidArgument, error.what_without_backtrace());
+      throw StatusError(session_.group().Refuse(name_, cause));
+    }
+    // They run in order, and one that fails takes all later ones with it.
+    if (last_) {
+      session_.NoteInFlight(*last_);
+      work_->Follow(*last_);
+    } else {
+      work_->Settle({});
+    }
+    return std::move(work_);
+  }
+
+  // A call that PyTorch will wait for at once runs on this thread.
+  template <typename... Parameters, typename... Arguments>
+  void Make(Status (Group::*block)(Parameters...) const,
+            Future<> (Group::*start)(Parameters...) const, const Arguments&... arguments) {
+    if (!async_) return Block(block, arguments...);
+    const python::WithoutGil released;
+    last_ = (session_.group().*start)(arguments..., options_);
+    if (last_->ready() && last_->Wait().code() == Code::kInvalidArgument) Throw(last_->Wait());
+  }
+
+  template <typename... Parameters, typename... Arguments>
+  void Block(Status (Group::*block)(Parameters...) const, const Arguments&... arguments) {
+    const python::WithoutGil released;
+    const Status status = (session_.group().*block)(arguments..., options_);
+    if (!status.ok()) Throw(status);
+  }
+
+  // For an error that the other ranks have already.
+  [[noreturn]] void Throw(const Status& error) {
+    error_ = error;
+    if (python::Interrupted()) ThrowInterruption();
+    throw StatusError(error);
+  }
+
+ private:
+  Session& session_;
+  const char* name_;
+  const bool async_;
+  const CallOptions options_;
+  c10::intrusive_ptr<Work> work_;
+  std::optional<Future<>> last_;
+  Status error_;
+};
+
+}  // namespace plait::c10d_adapter
