@@ -48,9 +48,9 @@ Parts CutRows(const Call& call, const at::Tensor& tensor, const std::vector<std:
 
 }  // namespace
 
-Backend::Backend(const Group& group, std::chrono::milliseconds timeout)
+Backend::Backend(const Group& group, std::chrono::milliseconds timeout, std::string alias)
     : c10d::Backend(group.rank(), group.size()),
-      session_(Session::Open(group)),
+      session_(Session::Open(group, std::move(alias))),
       options_(c10::make_intrusive<Options>("plait", timeout)) {}
 
 void Backend::abort() {
@@ -59,7 +59,7 @@ void Backend::abort() {
 }
 
 Backend::WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
-  Call call = Begin(OpType::ALLREDUCE, "plait:all_reduce", options, tensors, tensors);
+  Call call = Begin(OpType::ALLREDUCE, "all_reduce", options, tensors, tensors);
   return call.Run(
       [&] { AllReduce(call, session_->group(), Only(tensors), Convert(options.reduceOp)); });
 }
@@ -71,7 +71,7 @@ Backend::WorkPtr Backend::allreduce_sparse(Tensors& tensors,
 
 Backend::WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                               const c10d::AllreduceCoalescedOptions& options) {
-  Call call = Begin(OpType::ALLREDUCE_COALESCED, "plait:all_reduce", options, tensors, tensors);
+  Call call = Begin(OpType::ALLREDUCE_COALESCED, "all_reduce", options, tensors, tensors);
   return call.Run([&] {
     for (at::Tensor& tensor : tensors)
       AllReduce(call, session_->group(), tensor, Convert(options.reduceOp));
@@ -79,7 +79,7 @@ Backend::WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
 }
 
 Backend::WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
-  Call call = Begin(OpType::REDUCE, "plait:reduce", options, tensors, tensors);
+  Call call = Begin(OpType::REDUCE, "reduce", options, tensors, tensors);
   return call.Run([&] {
     call.Make(&Group::Reduce, &Group::ReduceAsync, call.View(Only(tensors)),
               ToRank(options.rootRank), Convert(options.reduceOp));
@@ -88,8 +88,7 @@ Backend::WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& op
 
 Backend::WorkPtr Backend::reduce_scatter(Tensors& outputs, Lists& inputs,
                                          const c10d::ReduceScatterOptions& options) {
-  Call call =
-      Begin(OpType::REDUCE_SCATTER, "plait:reduce_scatter", options, Flatten(inputs), outputs);
+  Call call = Begin(OpType::REDUCE_SCATTER, "reduce_scatter", options, Flatten(inputs), outputs);
   return call.Run([&] {
     call.Make(&Group::ReduceScatter, &Group::ReduceScatterAsync, call.ViewAll(Only(inputs)),
               call.View(Only(outputs)), Convert(options.reduceOp));
@@ -105,7 +104,7 @@ Backend::WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& i
 
 Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(
     Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) {
-  Call call = Begin(OpType::_REDUCE_SCATTER_BASE, "plait:reduce_scatter", options, inputs, outputs);
+  Call call = Begin(OpType::_REDUCE_SCATTER_BASE, "reduce_scatter", options, inputs, outputs);
   return call.Run([&] {
     CheckPaired(outputs, inputs);
     for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -116,7 +115,7 @@ Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(
 }
 
 Backend::WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  Call call = Begin(OpType::BROADCAST, "plait:broadcast", options, tensors, tensors);
+  Call call = Begin(OpType::BROADCAST, "broadcast", options, tensors, tensors);
   return call.Run([&] {
     call.Make(&Group::Broadcast, &Group::BroadcastAsync, call.View(Only(tensors)),
               ToRank(options.rootRank));
@@ -125,7 +124,7 @@ Backend::WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptio
 
 Backend::WorkPtr Backend::allgather(Lists& outputs, Tensors& inputs,
                                     const c10d::AllgatherOptions& options) {
-  Call call = Begin(OpType::ALLGATHER, "plait:all_gather", options, inputs, Flatten(outputs));
+  Call call = Begin(OpType::ALLGATHER, "all_gather", options, inputs, Flatten(outputs));
   return call.Run([&] {
     call.Make(&Group::AllGather, &Group::AllGatherAsync, call.View(Only(inputs)),
               call.ViewAll(Only(outputs)));
@@ -141,8 +140,7 @@ Backend::WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
 
 Backend::WorkPtr Backend::allgather_coalesced(Lists& outputs, Tensors& inputs,
                                               const c10d::AllgatherOptions& options) {
-  Call call =
-      Begin(OpType::ALLGATHER_COALESCED, "plait:all_gather", options, inputs, Flatten(outputs));
+  Call call = Begin(OpType::ALLGATHER_COALESCED, "all_gather", options, inputs, Flatten(outputs));
   return call.Run([&] {
     for (const Tensors& of_rank : outputs) CheckPaired(of_rank, inputs);
     for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -156,7 +154,7 @@ Backend::WorkPtr Backend::allgather_coalesced(Lists& outputs, Tensors& inputs,
 
 Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                           const c10d::AllgatherOptions& options) {
-  Call call = Begin(OpType::_ALLGATHER_BASE, "plait:all_gather", options, inputs, outputs);
+  Call call = Begin(OpType::_ALLGATHER_BASE, "all_gather", options, inputs, outputs);
   return call.Run([&] {
     CheckPaired(outputs, inputs);
     for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -168,7 +166,7 @@ Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tens
 
 Backend::WorkPtr Backend::gather(Lists& outputs, Tensors& inputs,
                                  const c10d::GatherOptions& options) {
-  Call call = Begin(OpType::GATHER, "plait:gather", options, inputs, Flatten(outputs));
+  Call call = Begin(OpType::GATHER, "gather", options, inputs, Flatten(outputs));
   return call.Run([&] {
     call.Make(&Group::Gather, &Group::GatherAsync, call.View(Only(inputs)),
               options.rootRank == rank_ ? call.ViewAll(Only(outputs)) : Parts(),
@@ -179,8 +177,7 @@ Backend::WorkPtr Backend::gather(Lists& outputs, Tensors& inputs,
 Backend::WorkPtr Backend::gather_single(at::Tensor& output, at::Tensor& input,
                                         const c10d::GatherOptions& options) {
   const bool root = options.rootRank == rank_;
-  Call call =
-      Begin(OpType::GATHER, "plait:gather", options, {input}, root ? Tensors{output} : Tensors());
+  Call call = Begin(OpType::GATHER, "gather", options, {input}, root ? Tensors{output} : Tensors());
   return call.Run([&] {
     call.Make(&Group::Gather, &Group::GatherAsync, call.View(input),
               root ? Parts(call.View(output)) : Parts(), ToRank(options.rootRank));
@@ -189,7 +186,7 @@ Backend::WorkPtr Backend::gather_single(at::Tensor& output, at::Tensor& input,
 
 Backend::WorkPtr Backend::scatter(Tensors& outputs, Lists& inputs,
                                   const c10d::ScatterOptions& options) {
-  Call call = Begin(OpType::SCATTER, "plait:scatter", options, Flatten(inputs), outputs);
+  Call call = Begin(OpType::SCATTER, "scatter", options, Flatten(inputs), outputs);
   return call.Run([&] {
     call.Make(&Group::Scatter, &Group::ScatterAsync,
               options.rootRank == rank_ ? call.ViewAll(Only(inputs)) : Parts(),
@@ -199,7 +196,7 @@ Backend::WorkPtr Backend::scatter(Tensors& outputs, Lists& inputs,
 
 Backend::WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs,
                                    const c10d::AllToAllOptions& options) {
-  Call call = Begin(OpType::ALLTOALL, "plait:all_to_all", options, inputs, outputs);
+  Call call = Begin(OpType::ALLTOALL, "all_to_all", options, inputs, outputs);
   return call.Run([&] {
     call.Make(&Group::AllToAll, &Group::AllToAllAsync, call.ViewAll(inputs), call.ViewAll(outputs));
   });
@@ -209,7 +206,7 @@ Backend::WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                                         std::vector<std::int64_t>& output_rows,
                                         std::vector<std::int64_t>& input_rows,
                                         const c10d::AllToAllOptions& options) {
-  Call call = Begin(OpType::ALLTOALL_BASE, "plait:all_to_all", options, {input}, {output});
+  Call call = Begin(OpType::ALLTOALL_BASE, "all_to_all", options, {input}, {output});
   return call.Run([&] {
     call.Make(&Group::AllToAll, &Group::AllToAllAsync, CutRows(call, input, input_rows, size_),
               CutRows(call, output, output_rows, size_));
@@ -217,7 +214,7 @@ Backend::WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
 }
 
 Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
-  Call call = Begin(OpType::BARRIER, "plait:barrier", options, {}, {});
+  Call call = Begin(OpType::BARRIER, "barrier", options, {}, {});
   return call.Run([&] { call.Make(&Group::Barrier, &Group::BarrierAsync); });
 }
 
@@ -230,8 +227,7 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_
 }
 
 Backend::WorkPtr Backend::send(Tensors& tensors, int to, int tag) {
-  auto work = c10::make_intrusive<Work>(rank_, OpType::SEND, "plait:send", session_->NextNumber(),
-                                        tensors, tensors);
+  auto work = c10::make_intrusive<Work>(*session_, OpType::SEND, "send", tensors, tensors);
   const Tensor tensor = View(Only(tensors), true);
   const python::WithoutGil released;
   work->Follow(
@@ -240,9 +236,8 @@ Backend::WorkPtr Backend::send(Tensors& tensors, int to, int tag) {
 }
 
 Backend::WorkPtr Backend::recv(Tensors& tensors, int source, int tag) {
-  auto work = c10::make_intrusive<Work>(rank_, OpType::RECV,
-                                        source == kAnySource ? "plait:recvAnySource" : "plait:recv",
-                                        session_->NextNumber(), tensors, tensors);
+  auto work = c10::make_intrusive<Work>(
+      *session_, OpType::RECV, source == kAnySource ? "recvAnySource" : "recv", tensors, tensors);
   const Tensor tensor = View(Only(tensors), true);
   const python::WithoutGil released;
   work->Follow(session_->group().RecvAsync(

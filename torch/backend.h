@@ -12,7 +12,7 @@ class Backend final : public c10d::Backend {
   using WorkPtr = c10::intrusive_ptr<c10d::Work>;
   using Lists = std::vector<Tensors>;
 
-  Backend(const Group& group, std::chrono::milliseconds timeout);
+  Backend(const Group& group, std::chrono::milliseconds timeout, std::string alias);
   ~Backend() override { session_->Close(""); }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
@@ -70,10 +70,10 @@ class Backend final : public c10d::Backend {
 
  private:
   template <typename TorchOptions>
-  Call Begin(c10d::OpType type, const char* title, const TorchOptions& options,
+  Call Begin(c10d::OpType type, const char* name, const TorchOptions& options,
              const Tensors& inputs, Tensors outputs) {
     const auto timeout = options.timeout.count() > 0 ? options.timeout : options_->timeout;
-    return {*session_,         type, title, options.asyncOp, ToDuration(timeout), inputs,
+    return {*session_,         type, name, options.asyncOp, ToDuration(timeout), inputs,
             std::move(outputs)};
   }
 

@@ -3,8 +3,6 @@
 
 #include <c10/util/Exception.h>
 
-#include <cstring>
-
 #include "errors.h"
 #include "interpreter.h"
 #include "session.h"
@@ -17,15 +15,13 @@ using Tensors = std::vector<at::Tensor>;
 
 class Call {
  public:
-  // `title` is "plait:" and the call's name.
-  Call(Session& session, c10d::OpType type, const char* title, bool async, Duration timeout,
+  Call(Session& session, c10d::OpType type, const char* name, bool async, Duration timeout,
        const Tensors& inputs, Tensors outputs)
       : session_(session),
-        name_(std::strchr(title, ':') + 1),
+        name_(name),
         async_(async),
         options_{.timeout = timeout},
-        work_(c10::make_intrusive<Work>(session.group().rank(), type, title, session.NextNumber(),
-                                        inputs, std::move(outputs))) {}
+        work_(c10::make_intrusive<Work>(session, type, name, inputs, std::move(outputs))) {}
 
   Tensor View(const at::Tensor& tensor) const { return c10d_adapter::View(tensor, async_); }
 

@@ -19,7 +19,8 @@ namespace plait::python {
 inline void RetakeGil(PyThreadState* state) {
   struct ParkOnUnwind {
     ~ParkOnUnwind() {
-      for (const bool forever = unwinding; forever;) pause();
+      if (!unwinding) return;
+      while (true) pause();
     }
     bool unwinding = true;
   } guard;

@@ -48,7 +48,8 @@ class TorchStore final : public Store {
 };
 
 c10::intrusive_ptr<Backend> Join(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-                                 std::chrono::milliseconds timeout, const std::string& name) {
+                                 std::chrono::milliseconds timeout, const std::string& name,
+                                 const std::string& alias) {
   const InitOptions options = {.timeout = ToDuration(timeout),
                                .store = std::make_shared<TorchStore>(store),
                                .rank = rank,
@@ -61,7 +62,7 @@ c10::intrusive_ptr<Backend> Join(const c10::intrusive_ptr<c10d::Store>& store, i
   }();
   if (PyErr_Occurred() != nullptr) ThrowInterruption();
   if (!group.ok()) throw StatusError(group.status());
-  return c10::make_intrusive<Backend>(*group, timeout);
+  return c10::make_intrusive<Backend>(*group, timeout, alias);
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.

@@ -21,10 +21,11 @@ struct OpenSessions {
 
 }  // namespace
 
-Session::Session(Group group) : group_(std::move(group)), pid_(getpid()) {}
+Session::Session(Group group, std::string alias)
+    : group_(std::move(group)), alias_(std::move(alias)), pid_(getpid()) {}
 
-std::shared_ptr<Session> Session::Open(Group group) {
-  auto session = std::make_shared<Session>(std::move(group));
+std::shared_ptr<Session> Session::Open(Group group, std::string alias) {
+  auto session = std::make_shared<Session>(std::move(group), std::move(alias));
   OpenSessions& open = OpenSessions::Get();
   const std::lock_guard lock(open.mutex);
   std::erase_if(open.sessions, [](const auto& other) { return other.expired(); });

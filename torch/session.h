@@ -12,13 +12,15 @@ namespace plait::c10d_adapter {
 
 class Session {
  public:
-  static std::shared_ptr<Session> Open(Group group);
+  static std::shared_ptr<Session> Open(Group group, std::string alias);
   // For the end of the interpreter, which the library's threads must not outlive.
   static void CloseAll(const std::string& reason);
 
-  explicit Session(Group group);
+  Session(Group group, std::string alias);
 
   const Group& group() const { return group_; }
+  // The name by which the program asked for the backend, and under which the profiler shows it.
+  const std::string& alias() const { return alias_; }
   std::uint64_t NextNumber() { return ++calls_; }
   std::uint64_t calls() const { return calls_; }
 
@@ -28,6 +30,7 @@ class Session {
 
  private:
   const Group group_;
+  const std::string alias_;
   const int pid_;
   std::atomic<std::uint64_t> calls_{0};  // Publishes nothing.
   std::mutex mutex_;                     // Guards latest_.

@@ -23,11 +23,12 @@ void ThrowInterruption() {
   throw pybind11::error_already_set();
 }
 
-Work::Work(int rank, c10d::OpType type, const char* title, std::uint64_t number,
+Work::Work(Session& session, c10d::OpType type, const char* name,
            const std::vector<at::Tensor>& inputs, std::vector<at::Tensor> outputs)
-    : c10d::Work(rank, type, at::hasCallbacks() ? title : nullptr,
+    : c10d::Work(session.group().rank(), type,
+                 at::hasCallbacks() ? (session.alias() + ":" + name).c_str() : nullptr,
                  at::hasCallbacks() ? std::optional(inputs) : std::nullopt),
-      number_(number),
+      number_(session.NextNumber()),
       outputs_(std::move(outputs)) {}
 
 void Work::Follow(const Future<>& future) {

@@ -6,15 +6,14 @@
 #include <variant>
 #include <vector>
 
-#include "plait/future.h"
+#include "session.h"
 
 namespace plait::c10d_adapter {
 
 class Work final : public c10d::Work {
  public:
-  // `title` is for the profiler, and must be a literal.
-  Work(int rank, c10d::OpType type, const char* title, std::uint64_t number,
-       const std::vector<at::Tensor>& inputs, std::vector<at::Tensor> outputs);
+  Work(Session& session, c10d::OpType type, const char* name, const std::vector<at::Tensor>& inputs,
+       std::vector<at::Tensor> outputs);
 
   // One of these, once. An invalid call throws here, where the mistake is.
   void Follow(const Future<>& future);

@@ -34,8 +34,8 @@ auto Unlocked(Work work) {
   return work();
 }
 
-const Status& StatusOf(const Status& status) { return status; }
-const Status& StatusOf(const Result<int>& result) { return result.status(); }
+Status StatusOf(const Status& status) { return status; }
+Status StatusOf(const Result<int>& result) { return result.status(); }
 
 // A call that could not even be made raises here, where the mistake is.
 template <typename T>

@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -18,12 +18,13 @@ def apply() -> None:
     if release < (2, 13):
         return  # The backend says so when it is asked for.
     if not hasattr(c10d, "_get_default_backend_type_for_backend_config"):
-        _give_device_strings_a_default_backend()
+        _after_making_a_group(_give_a_default_backend)
     if release < (2, 16):
         _allow_monitored_barrier()
     names = ["plait"]
     if os.environ.get("PLAIT_AS_GLOO", "0") not in ("", "0"):
         _replace_gloo()
+        _after_making_a_group(_hide_the_stand_in_from_casts)
         names.append("gloo")
     if hasattr(c10d, "_FR_SELF_RECORDING_BACKENDS"):
         _record_flights_only_if_asked(names)
@@ -33,20 +34,35 @@ def _is_plait(backend: object) -> bool:
     return type(backend).__module__ == "plait_torch_adapter"
 
 
-def _give_device_strings_a_default_backend() -> None:
-    """Once any plug-in is registered, "cpu:gloo" and "cpu:plait" are left without one."""
+def _after_making_a_group(amend: Callable[[Any], None]) -> None:
     original: Callable[..., Any] = c10d._new_process_group_helper
 
     @functools.wraps(original)
     def helper(*arguments: Any, **options: Any) -> Any:
         group, store = original(*arguments, **options)
-        if isinstance(group, dist.ProcessGroup) and group._get_backend_name() == "undefined":
-            on_cpu = c10d.BackendConfig(dist.get_backend(group)).device_backend_map.get("cpu")
-            if on_cpu in ("gloo", "plait"):
-                group._set_default_backend(c10d.Backend.backend_type_map[on_cpu])
+        if isinstance(group, dist.ProcessGroup):
+            amend(group)
         return group, store
 
     c10d._new_process_group_helper = helper
+
+
+def _give_a_default_backend(group: Any) -> None:
+    """Once any plug-in is registered, "cpu:gloo" and "cpu:plait" are left without one."""
+    if group._get_backend_name() == "undefined":
+        on_cpu = c10d.BackendConfig(dist.get_backend(group)).device_backend_map.get("cpu")
+        if on_cpu in ("gloo", "plait"):
+            group._set_default_backend(c10d.Backend.backend_type_map[on_cpu])
+
+
+def _hide_the_stand_in_from_casts(group: Any) -> None:
+    """PyTorch's C++ casts a default backend of the type GLOO to Gloo's class, unchecked."""
+    if group._get_backend_name() == "gloo":
+        custom = dist.ProcessGroup.BackendType.CUSTOM
+        for device in group._device_types:
+            if _is_plait(backend := group._get_backend(device)):
+                group._register_backend(device, custom, backend)
+                group._set_default_backend(custom)
 
 
 def _allow_monitored_barrier() -> None:
@@ -63,7 +79,7 @@ def _allow_monitored_barrier() -> None:
         if isinstance(timeout, float):
             timeout = c10d.timedelta(seconds=timeout)
         limit = c10d._get_default_timeout("plait") if timeout is None else timeout
-        return used.monitored_barrier(limit, wait_all_ranks=wait_all_ranks)
+        return cast(Any, used).monitored_barrier(limit, wait_all_ranks=wait_all_ranks)
 
     c10d.monitored_barrier = dist.monitored_barrier = monitored_barrier
 
@@ -96,6 +112,6 @@ def _replace_gloo() -> None:
             if not StandIn.announced and rank == 0 and not dist.is_initialized():
                 print('plait: the backend "gloo" is Plait, since PLAIT_AS_GLOO=1', file=sys.stderr)
             StandIn.announced = True
-            return create_backend(store, rank, size, timeout, "subgroup")
+            return create_backend(store, rank, size, timeout, "subgroup", alias="gloo")
 
     c10d.ProcessGroupGloo = StandIn("ProcessGroupGloo", (), {})

@@ -3,7 +3,6 @@
 
 #include <bit>
 #include <cstdint>
-#include <cstring>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -51,7 +50,7 @@ class WireReader {
     } else {
       T value{};
       const std::string_view bytes = GetRaw(sizeof value);
-      if (!bytes.empty()) std::memcpy(&value, bytes.data(), sizeof value);
+      bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
       return value;
     }
   }

@@ -141,7 +141,7 @@ Status Blame::ForDeadline(const Operation& operation, Duration timeout) const {
     state = fmt::format("while data was moving between it and {}", NameRanks(awaited));
   }
   return {Code::kDeadlineExceeded,
-          fmt::format("rank {} reached the deadline of {:g} s for {}, {}", group.rank,
+          fmt::format("rank {} reached its timeout of {:g} s for {}, {}", group.rank,
                       Seconds(timeout), operation.Title(), state),
           std::move(awaited)};
 }

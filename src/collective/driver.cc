@@ -138,7 +138,8 @@ void Driver::Drive(Lock& lock, Waiter waiter, Done done) {
       break;
     } else if (waiter.sleep_until != TimePoint::min()) {
       // The lock has been free, so look once more before sleeping.
-      if (!done() && !(moved = Step(lock)) && !done()) Sleep(lock, waiter.sleep_until);
+      moved = Step(lock);
+      if (!moved && !done()) Sleep(lock, waiter.sleep_until);
       if (moved) waiter.idle_since = kNever;
       steps = kStepsPerClockRead - 1;
     }

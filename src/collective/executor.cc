@@ -57,11 +57,9 @@ Executor::Executor(Mesh& mesh, const Clock& clock, std::shared_ptr<const Roster>
 
 Executor::~Executor() { Disconnect(); }
 
-GroupState& Executor::AddGroup(std::uint64_t id, std::string name, std::vector<int> members,
-                               Duration timeout) {
-  return groups_
-      .try_emplace(id, peers_, *roster_, rank_, id, std::move(name), std::move(members), timeout)
-      .first->second;
+GroupState& Executor::AddGroup(std::uint64_t id, const std::string& name,
+                               const std::vector<int>& members, Duration timeout) {
+  return groups_.try_emplace(id, peers_, *roster_, rank_, id, name, members, timeout).first->second;
 }
 
 GroupState* Executor::GroupOf(std::uint64_t id) {

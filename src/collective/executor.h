@@ -23,7 +23,7 @@ class Executor final : private Receiver {
   ~Executor();
 
   // Before any other member can send in it. Ids must differ from group to group.
-  GroupState& AddGroup(std::uint64_t id, std::string name, std::vector<int> members,
+  GroupState& AddGroup(std::uint64_t id, const std::string& name, const std::vector<int>& members,
                        Duration timeout);
 
   // Queues a call, or returns why it cannot be made. With `detached`, its clock starts now and it

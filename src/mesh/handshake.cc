@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::string_view kMagic = "plait\r\n\x1a";
 constexpr std::size_t kNonceBytes = 16;
-constexpr std::size_t kHelloBytes = 40;
+constexpr std::size_t kHelloBytes = 37;
 constexpr std::size_t kChallengeBytes = 28;
 constexpr std::size_t kProofBytes = 32;
 

@@ -1,6 +1,6 @@
 // The start of every connection: a version, then a challenge on the job's secret in each direction.
 //
-//   dialer    hello      magic (8) version (4) purpose (4) from (4) to (4) nonce (16)
+//   dialer    hello      magic (8) version (4) purpose (1) from (4) to (4) nonce (16)
 //   acceptor  challenge  magic (8) version (4) nonce (16)
 //   dialer    proof      HMAC-SHA256(secret, "dialer" hello challenge)
 //   acceptor  proof      HMAC-SHA256(secret, "acceptor" hello challenge), or zeros to refuse
@@ -23,7 +23,7 @@ namespace plait {
 
 inline constexpr std::uint32_t kProtocolVersion = 1;
 
-enum class Purpose : std::uint32_t {
+enum class Purpose : std::uint8_t {
   kOverlay,
   kLink,
   kKnock,  // Asks the acceptor to dial a link, which is always the lower rank's job.

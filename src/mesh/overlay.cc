@@ -14,10 +14,7 @@ constexpr Duration kWarnAfter = std::chrono::seconds(5);
 constexpr Duration kGoodbyeTime = std::chrono::seconds(1);
 
 void Keep(std::optional<Promise<>>& promise, const Status& status) {
-  if (!promise) return;
-  Promise<> taken = *std::move(promise);
-  promise.reset();
-  taken.Set(status);
+  if (auto taken = std::exchange(promise, std::nullopt)) taken->Set(status);
 }
 
 }  // namespace

@@ -99,7 +99,7 @@ class ShmLink final : public Link {
     outbox_.sleep.store(sleeps_ | kAsleep | (wants_releases ? kWantsReleases : 0),
                         std::memory_order_relaxed);
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    return !hung_up_ && !HasArrived() && !(wants_releases && NewlyReleased() != 0);
+    return !hung_up_ && !HasArrived() && (!wants_releases || NewlyReleased() == 0);
   }
 
   void Disarm(Watches watches) override {

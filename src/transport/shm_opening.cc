@@ -91,8 +91,7 @@ std::optional<Result<std::unique_ptr<Link>>> Opening::TakeOffer() {
     errno = EMFILE;
     return SystemError("cannot take the peer's shared memory");
   }
-  const Status malformed(Code::kInternal,
-                         "the peer's shared memory is malformed or cannot be mapped");
+  Status malformed(Code::kInternal, "the peer's shared memory is malformed or cannot be mapped");
   if (bytes != sizeof offer.outbox_offset || fds.size() != Offer::kFds) return malformed;
 
   Result<SharedFileView> arena = SharedFileView::Open(std::move(fds[0]));

@@ -158,7 +158,7 @@ TEST_P(Failures, ADeadlineNamesTheLateRankWhichThenFailsAtOnce) {
     const Status status =
         world.Barrier({.timeout = milliseconds(world.rank() == 0 ? 500 : 600000)});
     EXPECT_TRUE(
-        FailedWith(status, Code::kDeadlineExceeded, {"rank 0 reached the deadline of 0.5 s"}));
+        FailedWith(status, Code::kDeadlineExceeded, {"rank 0 reached its timeout of 0.5 s"}));
     if (Size() == 3) EXPECT_EQ(std::ranges::count(status.ranks(), 1), 1);
   });
 }

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import plait
 import plait.torch
-from jobs import PLAIT, run, succeed
+from jobs import PLAIT, ROOT, run, succeed
 
 
 def check_collectives(async_op):
@@ -182,6 +182,14 @@ def test_gloo_is_gloo_unless_asked(name, replaced):
     flags = ["--as-gloo"] if replaced else []
     command = [sys.executable, "-I", "-c", NAMED_GLOO, name]
     outcome = run(PLAIT, "run", "-n", 2, *flags, "--", *command, env={"GLOO_SOCKET_IFNAME": "lo"})
-    expected = "2.0 gloo plait True" if replaced else "2.0 gloo gloo False"
+    expected = "2.0 custom plait True" if replaced else "2.0 gloo gloo False"
     assert outcome.out.count(expected) == 2, outcome.out + outcome.err
     assert outcome.err.count("PLAIT_AS_GLOO") == int(replaced)
+
+
+def test_a_sample_of_pytorchs_own_suite():
+    sample = "test_all_gather or test_scatter or test_sparse or test_send_recv or test_reduce_sum"
+    suite = ROOT / "tests/python/pytorch_suite.py"
+    outcome = run(sys.executable, "-I", "-m", "pytest", "-q", "-k", sample, suite)
+    assert outcome.code == 0, outcome.out
+    assert " passed" in outcome.out.splitlines()[-1]

@@ -128,7 +128,8 @@ class Scenario {
       ++attempt.completions;
       attempt.status = status;
       attempt.output_at_end = attempt.output;
-      if (remaining_[rank] > 0 && --remaining_[rank] == 0) OnThrough(rank);
+      if (remaining_[rank] == 0) return;
+      if (--remaining_[rank] == 0) OnThrough(rank);
     });
   }
 

@@ -88,7 +88,7 @@ class SimSocket final : public Socket {
     if (!ready_) return host_.NoteTraffic();
     timer_.Start({}, [this] {
       const bool readable = in_->read < in_->arrived || in_->ended;
-      if (!readable && !(wants_room_ && Room() > 0)) return;
+      if (!readable && (!wants_room_ || Room() == 0)) return;
       if (const std::function<void()> ready = ready_) {
         ready();
       } else {

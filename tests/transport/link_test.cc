@@ -32,7 +32,7 @@ struct End final : Client, Receiver {
     const Header header = {.payload_bytes = static_cast<std::uint32_t>(payload.size()),
                            .key_bytes = static_cast<std::uint16_t>(key.size()),
                            .words = {number, 0, ~number}};
-    if (!link->Send({header, key.data(), payload.data(), this, 0, lend})) ++unfinished;
+    if (!link->Send({header, key.begin(), payload.data(), this, 0, lend})) ++unfinished;
   }
 
   void Step() {

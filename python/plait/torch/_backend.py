@@ -21,10 +21,14 @@ def _adapter() -> ModuleType:
     return adapter
 
 
-def create_backend(store: dist.Store, rank: int, size: int, timeout: timedelta, name: str) -> Any:
+def create_backend(
+    store: dist.Store, rank: int, size: int, timeout: timedelta, name: str, alias: str = "plait"
+) -> Any:
     adapter = _adapter()  # Before the deadline of joining starts.
     # A store outlives its groups, and a name comes back after destroy_process_group or a restart.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     visit = store.add(f"plait/{attempt}/visits/{rank}", 1)
     fresh = dist.PrefixStore(f"{attempt}.{visit}", store)
-    return adapter.join(fresh, rank, size, timeout, name if dist.is_initialized() else "world")
+    return adapter.join(
+        fresh, rank, size, timeout, name if dist.is_initialized() else "world", alias
+    )
