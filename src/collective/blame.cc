@@ -94,8 +94,9 @@ bool Blame::LosesTransfer(const PeerTable::Trouble& trouble, const Operation& op
   const Departure::How how = trouble.departure->how;
   if (how == Departure::How::kLost) return peer < 0 || group.members[peer] == trouble.rank;
   if (peer >= 0 || trouble.link_failure.ok()) return false;
+  // A closed link is enough: once all neighbours have left, no other goodbye gets through.
   const auto gone = std::ranges::count_if(peers_.troubles(), [&](const PeerTable::Trouble& other) {
-    return other.departure && !other.link_failure.ok() && group.rank_of[other.rank] >= 0;
+    return !other.link_failure.ok() && group.rank_of[other.rank] >= 0;
   });
   return how == Departure::How::kDied || gone == group.size() - 1;
 }
