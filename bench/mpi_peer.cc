@@ -1,10 +1,11 @@
 // The MPI side of the comparison: `plait bench --json`, with MPI doing the work.
 //
-//   mpirun -n 2 mpi_peer COLLECTIVE SECONDS REWRITE BYTES...
+//   mpirun -n 2 mpi_peer COLLECTIVE[,...] SECONDS REWRITE BYTES...
 
 #include <mpi.h>
 
 #include <cstdio>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -20,7 +21,7 @@ std::span<float> Floats(plait::Scratch& memory, std::size_t count) {
 }
 
 std::function<void()> CallOf(std::string_view name, float* input, float* output, int count,
-                             int rank) {
+                             int rank, int ranks) {
   if (name == "all_reduce") {
     return [=] { MPI_Allreduce(MPI_IN_PLACE, input, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); };
   }
@@ -46,6 +47,12 @@ std::function<void()> CallOf(std::string_view name, float* input, float* output,
   if (name == "all_to_all") {
     return [=] { MPI_Alltoall(input, count, MPI_FLOAT, output, count, MPI_FLOAT, MPI_COMM_WORLD); };
   }
+  if (name == "send_recv") {
+    return [=] {
+      MPI_Sendrecv(input, count, MPI_FLOAT, (rank + 1) % ranks, 0, output, count, MPI_FLOAT,
+                   (rank + ranks - 1) % ranks, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    };
+  }
   return [] { MPI_Barrier(MPI_COMM_WORLD); };
 }
 
@@ -60,7 +67,7 @@ void Time(const std::string& name, double seconds, bool rewrite, std::size_t byt
   work.input = Floats(input, shape.input);
   work.output = Floats(output, shape.output);
   work.call =
-      CallOf(name, work.input.data(), work.output.data(), static_cast<int>(count), work.rank);
+      CallOf(name, work.input.data(), work.output.data(), static_cast<int>(count), work.rank, work.ranks);
   work.barrier = [] { MPI_Barrier(MPI_COMM_WORLD); };
   work.largest = [](double value) {
     MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
@@ -83,8 +90,11 @@ void Time(const std::string& name, double seconds, bool rewrite, std::size_t byt
 int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
   const std::vector<std::string> arguments(argv + 1, argv + argc);
-  for (std::size_t i = 3; i < arguments.size(); ++i) {
-    Time(arguments[0], std::stod(arguments[1]), arguments[2] == "1", std::stoul(arguments[i]));
+  std::istringstream names(arguments[0]);
+  for (std::string name; std::getline(names, name, ',');) {
+    for (std::size_t i = 3; i < arguments.size(); ++i) {
+      Time(name, std::stod(arguments[1]), arguments[2] == "1", std::stoul(arguments[i]));
+    }
   }
   MPI_Finalize();
   return 0;

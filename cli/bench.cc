@@ -47,8 +47,7 @@ Result<Tensor> Allocate(std::size_t count, bool mapped) {
   }
 }
 
-Result<Timing> Time(const Group& world, const BenchOptions& options, std::size_t bytes) {
-  const std::string& name = options.collective;
+Result<Timing> Time(const Group& world, const BenchOptions& options, const std::string& name, std::size_t bytes) {
   const Workload::Shape shape = Workload::ShapeOf(name, bytes / sizeof(float), world.size());
   const Result<Tensor> input = Allocate(shape.input, options.mapped);
   if (!input.ok()) return input.status();
@@ -81,6 +80,13 @@ Result<Timing> Time(const Group& world, const BenchOptions& options, std::size_t
   if (name == "gather") work.call = [&] { check(world.Gather(*input, outputs, 0, how)); };
   if (name == "scatter") work.call = [&] { check(world.Scatter(inputs, *output, 0, how)); };
   if (name == "all_to_all") work.call = [&] { check(world.AllToAll(inputs, outputs, how)); };
+  if (name == "send_recv") {
+    work.call = [&] {
+      const Future<> sent = world.SendAsync(*input, (work.rank + 1) % work.ranks);
+      check(world.Recv(*output, (work.rank + work.ranks - 1) % work.ranks).status());
+      check(sent.Wait());
+    };
+  }
 
   const std::optional<Timing> timing = Measure(work, options.rewrite, options.seconds);
   if (!failure.ok()) return failure;
@@ -88,10 +94,10 @@ Result<Timing> Time(const Group& world, const BenchOptions& options, std::size_t
   return Status(Code::kInternal, fmt::format("{} of {} bytes gave a wrong result", name, bytes));
 }
 
-void Print(const BenchOptions& options, int ranks, std::size_t bytes, const Timing& timing) {
+void Print(const BenchOptions& options, const std::string& name, int ranks, std::size_t bytes, const Timing& timing) {
   if (options.json) {
     const auto rounded = [](double us) { return std::round(us * 1000) / 1000; };
-    const nlohmann::ordered_json row = {{"collective", options.collective},
+    const nlohmann::ordered_json row = {{"collective", name},
                                         {"bytes", bytes},
                                         {"ranks", ranks},
                                         {"median_us", rounded(timing.median_us)},
@@ -104,12 +110,27 @@ void Print(const BenchOptions& options, int ranks, std::size_t bytes, const Timi
   std::fflush(stdout);
 }
 
+Status TimeAllSizes(const Group& world, const BenchOptions& options, const std::string& name) {
+  const bool prints = world.rank() == 0;
+  if (prints && !options.json) {
+    fmt::print("{} of float32 on {} ranks\n{:>12} {:>12} {:>12} {:>8}\n", name, world.size(),
+               "bytes", "median us", "p99 us", "GB/s");
+  }
+  for (const std::string& size : name != "barrier" ? options.sizes : std::vector<std::string>{"0"}) {
+    const std::size_t bytes = *ParseSize(size);
+    const Result<Timing> timing = Time(world, options, name, bytes);
+    if (!timing.ok()) return timing.status();
+    if (prints) Print(options, name, world.size(), bytes, *timing);
+  }
+  return {};
+}
+
 }  // namespace
 
 const std::vector<std::string>& BenchCollectives() {
   static const std::vector<std::string> kNames = {"all_reduce", "broadcast",      "all_gather",
                                                   "reduce",     "reduce_scatter", "gather",
-                                                  "scatter",    "all_to_all",     "barrier"};
+                                                  "scatter",    "all_to_all",     "send_recv", "barrier"};
   return kNames;
 }
 
@@ -122,18 +143,8 @@ Status CheckBench(const BenchOptions& options) {
 Status RunBench(const BenchOptions& options) {
   const Result<Group> world = Init();
   if (!world.ok()) return world.status();
-  const bool prints = world->rank() == 0;
-  if (prints && !options.json) {
-    fmt::print("{} of float32 on {} ranks\n{:>12} {:>12} {:>12} {:>8}\n", options.collective,
-               world->size(), "bytes", "median us", "p99 us", "GB/s");
-  }
-  const bool sized = options.collective != "barrier";
-  for (const std::string& size : sized ? options.sizes : std::vector<std::string>{"0"}) {
-    const std::size_t bytes = *ParseSize(size);
-    const Result<Timing> timing = Time(*world, options, bytes);
-    if (!timing.ok()) return timing.status();
-    if (prints) Print(options, world->size(), bytes, *timing);
-  }
+  for (const std::string& name : options.collectives)
+    PLAIT_RETURN_IF_ERROR(TimeAllSizes(*world, options, name));
   return {};
 }
 

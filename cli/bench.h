@@ -9,7 +9,7 @@
 namespace plait::cli {
 
 struct BenchOptions {
-  std::string collective;
+  std::vector<std::string> collectives;
   std::vector<std::string> sizes = {"8", "4K", "64K", "1M", "16M", "128M"};
   std::string algorithm = "auto";
   double seconds = 0.25;

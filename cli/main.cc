@@ -28,8 +28,9 @@ void AddRun(CLI::App& run, LaunchOptions& options) {
 }
 
 void AddBench(CLI::App& bench, BenchOptions& options, int& ranks) {
-  bench.add_option("collective", options.collective, "What to time")
+  bench.add_option("collective", options.collectives, "What to time: one, or several with commas")
       ->required()
+      ->delimiter(',')
       ->check(CLI::IsMember(BenchCollectives()));
   bench
       .add_option("-n,--ranks", ranks,

@@ -26,36 +26,46 @@ struct Workload {
     if (collective == "all_gather" || collective == "gather") return {count, count * ranks};
     if (collective == "reduce_scatter" || collective == "scatter") return {count * ranks, count};
     if (collective == "all_to_all") return {count * ranks, count * ranks};
+    if (collective == "send_recv") return {count, count};  // Each rank sends to the next.
     return {count, 0};
   }
 
   // Small whole numbers, so that sums are exact in any order.
+  static constexpr std::size_t kPeriod = 251;
   static float Input(int of_rank, std::size_t i) {
-    return static_cast<float>((i + 7 * static_cast<std::size_t>(of_rank)) % 251);
+    return static_cast<float>((i + 7 * static_cast<std::size_t>(of_rank)) % kPeriod);
   }
 
-  float Expected(std::size_t i) const {
-    const std::size_t part = std::max(input.size(), output.size()) / ranks;
+  // Element `i` of one part of the result.
+  float Expected(int part, std::size_t i, std::size_t count) const {
     if (collective == "broadcast") return Input(0, i);
-    if (collective == "scatter") return Input(0, rank * part + i);
+    if (collective == "send_recv") return Input((rank + ranks - 1) % ranks, i);
+    if (collective == "scatter") return Input(0, rank * count + i);
     if (collective == "gather" && rank != 0) return -1;
-    if (collective.ends_with("gather")) return Input(static_cast<int>(i / part), i % part);
-    if (collective == "all_to_all")
-      return Input(static_cast<int>(i / part), rank * part + i % part);
+    if (collective.ends_with("gather")) return Input(part, i);
+    if (collective == "all_to_all") return Input(part, rank * count + i);
     if (collective == "reduce" && rank != 0) return Input(rank, i);
-    if (collective == "reduce_scatter") i += rank * part;
+    if (collective == "reduce_scatter") i += rank * count;
     float sum = 0;
     for (int other = 0; other < ranks; ++other) sum += Input(other, i);
     return sum;
   }
 
   bool Check() const {
-    for (std::size_t i = 0; i < input.size(); ++i) input[i] = Input(rank, i);
+    for (std::size_t i = 0; i < input.size(); ++i)
+      input[i] = i < kPeriod ? Input(rank, i) : input[i - kPeriod];
     std::ranges::fill(output, -1.0F);
     call();
     const std::span<float> result = output.empty() ? input : output;
+    const int parts = collective.ends_with("gather") || collective == "all_to_all" ? ranks : 1;
+    const std::size_t count = result.size() / parts;
     bool right = true;
-    for (std::size_t i = 0; i < result.size(); ++i) right &= result[i] == Expected(i);
+    for (int part = 0; part < parts; ++part) {
+      const std::span<const float> values = result.subspan(part * count, count);
+      const std::size_t first = std::min(count, kPeriod);
+      for (std::size_t i = 0; i < first; ++i) right &= values[i] == Expected(part, i, count);
+      right &= std::ranges::equal(values.subspan(first), values.first(count - first));
+    }
     return largest(right ? 0 : 1) == 0;
   }
 
@@ -105,8 +115,8 @@ inline std::optional<Timing> Measure(const Workload& work, bool rewrite, double 
 
   if (!work.Check()) return std::nullopt;
   std::ranges::fill(work.input, 0.0F);  // Repeated sums of anything else would overflow.
-  const double warm_round = run(calls_in(seconds / 5, run(2), 2));
-  run(calls_in(seconds, warm_round, 10));
+  const double warm_round = run(calls_in(seconds / 5, run(1), 1));
+  run(calls_in(seconds, warm_round, 5));
   if (!work.Check()) return std::nullopt;
   std::ranges::sort(times);
   return Timing{work.largest(times[times.size() / 2]),

@@ -27,7 +27,7 @@ Future<> Member::Start(const Meeting& meeting, int rank, const Settings& setting
                                              settings.peer_timeout);
   std::vector<int> everybody(meeting.roster->size());
   std::iota(everybody.begin(), everybody.end(), 0);
-  world_ = &executor->AddGroup(0, options.name, std::move(everybody), options.timeout);
+  world_ = &executor->AddGroup(0, options.name, everybody, options.timeout);
   const Topology& topology = world_->topology;
   const Driver::Options waiting = {.may_spin = meeting.cores_suffice,
                                    .may_hop = topology.hosts == 1 && topology.all_pairs(),

@@ -49,7 +49,7 @@ class StreamLink final : public Link {
       orphan_.KeepKey({begun.key, begun.header.key_bytes});
       orphan_.KeepPayload(begun.payload);
       client->OnSent(begun.cookie);
-      begun = {.header = orphan_.header, .key = orphan_.key.data(), .payload = orphan_.payload};
+      begun = {orphan_.header, orphan_.key_storage.data(), orphan_.payload};
     }
     queue_.RemoveIf([&](const Outgoing& outgoing) {
       if (outgoing.client == client) client->OnSent(outgoing.cookie);
