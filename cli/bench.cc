@@ -47,7 +47,8 @@ Result<Tensor> Allocate(std::size_t count, bool mapped) {
   }
 }
 
-Result<Timing> Time(const Group& world, const BenchOptions& options, const std::string& name, std::size_t bytes) {
+Result<Timing> Time(const Group& world, const BenchOptions& options, const std::string& name,
+                    std::size_t bytes) {
   const Workload::Shape shape = Workload::ShapeOf(name, bytes / sizeof(float), world.size());
   const Result<Tensor> input = Allocate(shape.input, options.mapped);
   if (!input.ok()) return input.status();
@@ -94,7 +95,8 @@ Result<Timing> Time(const Group& world, const BenchOptions& options, const std::
   return Status(Code::kInternal, fmt::format("{} of {} bytes gave a wrong result", name, bytes));
 }
 
-void Print(const BenchOptions& options, const std::string& name, int ranks, std::size_t bytes, const Timing& timing) {
+void Print(const BenchOptions& options, const std::string& name, int ranks, std::size_t bytes,
+           const Timing& timing) {
   if (options.json) {
     const auto rounded = [](double us) { return std::round(us * 1000) / 1000; };
     const nlohmann::ordered_json row = {{"collective", name},
@@ -116,7 +118,8 @@ Status TimeAllSizes(const Group& world, const BenchOptions& options, const std::
     fmt::print("{} of float32 on {} ranks\n{:>12} {:>12} {:>12} {:>8}\n", name, world.size(),
                "bytes", "median us", "p99 us", "GB/s");
   }
-  for (const std::string& size : name != "barrier" ? options.sizes : std::vector<std::string>{"0"}) {
+  for (const std::string& size :
+       name != "barrier" ? options.sizes : std::vector<std::string>{"0"}) {
     const std::size_t bytes = *ParseSize(size);
     const Result<Timing> timing = Time(world, options, name, bytes);
     if (!timing.ok()) return timing.status();
@@ -128,9 +131,9 @@ Status TimeAllSizes(const Group& world, const BenchOptions& options, const std::
 }  // namespace
 
 const std::vector<std::string>& BenchCollectives() {
-  static const std::vector<std::string> kNames = {"all_reduce", "broadcast",      "all_gather",
-                                                  "reduce",     "reduce_scatter", "gather",
-                                                  "scatter",    "all_to_all",     "send_recv", "barrier"};
+  static const std::vector<std::string> kNames = {
+      "all_reduce", "broadcast", "all_gather", "reduce",    "reduce_scatter",
+      "gather",     "scatter",   "all_to_all", "send_recv", "barrier"};
   return kNames;
 }
 

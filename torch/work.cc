@@ -75,8 +75,17 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   return torch_future_;
 }
 
+// A thread that polls may have the only core, so each poll does a little of the work.
+bool Work::isCompleted() {
+  if (c10d::Work::isCompleted()) return true;
+  const python::WithoutGil released;
+  if (const auto* future = std::get_if<Future<>>(&pending_)) future->WaitFor({});
+  if (const auto* receive = std::get_if<Future<int>>(&pending_)) receive->WaitFor({});
+  return c10d::Work::isCompleted();
+}
+
 bool Work::wait(std::chrono::milliseconds timeout) {
-  if (!isCompleted()) {
+  if (!c10d::Work::isCompleted()) {
     const python::WithoutGil released;
     const Duration limit = timeout > kNoTimeout ? ToDuration(timeout) : Duration::max();
     const auto* receive = std::get_if<Future<int>>(&pending_);

@@ -20,6 +20,7 @@ class Work final : public c10d::Work {
   void Follow(const Future<int>& receive);
   void Settle(const Status& status);
 
+  bool isCompleted() override;
   bool wait(std::chrono::milliseconds timeout) override;
   void abort() override;
   int sourceRank() const override;

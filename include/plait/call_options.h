@@ -19,7 +19,7 @@ enum class Algorithm : std::uint8_t {
   kDirect,   // All but barrier: every rank talks to every other, and moves only what it must.
   kOneShot,  // all_reduce: every rank reduces the whole.
   kRecursiveDoubling,  // all_reduce.
-  kTree,               // broadcast.
+  kTree,               // broadcast, reduce.
 };
 
 // auto, ring, direct, one_shot, recursive_doubling and tree.

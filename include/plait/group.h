@@ -83,8 +83,8 @@ class Group {
                          const CallOptions& options = {}) const;
 
   // Sends between two ranks with one tag arrive in order. One of up to 64 KiB ends once it is
-  // buffered, and a larger one waits for its receive. The receiver reports a mismatch, which ends
-  // the group. If a rank has gone, only the transfers with that rank fail.
+  // buffered, up to 64 MiB in all; any other waits for its receive. The receiver reports a
+  // mismatch, which ends the group. If a rank has gone, only the transfers with that rank fail.
   Status Send(const Tensor& tensor, int to, int tag = 0, const CallOptions& options = {}) const;
   Future<> SendAsync(const Tensor& tensor, int to, int tag = 0,
                      const CallOptions& options = {}) const;

@@ -199,7 +199,8 @@ nb::class_<Future<T>> BindFuture(nb::module_& module, const char* name) {
   nb::class_<Future<T>> future(module, name);
   Bind(future, "wait", Wait<T>);
   future.def("ready", [](const Future<T>& self) {
-    const bool ready = self.ready();
+    // A thread that polls may have the only core, so each poll does a little of the work.
+    const bool ready = self.ready() || Unlocked([&] { return self.WaitFor({}); });
     ReleaseArrays();
     return ready;
   });

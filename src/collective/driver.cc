@@ -222,6 +222,10 @@ void Driver::Sleep(Lock& lock, TimePoint until) {
 }
 
 void Driver::RunInBackground() {
+  // Waking then takes an idle core if there is one, and otherwise preempts nobody: neither the
+  // program's own work, nor a caller that is about to wait and so to do this thread's.
+  const sched_param priority = {};
+  if (sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &priority);
   Lock lock(mutex_);
   const auto attended = [&] { return waiters_ > 0 || executor_->detached_in_flight() == 0; };
   while (true) {

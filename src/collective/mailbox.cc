@@ -8,6 +8,10 @@
 namespace plait {
 namespace {
 
+constexpr std::uint64_t kRoom = 64 << 20;
+constexpr std::uint64_t kRoomWorthTelling = 1 << 20;
+constexpr std::uint64_t kRoomForAnOffer = 256;
+
 bool Wants(const Operation& receive, int rank, const Message& offer) {
   const Call& call = receive.call();
   return (call.root == rank || call.root == kAnySource) &&
@@ -37,6 +41,20 @@ void Mailbox::OnOffered(const Operation& send) {
   }
 }
 
+bool Mailbox::TakeRoom(int rank, std::size_t bytes) {
+  std::uint64_t& taken = room_taken_[rank];
+  if (taken + kRoomForAnOffer + bytes > kRoom) return false;
+  taken += kRoomForAnOffer + bytes;
+  return true;
+}
+
+void Mailbox::GiveRoom(int rank, std::size_t bytes) {
+  std::uint64_t& freed = room_freed_[rank] += kRoomForAnOffer + bytes;
+  if (freed < kRoomWorthTelling) return;
+  Outgoing answer = {.header = {.type = kAnswerMessage, .words = {0, std::exchange(freed, 0), 0}}};
+  port_.Send(rank, answer);
+}
+
 void Mailbox::AddReceive(Operation& receive) {
   const auto offer = std::ranges::find_if(
       offers_, [&](const auto& held) { return Wants(receive, held.first, *held.second); });
@@ -60,6 +78,8 @@ void Mailbox::OnMessage(int rank, Message* message) {
     operation = ReceiverOf(rank, header);
   } else if (const auto send = sends_.find(header.words[2]); send != sends_.end()) {
     operation = send->second;
+  } else {
+    room_taken_[rank] -= std::min(room_taken_[rank], header.words[1]);
   }
   if (operation == nullptr || !operation->Accept(rank, message)) Release(message);
 }

@@ -3,6 +3,8 @@
 // A send begins with an *offer*. A small payload rides in it, and the send is then over. A large
 // one waits for the receiver's *answer*, and follows in pieces, so it is never buffered. Offers
 // from one rank with one tag match in the order in which they were made, and so do receives.
+//
+// A rank holds only so much from each sender. Past that, small sends wait like large ones.
 #pragma once
 
 #include <list>
@@ -37,6 +39,9 @@ class Mailbox final : private Client {
   void AddSend(Operation& send);
   bool MayOffer(const Operation& send) const;
   void OnOffered(const Operation& send);
+  // Whether `rank` has room for this payload, which is then counted until it has been received.
+  bool TakeRoom(int rank, std::size_t bytes);
+  void GiveRoom(int rank, std::size_t bytes);
 
   // The receive gets its offer through Accept, now or later.
   void AddReceive(Operation& receive);
@@ -61,6 +66,8 @@ class Mailbox final : private Client {
   void OnOffer(int rank, Message* message);
 
   Port port_;
+  std::map<int, std::uint64_t> room_taken_;  // At each rank, by this one's sends.
+  std::map<int, std::uint64_t> room_freed_;  // Here, of which that rank has yet to hear.
   std::uint64_t last_transfer_ = 0;
   std::map<std::uint64_t, Operation*> sends_;                     // By their number.
   std::map<int, std::list<Operation*>> unoffered_;                // By rank, oldest first.

@@ -71,6 +71,10 @@ struct Plan {
   std::size_t window = 1;
   // Whether pieces travel and accumulate in the Widened type, and are narrowed once at the end.
   bool widened = false;
+  // Whether pieces are worked on in scratch memory: if widened, or if there is no output for them.
+  bool in_scratch = false;
+  // Whether the output is too large for the cache, and so is best written past it.
+  bool streams = false;
   // What to do instead if every rank turns out to have mapped buffers. It gives the same bits.
   std::shared_ptr<const Plan> if_mapped;
 };

@@ -35,7 +35,7 @@ void PlanRun::Start(const Plan& plan, const Operands& operands) {
   }
   std::ranges::sort(by_flow_, {},
                     [&](std::uint32_t i) { return std::pair(inflows_[i].rank, inflows_[i].tag); });
-  if (plan.widened) scratch_.Reserve(scratch_bytes);
+  if (plan.in_scratch) scratch_.Reserve(scratch_bytes);
 }
 
 // Returns by_flow_.size() if there is none.
@@ -51,7 +51,7 @@ PlanRun::Piece PlanRun::PieceOf(std::size_t lane, std::size_t number) const {
   const Lane& range = plan_->lanes[lane];
   const std::size_t at = number * plan_->piece;
   const std::size_t count = std::min(plan_->piece, range.count - at);
-  if (plan_->widened) {
+  if (plan_->in_scratch) {
     std::byte* slot = scratch_.data() + lanes_[lane].scratch_at +
                       number % plan_->window * plan_->piece * element_bytes_;
     return {slot, slot, count};
@@ -91,7 +91,7 @@ bool PlanRun::Accept(int rank, Message* message) {
 
 std::byte* PlanRun::PlaceFor(int rank, const Header& header) const {
   const std::size_t index = FindInflow(rank, header.words[0]);
-  if (header.type != kPieceMessage || plan_->widened || index == by_flow_.size()) return nullptr;
+  if (header.type != kPieceMessage || plan_->in_scratch || index == by_flow_.size()) return nullptr;
   const Inflow& inflow = inflows_[index];
   const Step& step = plan_->lanes[inflow.lane].steps[inflow.step];
   if (step.credit || step.sources.size() != 1 || header.words[1] != inflow.received ||
@@ -125,14 +125,14 @@ std::size_t PlanRun::Passed(std::size_t lane, std::size_t step) const {
   const Step& planned = plan_->lanes[lane].steps[step];
   const StepState& state = steps_[lanes_[lane].first_step + step];
   if (planned.targets.empty()) return state.combined;
-  return planned.lend && !plan_->widened ? state.issued : Sent(planned, state);
+  return planned.lend && !plan_->in_scratch ? state.issued : Sent(planned, state);
 }
 
 // How many pieces the step may have started.
 std::size_t PlanRun::Admitted(std::size_t lane, std::size_t step) const {
   if (step > 0) return Passed(lane, step - 1);
   const LaneState& state = lanes_[lane];
-  if (plan_->widened) return state.loaded;
+  if (plan_->in_scratch) return state.loaded;
   // A lone step takes what comes, so that a slow target never makes pieces pile up here.
   const std::size_t last = plan_->lanes[lane].steps.size() - 1;
   if (last == 0) return state.pieces;
@@ -157,7 +157,7 @@ bool PlanRun::Advance(Port& port) {
 bool PlanRun::AdvanceLane(std::size_t lane, Port& port) {
   LaneState& state = lanes_[lane];
   if (state.finished) return false;
-  bool moved = plan_->widened && Load(lane);
+  bool moved = plan_->in_scratch && Load(lane);
   bool finished = true;
   const std::vector<Step>& steps = plan_->lanes[lane].steps;
   for (std::size_t s = 0; s < steps.size(); ++s) {
@@ -168,7 +168,7 @@ bool PlanRun::AdvanceLane(std::size_t lane, Port& port) {
     if (progress.issued < progress.combined) moved |= Send(lane, steps[s], progress, port);
     finished &= progress.issued == state.pieces;
   }
-  if (plan_->widened) {
+  if (plan_->in_scratch) {
     moved |= Store(lane);
     finished &= state.stored == state.pieces;
   }
@@ -199,11 +199,18 @@ bool PlanRun::Combine(std::size_t lane, const Step& step, StepState& state, Port
       return false;
     }
   }
-  if (operands_.mapped && sources_.size() == 1 && sources_[0] != piece.output) {
-    // A peer may just have read what this overwrites.
-    port.peers->copier().Copy(piece.output, sources_[0], piece.count * element_bytes_);
-  } else if (!sources_.empty()) {
+  const std::size_t bytes = piece.count * element_bytes_;
+  if (sources_.size() > 1) {
     CombineSources(reduction_, step.final_op, sources_, piece.output, piece.count);
+  } else if (sources_.empty() || sources_[0] == piece.output) {
+    // It is where it belongs.
+  } else if (plan_->streams && step.targets.empty()) {
+    StreamingCopy(piece.output, sources_[0], bytes);
+  } else if (operands_.mapped) {
+    // A peer may just have read what this overwrites.
+    port.peers->copier().Copy(piece.output, sources_[0], bytes);
+  } else {
+    CachedCopy(piece.output, sources_[0], bytes);
   }
   for (std::size_t i = state.first_inflow; i < end; ++i) {
     Message* message = inflows_[i].held.Pop();
@@ -215,7 +222,13 @@ bool PlanRun::Combine(std::size_t lane, const Step& step, StepState& state, Port
 }
 
 bool PlanRun::Send(std::size_t lane, const Step& step, StepState& state, Port& port) {
-  if (state.issued >= Sent(step, state) + plan_->window) return false;
+  const std::size_t unsent = state.issued - Sent(step, state);
+  if (unsent >= plan_->window) return false;
+  // Targets that keep in step share one copy of each piece.
+  const auto backlogged = [&](int rank) { return port.link(rank).Backlogged(); };
+  if (unsent > 0 && step.targets.size() > 1 && std::ranges::any_of(step.targets, backlogged)) {
+    return false;
+  }
   const std::size_t number = state.issued++;
   const Piece piece = PieceOf(lane, number);
   Outgoing outgoing = {
@@ -224,7 +237,7 @@ bool PlanRun::Send(std::size_t lane, const Step& step, StepState& state, Port& p
                  .words = {step.send_tag, number, port.transfer}},
       .payload = step.sources.empty() ? piece.input : piece.output,
       .cookie = static_cast<std::uint32_t>(state.first_outflow),
-      .lend = step.lend && !plan_->widened,
+      .lend = step.lend && !plan_->in_scratch,
       .content = port.peers->NewContent()};
   for (const int rank : step.targets) {
     if (number >= Messages(lane, step) || port.Send(rank, outgoing))
@@ -239,7 +252,11 @@ bool PlanRun::Load(std::size_t lane) {
   if (state.loaded == std::min(state.pieces, state.stored + plan_->window)) return false;
   const std::byte* input = operands_.Input(plan_->lanes[lane], state.loaded * plan_->piece);
   const Piece piece = PieceOf(lane, state.loaded++);
-  Widen(operands_.reduction.dtype, input, piece.output, piece.count);
+  if (plan_->widened) {
+    Widen(operands_.reduction.dtype, input, piece.output, piece.count);
+  } else {
+    CachedCopy(piece.output, input, piece.count * element_bytes_);
+  }
   return true;
 }
 

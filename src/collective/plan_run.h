@@ -41,7 +41,7 @@ class PlanRun {
   struct LaneState {
     std::size_t pieces = 0;
     std::size_t first_step = 0;
-    std::size_t loaded = 0;  // Into scratch memory, if the plan is widened.
+    std::size_t loaded = 0;  // Into scratch memory, if the plan works there.
     std::size_t stored = 0;
     std::size_t scratch_at = 0;
     bool ready = false;

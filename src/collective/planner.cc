@@ -37,6 +37,9 @@ struct Tuning {
   std::size_t ride;  // The most that joins a signature.
 };
 
+// For a call that only moves data. One that reduces in place has just read its output.
+constexpr std::size_t kSmallestStreamedOutput = 6144 * kKiB;
+
 // What a plan depends on.
 struct Task {
   // The elements of the largest part, for the calls whose algorithm all ranks choose by size.
@@ -71,6 +74,8 @@ Algorithm Select(const Task& task) {
       return topology.all_pairs() ? Algorithm::kOneShot : Algorithm::kRecursiveDoubling;
     case Collective::kBroadcast:
       return direct && (topology.shared_memory || small) ? Algorithm::kDirect : Algorithm::kTree;
+    case Collective::kReduce:
+      return direct ? Algorithm::kDirect : Algorithm::kTree;
     case Collective::kAllGather:
       return direct ? Algorithm::kDirect : Algorithm::kRing;
     default:
@@ -110,7 +115,8 @@ Lanes AllLanes(const Task& task, Algorithm algorithm) {
     case Collective::kAllReduce:
       return AllReduceLanes(task, algorithm);
     case Collective::kReduce:
-      return DirectReduce(size, rank, task.largest(), task.root);
+      return direct ? DirectReduce(size, rank, task.largest(), task.root)
+                    : TreeReduce(task.topology, rank, task.largest(), task.root);
     case Collective::kReduceScatter:
       return DirectReduceScatter(rank, task.inputs);
     case Collective::kBroadcast:
@@ -132,12 +138,20 @@ Lanes LanesFor(const Task& task, Algorithm algorithm) {
 Plan PlanWithoutRide(const Task& task) {
   const Tuning tuning(task.topology);
   Plan plan = {.algorithm = Select(task), .window = tuning.window};
+  const bool reduces_in_tree =
+      task.kind == Collective::kReduce && plan.algorithm == Algorithm::kTree;
   // An integer mean is right even where the sum would not fit the type.
-  plan.widened = task.topology.size > 1 && Widened(task.dtype) != task.dtype &&
-                 (IsHalf(task.dtype) ? plan.algorithm == Algorithm::kRecursiveDoubling
-                                     : task.op == ReduceOp::kMean);
+  plan.widened =
+      task.topology.size > 1 && Widened(task.dtype) != task.dtype &&
+      (IsHalf(task.dtype) ? plan.algorithm == Algorithm::kRecursiveDoubling || reduces_in_tree
+                          : task.op == ReduceOp::kMean);
   plan.piece = tuning.piece / SizeOf(plan.widened ? Widened(task.dtype) : task.dtype);
   plan.lanes = LanesFor(task, plan.algorithm);
+  const auto merges = [](const Lane& lane) { return lane.steps[0].sources.size() > 1; };
+  plan.in_scratch = plan.widened || (reduces_in_tree && task.rank != task.root &&
+                                     std::ranges::any_of(plan.lanes, merges));
+  const std::size_t written = std::reduce(task.outputs.begin(), task.outputs.end());
+  plan.streams = !Reduces(task.kind) && written * SizeOf(task.dtype) >= kSmallestStreamedOutput;
   return plan;
 }
 
@@ -190,11 +204,11 @@ std::shared_ptr<const Plan> PlanForMapped(const Task& task, Plan plan) {
 std::span<const Algorithm> AlgorithmsFor(Collective kind) {
   using enum Algorithm;
   static constexpr std::array kAllReduces = {kRing, kDirect, kOneShot, kRecursiveDoubling};
-  static constexpr std::array kBroadcasts = {kDirect, kTree};
+  static constexpr std::array kRooted = {kDirect, kTree};
   static constexpr std::array kAllGathers = {kRing, kDirect};
   static constexpr std::array kOthers = {kDirect};
   if (kind == Collective::kAllReduce) return kAllReduces;
-  if (kind == Collective::kBroadcast) return kBroadcasts;
+  if (kind == Collective::kBroadcast || kind == Collective::kReduce) return kRooted;
   if (kind == Collective::kAllGather) return kAllGathers;
   if (Reduces(kind) || Pairwise(kind)) return kOthers;
   return {};
@@ -229,7 +243,10 @@ Plan MakePlan(const Topology& topology, int rank, const Call& call) {
 Plan MakeTransferPlan(const Topology& topology, bool sends, int peer, std::size_t bytes) {
   const Tuning tuning(topology);
   const Step step = sends ? Step{.targets = {peer}} : Step{.sources = {peer}};
-  return {.lanes = {{bytes, 0, 0, 0, {step}}}, .piece = tuning.piece, .window = 4};
+  return {.lanes = {{bytes, 0, 0, 0, {step}}},
+          .piece = tuning.piece,
+          .window = 4,
+          .streams = bytes >= kSmallestStreamedOutput};
 }
 
 Plan MakeGatherPlan(const Topology& topology, int rank, std::size_t bytes) {

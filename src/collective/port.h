@@ -8,6 +8,7 @@
 #include "base/cores.h"
 #include "collective/peer_table.h"
 #include "collective/plan.h"
+#include "tensor/copy.h"
 #include "tensor/reduce.h"
 
 namespace plait {
@@ -16,10 +17,11 @@ namespace plait {
 inline constexpr std::uint8_t kSignatureMessage = 1;  // The words are a Signature.
 inline constexpr std::uint8_t kPieceMessage = 2;      // A tag, a piece's number and Port::transfer.
 inline constexpr std::uint8_t kOfferMessage = 3;      // An Offer.
-inline constexpr std::uint8_t kAnswerMessage = 4;  // Whether it is accepted, 0, and the transfer.
+inline constexpr std::uint8_t kAnswerMessage = 4;     // Yes or no, room freed, and the transfer.
 
 struct Port {
   bool Reach(int rank) const { return peers->Reach(members[rank]); }
+  Link& link(int rank) const { return *peers->link(members[rank]); }
 
   // The rest of the header is filled in here. Returns what Link::Send does.
   bool Send(int rank, Outgoing& outgoing) {
@@ -28,7 +30,7 @@ struct Port {
     outgoing.header.cpu = CurrentCpu();
     outgoing.key = key.data();
     outgoing.client = client;
-    if (peers->link(members[rank])->Send(outgoing)) return true;
+    if (link(rank).Send(outgoing)) return true;
     ++unfinished_sends;
     return false;
   }
@@ -80,7 +82,7 @@ inline void CombineSources(Reduction reduction, bool final_op,
     if (!final_op) reduction.divisor = 1;
     Reduce(reduction, sources, out, count);
   } else if (sources[0] != out) {
-    std::memcpy(out, sources[0], count * SizeOf(reduction.dtype));
+    CachedCopy(out, sources[0], count * SizeOf(reduction.dtype));
   }
 }
 

@@ -35,22 +35,23 @@ Result<Transfer::Progress> Transfer::Advance(Operation& operation, Port& port,
 
 Result<Transfer::Progress> Transfer::AdvanceSend(Operation& operation, Port& port,
                                                  const Operands& operands) {
-  const bool rides = bytes_ <= kLargestRider;
   if (!offered_) {
     if (!port.Reach(peer_) || !mailbox_->MayOffer(operation)) return Progress::kWaiting;
+    rides_ = bytes_ <= kLargestRider && mailbox_->TakeRoom(peer_, bytes_);
     const Tensor& tensor = *call_->subject();
     const Offer offer = {tensor.count(), call_->tag, tensor.dtype(), {}, number_};
-    Outgoing outgoing = {.header = {.payload_bytes = static_cast<std::uint32_t>(rides ? bytes_ : 0),
-                                    .type = kOfferMessage,
-                                    .flags = rides ? Offer::kHasPayload : std::uint8_t{0},
-                                    .words = std::bit_cast<Signature::Words>(offer)},
-                         .payload = operands.inputs[0]};
+    Outgoing outgoing = {
+        .header = {.payload_bytes = static_cast<std::uint32_t>(rides_ ? bytes_ : 0),
+                   .type = kOfferMessage,
+                   .flags = rides_ ? Offer::kHasPayload : std::uint8_t{0},
+                   .words = std::bit_cast<Signature::Words>(offer)},
+        .payload = operands.inputs[0]};
     port.Send(peer_, outgoing);
     offered_ = true;
     mailbox_->OnOffered(operation);
   }
   if (port.unfinished_sends > 0) return Progress::kWaiting;
-  if (rides) return Progress::kDelivered;
+  if (rides_) return Progress::kDelivered;
   if (message_ == nullptr) return Progress::kWaiting;
   if (message_->header.words[0] != 0) return Progress::kPiecesFollow;
   return Status(Code::kPeerFailed, fmt::format("rank {} left the group without receiving", peer_),
@@ -87,7 +88,8 @@ Result<Transfer::Progress> Transfer::AdvanceReceive(Operation& operation, Port& 
     return Progress::kPiecesFollow;
   }
   if (message_->header.payload_bytes != bytes_) return ProtocolError(peer_);
-  if (bytes_ > 0) std::memcpy(operands.outputs[0], message_->payload, bytes_);
+  CachedCopy(operands.outputs[0], message_->payload, bytes_);
+  mailbox_->GiveRoom(peer_, bytes_);
   return Progress::kDelivered;
 }
 

@@ -36,6 +36,7 @@ class Transfer {
   std::uint64_t number_ = 0;
   std::size_t bytes_ = 0;
   bool offered_ = false;
+  bool rides_ = false;
   Message* message_ = nullptr;  // A receive's offer, or a send's answer.
 };
 

@@ -37,4 +37,19 @@ Lanes TreeBroadcast(const Topology& topology, int rank, std::size_t count, int r
   return {{count, 0, 0, 0, {step}}};
 }
 
+Lanes TreeReduce(const Topology& topology, int rank, std::size_t count, int root) {
+  constexpr std::uint32_t kCredit = 1;
+  const Step edges = TreeBroadcast(topology, rank, count, root)[0].steps[0];
+  const std::vector<int>& parent = edges.sources;
+  const std::vector<int>& children = edges.targets;
+  std::vector<Step> steps = {{.final_op = rank == root, .targets = parent}};
+  if (!children.empty()) {
+    steps[0].sources = children;
+    steps[0].sources.insert(steps[0].sources.begin(), kOwnInput);
+    steps.push_back({.targets = children, .credit = true, .send_tag = kCredit});
+  }
+  if (rank != root) steps.push_back({.sources = parent, .credit = true, .receive_tag = kCredit});
+  return {{count, 0, 0, rank == root ? 0 : kNoPart, std::move(steps)}};
+}
+
 }  // namespace plait

@@ -9,4 +9,7 @@ namespace plait {
 
 Lanes TreeBroadcast(const Topology& topology, int rank, std::size_t count, int root);
 
+// Reduces up the same tree: each rank merges its input with its children's results, in that order.
+Lanes TreeReduce(const Topology& topology, int rank, std::size_t count, int root);
+
 }  // namespace plait

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <chrono>
 
-#include "tensor/streaming_copy.h"
+#include "tensor/copy.h"
 
 namespace plait {
 namespace {
@@ -18,7 +18,7 @@ constexpr float kStreamingHandicap = 1.2F;
 
 void CopyOneWay(bool streaming, std::byte* to, const std::byte* from, std::size_t bytes) {
   if (streaming) return StreamingCopy(to, from, bytes);
-  std::memcpy(to, from, bytes);
+  CachedCopy(to, from, bytes);
 }
 
 }  // namespace

@@ -104,6 +104,9 @@ class Link {
   // never if the link closes first. Sends that are not loans finish in order.
   virtual bool Send(const Outgoing& outgoing) = 0;
 
+  // Whether a send would now wait for room, and so might miss a copy that other links share.
+  virtual bool Backlogged() const = 0;
+
   // Moves a bounded amount in both directions, and returns whether anything moved. Messages that
   // are held for long never stop later ones from arriving.
   virtual bool Poll(Receiver& receiver) = 0;

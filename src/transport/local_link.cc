@@ -67,6 +67,8 @@ class LocalLink final : public Link {
     return !lend;
   }
 
+  bool Backlogged() const override { return false; }
+
   bool Poll(Receiver& receiver) override {
     if (!own_.news.load(std::memory_order_relaxed)) return false;
     bool peer_gone = false;

@@ -39,15 +39,15 @@ Arena::Slot* Arena::Stage(const Outgoing& outgoing, bool lent) {
     copier_.Copy(last_staged_->data, outgoing.payload, bytes);
     std::copy_n(outgoing.key, outgoing.header.key_bytes,
                 reinterpret_cast<char*>(last_staged_->data + bytes));
+  } else if (last_staged_->users == 0) {
+    std::erase(free_, last_staged_);
   }
   ++last_staged_->users;
   return last_staged_;
 }
 
 void Arena::Unstage(Slot* slot) {
-  if (--slot->users > 0) return;
-  if (slot == last_staged_) last_content_ = 0;
-  free_.push_back(slot);
+  if (--slot->users == 0) free_.push_back(slot);
 }
 
 }  // namespace plait::shm

@@ -40,6 +40,8 @@ class ShmLink final : public Link {
     return posted == Posted::kCopied;
   }
 
+  bool Backlogged() const override { return !queue_.empty(); }
+
   bool Poll(Receiver& receiver) override {
     bool moved = false;
     if (lent_ != 0 || !queue_.empty()) moved = PollSends();

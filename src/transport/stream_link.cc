@@ -25,6 +25,8 @@ class StreamLink final : public Link {
     return false;
   }
 
+  bool Backlogged() const override { return false; }
+
   bool Poll(Receiver& receiver) override {
     if (!closed().ok()) return false;
     const bool wrote = !queue_.empty() && WriteQueued();

@@ -151,6 +151,27 @@ TEST_P(WithParts, ReduceChangesOnlyTheRoot) {
   });
 }
 
+TEST_P(WithParts, ATreeReducesToEveryRootAndRoundsOnce) {
+  Run([](const Group& world) {
+    const CallOptions tree = {.algorithm = Algorithm::kTree};
+    for (int root = 0; root < world.size(); ++root) {
+      const std::size_t count = root % 2 == 0 ? 700001 : 5;
+      const std::vector<int> own = PatternOf(world.rank(), count);
+      const Tensor x = *Tensor::Empty(DType::kInt32, {std::ssize(own)});
+      std::ranges::copy(own, x.elements<int>().begin());
+      EXPECT_OK(world.Reduce(x, root, ReduceOp::kSum, tree));
+      EXPECT_TRUE(std::ranges::equal(
+          x.elements<int>(), world.rank() == root ? SumOfPatterns(world.size(), count) : own));
+    }
+    // In bfloat16, 256 + 1 is 256.
+    std::array<std::uint16_t, 1> half = {world.rank() == 0 ? std::uint16_t{0x4380}
+                                                           : std::uint16_t{0x3f80}};
+    EXPECT_OK(world.Reduce({half.data(), DType::kBFloat16, {1}}, 0, ReduceOp::kSum, tree));
+    const int ones = world.size() - 1;
+    if (world.rank() == 0) EXPECT_EQ(half[0], 0x4380 + ones / 2 + (ones % 4 == 3 ? 1 : 0));
+  });
+}
+
 TEST_P(WithParts, SplitMakesGroupsThatLiveByThemselves) {
   Run([](const Group& world) {
     const int color = world.rank() == 2 ? -1 : world.rank() % 2;

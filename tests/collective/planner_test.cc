@@ -135,6 +135,7 @@ TEST(Planner, LargeGroupsTalkToLogarithmicallyManyRanks) {
   EXPECT_EQ(peers, 10U);
   EXPECT_EQ(PlanOf(topology, 3, Collective::kAllReduce, 10).ride, Ride::kDoubling);
   EXPECT_EQ(PlanOf(topology, 3, Collective::kAllReduce, 1 << 20).algorithm, Algorithm::kRing);
+  EXPECT_EQ(PlanOf(topology, 3, Collective::kReduce, 1 << 20).algorithm, Algorithm::kTree);
 }
 
 }  // namespace

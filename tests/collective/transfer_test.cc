@@ -42,6 +42,30 @@ TEST_P(Transfers, KeepTheirOrderWithinATagAndNotAcrossTags) {
   });
 }
 
+TEST_P(Transfers, WaitOnceTheReceiverHoldsItsLimitAndNoLongerAfterwards) {
+  Run([](const Group& world) {
+    constexpr int kFitting = (64 << 20) / ((64 << 10) + 256);
+    std::vector<int> x(16384);
+    for (int round = 0; round < 2; ++round) {
+      std::vector<Future<>> late;
+      if (world.rank() == 0) {
+        for (x[0] = 0; x[0] < kFitting - 20 * round; ++x[0])
+          EXPECT_OK(world.Send(Tensor::Of(x), 1));
+        if (round == 0) late = {world.SendAsync(Tensor::Of(x), 1)};
+      }
+      EXPECT_OK(world.Barrier());
+      for (const Future<>& send : late) EXPECT_FALSE(send.ready());
+      EXPECT_OK(world.Barrier());
+      for (int i = 0; world.rank() == 1 && i < (round == 0 ? kFitting + 1 : kFitting - 20); ++i) {
+        EXPECT_OK(world.Recv(Tensor::Of(x), 0).status());
+        EXPECT_EQ(x[0], i);
+      }
+      for (const Future<>& send : late) EXPECT_OK(send.Wait());
+      EXPECT_OK(world.Barrier());
+    }
+  });
+}
+
 // The senders drop their futures and leave at once.
 TEST_P(Transfers, ComeFromAnySourceUntilNoneIsLeft) {
   Run([](const Group& world) {

@@ -11,7 +11,7 @@
 #include <numeric>
 #include <random>
 
-#include "tensor/streaming_copy.h"
+#include "tensor/copy.h"
 
 namespace plait {
 namespace {

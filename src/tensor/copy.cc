@@ -1,11 +1,11 @@
-#include "tensor/streaming_copy.h"
+#include "tensor/copy.h"
 
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "tensor/streaming_copy.cc"
+#define HWY_TARGET_INCLUDE "tensor/copy.cc"
 #include <hwy/foreach_target.h>  // Must come before highway.h.
 
 #include <hwy/cache_control.h>
@@ -18,18 +18,32 @@ namespace {
 namespace hn = hwy::HWY_NAMESPACE;
 
 // Only whole cache lines are streamed: part of one would cost a read of the rest.
-void StreamLines(std::byte* to, const std::byte* from, std::size_t bytes) {
+template <bool kStreams>
+void CopyLines(std::byte* to, const std::byte* from, std::size_t bytes) {
   constexpr std::size_t kLine = 64;
   const hn::CappedTag<std::uint8_t, kLine> d;
   std::size_t at = std::min(bytes, -reinterpret_cast<std::uintptr_t>(to) % kLine);
   std::memcpy(to, from, at);
   for (; at + kLine <= bytes; at += kLine) {
     for (std::size_t i = 0; i < kLine; i += hn::Lanes(d)) {
-      hn::Stream(hn::LoadU(d, reinterpret_cast<const std::uint8_t*>(from + at + i)), d,
-                 reinterpret_cast<std::uint8_t*>(to + at + i));
+      const auto value = hn::LoadU(d, reinterpret_cast<const std::uint8_t*>(from + at + i));
+      if constexpr (kStreams) {
+        hn::Stream(value, d, reinterpret_cast<std::uint8_t*>(to + at + i));
+      } else {
+        hn::Store(value, d, reinterpret_cast<std::uint8_t*>(to + at + i));
+      }
     }
+    asm volatile("");  // Or the compiler turns the loop back into memcpy.
   }
   std::memcpy(to + at, from + at, bytes - at);
+}
+
+void StoreLines(std::byte* to, const std::byte* from, std::size_t bytes) {
+  CopyLines<false>(to, from, bytes);
+}
+
+void StreamLines(std::byte* to, const std::byte* from, std::size_t bytes) {
+  CopyLines<true>(to, from, bytes);
   hwy::FlushStream();
 }
 
@@ -40,7 +54,13 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace plait {
 
+HWY_EXPORT(StoreLines);
 HWY_EXPORT(StreamLines);
+
+void CachedCopy(std::byte* to, const std::byte* from, std::size_t bytes) {
+  if (bytes > 2048) return HWY_DYNAMIC_DISPATCH(StoreLines)(to, from, bytes);
+  if (bytes > 0) std::memcpy(to, from, bytes);
+}
 
 void StreamingCopy(std::byte* to, const std::byte* from, std::size_t bytes) {
   HWY_DYNAMIC_DISPATCH(StreamLines)(to, from, bytes);
