@@ -66,8 +66,8 @@ void Time(const std::string& name, double seconds, bool rewrite, std::size_t byt
   plait::Scratch output;
   work.input = Floats(input, shape.input);
   work.output = Floats(output, shape.output);
-  work.call =
-      CallOf(name, work.input.data(), work.output.data(), static_cast<int>(count), work.rank, work.ranks);
+  work.call = CallOf(name, work.input.data(), work.output.data(), static_cast<int>(count),
+                     work.rank, work.ranks);
   work.barrier = [] { MPI_Barrier(MPI_COMM_WORLD); };
   work.largest = [](double value) {
     MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);

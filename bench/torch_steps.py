@@ -24,7 +24,9 @@ def make_network() -> nn.Sequential:
     return nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
 
 
-def report(name: str, model: nn.Module, context: Callable[[], Any] = contextlib.nullcontext) -> None:
+def report(
+    name: str, model: nn.Module, context: Callable[[], Any] = contextlib.nullcontext
+) -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     x = torch.randn(BATCH, WIDTH, generator=torch.Generator().manual_seed(dist.get_rank()))
     times = []

@@ -50,7 +50,11 @@ def split(model: Any) -> None:
 
 def generate(model: Any, prompt: Any, tokens: int) -> torch.Tensor:
     output: torch.Tensor = model.generate(
-        **prompt, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False, pad_token_id=0
+        **prompt,
+        min_new_tokens=tokens,
+        max_new_tokens=tokens,
+        no_repeat_ngram_size=2,
+        pad_token_id=0,
     )
     return output[0]
 
@@ -59,7 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("backend", help='"plait" or "gloo"')
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2, or its folder")
-    parser.add_argument("--prompt", default="The best way to learn a language is")
+    parser.add_argument("--prompt", default="Alan Turing theorized that computers would one day")
     parser.add_argument("--tokens", type=int, default=40)
     arguments = parser.parse_args()
 

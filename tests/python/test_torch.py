@@ -1,6 +1,5 @@
 import copy
 import os
-import re
 import signal
 import sys
 from datetime import timedelta
@@ -11,34 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import plait
-from jobs import PLAIT, ROOT, run, succeed
-
-DEMO = ROOT / "examples/train_digits.py"
-
-
-def test_the_demo_learns_as_with_gloo_under_either_launcher():
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
-    launchers = {
-        "gloo": [PLAIT, "run", "-n", 2, "--", sys.executable],
-        "plait": [
-            *torchrun,
-            "--rdzv-backend",
-            "c10d",
-            "--rdzv-endpoint",
-            "127.0.0.1:0",
-            "--local-addr",
-            "127.0.0.1",
-        ],
-    }
-    figures = {}
-    for backend, launcher in launchers.items():
-        outcome = run(*launcher, DEMO, backend, "--epochs", 4, env={"GLOO_SOCKET_IFNAME": "lo"})
-        assert outcome.code == 0, outcome.err
-        figures[backend] = [
-            float(x) for x in re.findall(r"(?:loss|accuracy) ([\d.]+)", outcome.out)
-        ]
-    assert figures["plait"] == figures["gloo"]
-    assert figures["plait"][-1] > 90
+from jobs import run, succeed
 
 
 def test_ddp_follows_one_process(link):
@@ -139,3 +111,28 @@ def test_a_missing_compiler_is_explained(tmp_path):
         sys.executable, "-I", "-c", code, env={"PLAIT_CACHE": str(tmp_path), "CXX": "nocc"}
     )
     assert 'no C++ compiler "nocc"' in outcome.err
+
+
+def test_a_release_that_is_too_old_is_explained():
+    code = "import torch, plait.torch; torch.__version__ = '2.12.1'; plait.torch.build_adapter()"
+    assert (
+        '2.12.1 is installed: run pip install "torch>=2.13"'
+        in run(sys.executable, "-I", "-c", code).err
+    )
+
+
+def test_cpu_tensors_get_plait_beside_another_backend_for_gpus():
+    def body():
+        import torch.testing._internal.distributed.fake_pg
+
+        # NCCL refuses to start without a GPU, so there PyTorch's stand-in takes its place.
+        dist.init_process_group(
+            "cpu:plait,cuda:" + ("nccl" if torch.cuda.is_available() else "fake")
+        )
+        for group in (dist.group.WORLD, dist.new_group([0, 1])):
+            dist.all_reduce(x := torch.ones(2), group=group)
+            assert (x.tolist(), group._get_backend(x.device).name()) == ([2, 2], "plait")
+        dist.broadcast_object_list(names := [dist.get_rank()], device=x.device)
+        assert names == [0]
+
+    succeed(2, body)

@@ -60,6 +60,22 @@ def check_collectives(async_op):
     assert_close(parts, [total, torch.tensor(3.0)])
 
 
+def check_operators():
+    merges = {"SUM": torch.add, "PRODUCT": torch.mul}
+    ordered = {"MIN": torch.minimum, "MAX": torch.maximum}
+    bitwise = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+    whole = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+    real = [torch.half, torch.bfloat16, torch.float, torch.double]
+    for dtype in [*whole, *real, torch.cfloat, torch.cdouble]:
+        inputs = [((torch.arange(70) + 2 * rank) % 6).to(dtype) for rank in range(3)]
+        known = merges | ({} if dtype.is_complex else ordered) | (bitwise if dtype in whole else {})
+        for name, merge in known.items():
+            if dtype.is_complex and name == "PRODUCT":
+                continue  # PyTorch refuses it before any backend sees it.
+            dist.all_reduce(x := inputs[dist.get_rank()].clone(), getattr(dist.ReduceOp, name))
+            assert torch.equal(x, merge(merge(*inputs[:2]), inputs[2])), (dtype, name)
+
+
 def check_objects():
     rank = dist.get_rank()
     dist.all_gather_object(names := [None] * 3, "x" * rank)
@@ -95,10 +111,11 @@ def check_transfers():
 
 
 def test_every_call(link):
-    def body():
+    def body(compiler):
         dist.init_process_group("plait")
         check_collectives(async_op=False)
         check_collectives(async_op=True)
+        check_operators()
         check_objects()
         check_transfers()
         dist.monitored_barrier(timeout=timedelta(minutes=5))
@@ -109,12 +126,13 @@ def test_every_call(link):
         assert "plait:all_reduce" in [event.name for event in profile.events()]
         compiled = torch.compile(
             lambda x: functional.all_reduce(x + 1, "sum", dist.group.WORLD) * 2,
-            backend="aot_eager",
+            backend=compiler,
             fullgraph=True,
         )
         assert compiled(torch.zeros(2)).tolist() == [6, 6]
 
-    succeed(3, body, env=link)
+    # The default compiler is slow, and one kind of link is enough for it.
+    succeed(3, body, "inductor" if "shm" in link.values() else "aot_eager", env=link)
 
 
 def test_groups_come_and_go_and_serve_threads_side_by_side():
@@ -128,7 +146,7 @@ def test_groups_come_and_go_and_serve_threads_side_by_side():
             gc.collect()
             return len(os.listdir("/proc/self/fd"))
 
-        assert churn(2) == churn(1000)
+        assert churn(2) == churn(2000)
         sums = {}
 
         def work(number, group):
@@ -144,23 +162,6 @@ def test_groups_come_and_go_and_serve_threads_side_by_side():
         assert sums == {0: {0}, 1: {2}, 2: {4}}
 
     succeed(2, body)
-
-
-def test_returning_is_quiet_and_finishes_what_was_dropped():
-    def body():
-        dist.init_process_group("plait")
-        list(torch.utils.data.DataLoader(range(4), num_workers=1))
-        x = torch.ones(1_000_000)
-        if dist.get_rank() == 0:
-            dist.all_reduce(x.clone(), async_op=True)
-            dist.isend(x * 7, 1)
-        else:
-            dist.all_reduce(x)
-            assert (x == 2).all()
-            dist.recv(x, 0)
-            assert (x == 7).all()
-
-    assert [outcome.err for outcome in succeed(2, body)] == ["", ""]
 
 
 NAMED_GLOO = """

@@ -1,0 +1,40 @@
+"""The examples, run as their own first lines say."""
+
+import re
+import sys
+
+from jobs import PLAIT, ROOT, run
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
+
+
+def example(name, *arguments, flags=(), ranks=2):
+    command = [sys.executable, ROOT / "examples" / name, *arguments]
+    return run(PLAIT, "run", "-n", ranks, *flags, "--", *command, env=LOOPBACK)
+
+
+def figures(outcome):
+    assert outcome.code == 0, outcome.err
+    return [float(x) for x in re.findall(r"(?:loss|accuracy) ([\d.]+)", outcome.out)]
+
+
+def test_the_demo_learns_as_with_gloo_under_either_launcher():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    torchrun += ["--local-addr", "127.0.0.1", ROOT / "examples/train_digits.py"]
+    own = figures(run(*torchrun, "plait", "--epochs", 4))
+    assert own == figures(example("train_digits.py", "gloo", "--epochs", 4))
+    assert own[-1] > 90
+
+
+def test_an_accelerate_script_gets_plait_unchanged():
+    replaced = example("accelerate_digits.py", flags=["--as-gloo"])
+    assert replaced.err.count('the backend "gloo" is Plait') == 1
+    assert figures(replaced) == figures(example("accelerate_digits.py"))
+    assert figures(replaced)[-1] > 90
+
+
+def test_a_split_language_model_writes_what_one_process_does():
+    outcome = example("generate_text.py", "plait", "--tokens", 10)
+    assert outcome.code == 0, outcome.err
+    assert "the same text as one process" in outcome.out
