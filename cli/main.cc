@@ -8,6 +8,7 @@
 
 #include "bench.h"
 #include "launch.h"
+#include "mesh/status_desk.h"
 #include "plait/plait.h"
 
 namespace plait::cli {
@@ -65,6 +66,16 @@ int Bench(const BenchOptions& options, int ranks, std::vector<std::string> argum
   return code;
 }
 
+int ShowStatus(const std::string& address) {
+  const Result<std::string> table = AskForStatus(address);
+  if (table.ok()) {
+    fmt::print("{}", *table);
+    return 0;
+  }
+  fmt::print(stderr, "plait status: {}\n", table.status().message());
+  return table.status().code() == Code::kInvalidArgument ? kUsageError : 1;
+}
+
 int Main(int argc, char** argv) {
   CLI::App app("Runs and measures distributed tensor programs.", "plait");
   app.set_version_flag("--version", fmt::format("plait {}", Version()));
@@ -75,6 +86,10 @@ int Main(int argc, char** argv) {
   BenchOptions bench;
   int bench_ranks = 0;
   AddBench(*app.add_subcommand("bench", "Time a collective"), bench, bench_ranks);
+  std::string address;
+  CLI::App& status = *app.add_subcommand("status", "Show what each rank of a running job is doing");
+  status.add_option("address", address, "From a warning, or from start-up under PLAIT_LOG=info")
+      ->required();
 
   // What follows "--" is the ranks' own, and must reach them without being parsed at all.
   const std::vector<std::string> arguments(argv, argv + argc);
@@ -94,6 +109,7 @@ int Main(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }
+  if (status.parsed()) return ShowStatus(address);
   return run.parsed() ? Launch(launch) : Bench(bench, bench_ranks, arguments);
 }
 

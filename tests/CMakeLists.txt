@@ -15,6 +15,8 @@ foreach(area base tensor transport mesh collective sim)
   set_tests_properties(${area} PROPERTIES TIMEOUT 1200 ENVIRONMENT RC_PARAMS=seed=1)
 endforeach()
 
+target_compile_options(sim_test PRIVATE $<$<CONFIG:Release>:-O2>)
+
 add_executable(example_all_reduce ../examples/all_reduce.cc)
 target_link_libraries(example_all_reduce PRIVATE plait::core)
 add_test(NAME example COMMAND plait_cli run -n 3 -- $<TARGET_FILE:example_all_reduce>)

@@ -48,20 +48,9 @@ Parts CutRows(const Call& call, const at::Tensor& tensor, const std::vector<std:
 
 }  // namespace
 
-Backend::Backend(const Group& group, std::chrono::milliseconds timeout, std::string alias)
-    : c10d::Backend(group.rank(), group.size()),
-      session_(Session::Open(group, std::move(alias))),
-      options_(c10::make_intrusive<Options>("plait", timeout)) {}
-
-void Backend::abort() {
-  const python::WithoutGil released;
-  session_->group().Abort("");
-}
-
 Backend::WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   Call call = Begin(OpType::ALLREDUCE, "all_reduce", options, tensors, tensors);
-  return call.Run(
-      [&] { AllReduce(call, session_->group(), Only(tensors), Convert(options.reduceOp)); });
+  return call.Run([&] { AllReduce(call, group(), Only(tensors), Convert(options.reduceOp)); });
 }
 
 Backend::WorkPtr Backend::allreduce_sparse(Tensors& tensors,
@@ -73,8 +62,7 @@ Backend::WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                               const c10d::AllreduceCoalescedOptions& options) {
   Call call = Begin(OpType::ALLREDUCE_COALESCED, "all_reduce", options, tensors, tensors);
   return call.Run([&] {
-    for (at::Tensor& tensor : tensors)
-      AllReduce(call, session_->group(), tensor, Convert(options.reduceOp));
+    for (at::Tensor& tensor : tensors) AllReduce(call, group(), tensor, Convert(options.reduceOp));
   });
 }
 
@@ -227,20 +215,19 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_
 }
 
 Backend::WorkPtr Backend::send(Tensors& tensors, int to, int tag) {
-  auto work = c10::make_intrusive<Work>(*session_, OpType::SEND, "send", tensors, tensors);
+  auto work = c10::make_intrusive<Work>(session(), OpType::SEND, "send", tensors, tensors);
   const Tensor tensor = View(Only(tensors), true);
   const python::WithoutGil released;
-  work->Follow(
-      session_->group().SendAsync(tensor, to, tag, {.timeout = ToDuration(options_->timeout)}));
+  work->Follow(group().SendAsync(tensor, to, tag, {.timeout = ToDuration(options_->timeout)}));
   return work;
 }
 
 Backend::WorkPtr Backend::recv(Tensors& tensors, int source, int tag) {
   auto work = c10::make_intrusive<Work>(
-      *session_, OpType::RECV, source == kAnySource ? "recvAnySource" : "recv", tensors, tensors);
+      session(), OpType::RECV, source == kAnySource ? "recvAnySource" : "recv", tensors, tensors);
   const Tensor tensor = View(Only(tensors), true);
   const python::WithoutGil released;
-  work->Follow(session_->group().RecvAsync(
+  work->Follow(group().RecvAsync(
       tensor, source, tag, {.compare_bytes_only = true, .timeout = ToDuration(options_->timeout)}));
   return work;
 }

@@ -1,7 +1,9 @@
 // A Plait group as a backend of torch.distributed.
 #pragma once
 
+#include <map>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "call.h"
 
@@ -12,9 +14,21 @@ class Backend final : public c10d::Backend {
   using WorkPtr = c10::intrusive_ptr<c10d::Work>;
   using Lists = std::vector<Tensors>;
 
-  Backend(const Group& group, std::chrono::milliseconds timeout, std::string alias);
-  ~Backend() override { session_->Close(""); }
+  using Ptr = c10::intrusive_ptr<c10d::Backend>;
+  using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
+  struct Origin {
+    StorePtr store;
+    std::string name;
+    std::string alias;  // The backend that the program asked for.
+    int global_rank;
+  };
+
+  // It has no group until Join, or until PyTorch reconfigures it.
+  Backend(Origin origin, int rank, int size, std::chrono::milliseconds timeout);
+  ~Backend() override { Close(); }
+
+  // Its calls, in backend.cc.
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr allreduce_coalesced(Tensors& tensors,
@@ -64,20 +78,64 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
   void setTimeout(std::chrono::milliseconds timeout) override { options_->timeout = timeout; }
   void setSequenceNumberForGroup() override {}
-  std::uint64_t getSequenceNumberForGroup() override { return session_->calls(); }
+  std::uint64_t getSequenceNumberForGroup() override { return session_ ? session_->calls() : 0; }
+  void enableCollectivesTiming() override {}
+
+  // Its life, in membership.cc.
+  void Join(const std::string& label);
+  // Group::Shrink. For a `world`, the process's other groups are closed first, as ranks may be
+  // waiting in them.
+  c10::intrusive_ptr<Backend> CarryOn(std::optional<std::chrono::milliseconds> timeout, bool world);
+  int global_rank() const { return origin_.global_rank; }
+  std::vector<int> global_ranks() const { return group().global_ranks(); }
+
   void abort() override;
-  void shutdown() override { session_->Close(""); }
+  void shutdown() override;
+  c10d::ErrorType getError() override;
+  bool supportsSplitting() const override { return true; }
+  Ptr split(const StorePtr& store, const std::vector<int>& ranks,
+            const c10::intrusive_ptr<Options>& options) override;
+  Ptr merge(const StorePtr& store, const c10::intrusive_ptr<Options>& options, const int& rank,
+            const int& size) override;
+  bool supportsShrinking() const override { return true; }
+  Ptr shrink(const std::vector<std::int64_t>& excluded, int flags,
+             const c10::intrusive_ptr<Options>& options) override;
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  bool supportsReconfigure() const override { return true; }
+  c10d::ReconfigureHandle get_reconfigure_handle() const override { return handle_; }
+  WorkPtr reconfigure(const c10d::ReconfigureOptions& options) override;
+#endif
+#ifdef C10D_BACKEND_HAS_HOOKS
+  bool supportsAbortHooks() const override { return true; }
+  void registerAbortHook(std::int64_t id, c10d::AbortHook hook) override;
+  void unregisterAbortHook(std::int64_t id) override;
+#endif
 
  private:
+  struct AbortHooks {
+    std::mutex mutex;  // Guards by_id.
+    std::map<std::int64_t, std::function<void()>> by_id;
+  };
+
+  Session& session() const;
+  const Group& group() const { return session().group(); }
+  void Adopt(const Group& group);
+  void Close();
+  Ptr Offspring(const StorePtr& store, const std::string& label, int rank, int size,
+                const c10::intrusive_ptr<Options>& options) const;
+
   template <typename TorchOptions>
   Call Begin(c10d::OpType type, const char* name, const TorchOptions& options,
              const Tensors& inputs, Tensors outputs) {
     const auto timeout = options.timeout.count() > 0 ? options.timeout : options_->timeout;
-    return {*session_,         type, name, options.asyncOp, ToDuration(timeout), inputs,
+    return {session(),         type, name, options.asyncOp, ToDuration(timeout), inputs,
             std::move(outputs)};
   }
 
-  const std::shared_ptr<Session> session_;
+  const Origin origin_;
+  const std::string handle_;  // Tells this backend from any other, in any process.
+  const std::shared_ptr<AbortHooks> abort_hooks_ = std::make_shared<AbortHooks>();
+  std::shared_ptr<Session> session_;
   const c10::intrusive_ptr<Options> options_;
 };
 

@@ -74,6 +74,7 @@ class Call {
   // For an error that the other ranks have already.
   [[noreturn]] void Throw(const Status& error) {
     error_ = error;
+    session_.NoteFailure();
     if (python::Interrupted()) ThrowInterruption();
     throw StatusError(error);
   }

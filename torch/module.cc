@@ -1,4 +1,4 @@
-// The Python module of the adapter: joining a group through PyTorch's store, and errors.
+// The Python module of the adapter: what the package needs beyond PyTorch's interface.
 
 #include <pybind11/chrono.h>
 #include <pybind11/stl.h>
@@ -8,61 +8,20 @@
 
 #include "backend.h"
 #include "errors.h"
-#include "interpreter.h"
-#include "plait/init.h"
-#include "tensors.h"
+#include "interrupt_watch.h"
 
 namespace plait::c10d_adapter {
 namespace {
 
-class TorchStore final : public Store {
- public:
-  explicit TorchStore(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
-
-  Status Set(const std::string& key, const std::string& value) override {
-    try {
-      store_->set(key, value);
-      return {};
-    } catch (const std::exception& error) {
-      return Failure(error);
-    }
-  }
-
-  Result<std::optional<std::string>> Get(const std::string& key) override {
-    try {
-      return store_->check({key}) ? std::optional(store_->get_to_str(key)) : std::nullopt;
-    } catch (const std::exception& error) {
-      return Failure(error);
-    }
-  }
-
- private:
-  static Status Failure(const std::exception& error) {
-    const auto* own = dynamic_cast<const c10::Error*>(&error);
-    return {Code::kUnavailable,
-            c10::str("PyTorch's store, which rank 0 or the launcher keeps, failed: ",
-                     own != nullptr ? own->what_without_backtrace() : error.what())};
-  }
-
-  c10::intrusive_ptr<c10d::Store> store_;
-};
-
-c10::intrusive_ptr<Backend> Join(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-                                 std::chrono::milliseconds timeout, const std::string& name,
-                                 const std::string& alias) {
-  const InitOptions options = {.timeout = ToDuration(timeout),
-                               .store = std::make_shared<TorchStore>(store),
-                               .rank = rank,
-                               .size = size,
-                               .name = name,
-                               .interrupted = python::Interrupted};
-  Result<Group> group = [&] {
-    const python::WithoutGil released;
-    return Init(options);
-  }();
-  if (PyErr_Occurred() != nullptr) ThrowInterruption();
-  if (!group.ok()) throw StatusError(group.status());
-  return c10::make_intrusive<Backend>(*group, timeout, alias);
+c10::intrusive_ptr<Backend> Make(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+                                 std::chrono::milliseconds timeout, std::string name,
+                                 std::string alias, int global_rank,
+                                 const std::optional<std::string>& label) {
+  auto backend = c10::make_intrusive<Backend>(
+      Backend::Origin{std::move(store), std::move(name), std::move(alias), global_rank}, rank, size,
+      timeout);
+  if (label) backend->Join(*label);
+  return backend;
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
@@ -88,9 +47,16 @@ PYBIND11_MODULE(plait_torch_adapter, module) {
   py::register_exception_translator(Translate);
   const py::object base = py::module_::import("torch._C._distributed_c10d").attr("Backend");
   py::class_<Backend, c10::intrusive_ptr<Backend>>(module, "Backend", base)
-      .def_property_readonly("options", &Backend::getBackendOptions);
-  module.def("join", Join);
-  module.def("close_all", Session::CloseAll);
+      .def_property_readonly("options", &Backend::getBackendOptions)
+      .def_property_readonly("global_rank", &Backend::global_rank)
+      .def_property_readonly("global_ranks", &Backend::global_ranks)
+      .def("carry_on", &Backend::CarryOn);
+  module.def("make", Make);
+  module.def("close_all", [](const std::string& reason) {
+    Session::CloseAll(reason, nullptr);
+    ThrowIfFailed({});
+  });
+  module.def("watch_for_interrupts", WatchForInterrupts);
 }
 
 }  // namespace plait::c10d_adapter

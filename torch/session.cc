@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <vector>
-
 #include "interpreter.h"
 
 namespace plait::c10d_adapter {
@@ -21,11 +19,16 @@ struct OpenSessions {
 
 }  // namespace
 
-Session::Session(Group group, std::string alias)
-    : group_(std::move(group)), alias_(std::move(alias)), pid_(getpid()) {}
+Session::Session(Group group, std::string alias, std::function<void()> on_failure)
+    : group_(std::move(group)),
+      alias_(std::move(alias)),
+      on_failure_(std::move(on_failure)),
+      pid_(getpid()) {}
 
-std::shared_ptr<Session> Session::Open(Group group, std::string alias) {
-  auto session = std::make_shared<Session>(std::move(group), std::move(alias));
+std::shared_ptr<Session> Session::Open(Group group, std::string alias,
+                                       std::function<void()> on_failure) {
+  auto session =
+      std::make_shared<Session>(std::move(group), std::move(alias), std::move(on_failure));
   OpenSessions& open = OpenSessions::Get();
   const std::lock_guard lock(open.mutex);
   std::erase_if(open.sessions, [](const auto& other) { return other.expired(); });
@@ -33,12 +36,18 @@ std::shared_ptr<Session> Session::Open(Group group, std::string alias) {
   return session;
 }
 
-void Session::CloseAll(const std::string& reason) {
-  std::unique_lock lock(OpenSessions::Get().mutex);
-  const auto sessions = std::exchange(OpenSessions::Get().sessions, {});
-  lock.unlock();
-  for (const std::weak_ptr<Session>& weak : sessions) {
-    if (const auto session = weak.lock()) session->Close(reason);
+std::vector<std::shared_ptr<Session>> Session::All() {
+  std::vector<std::shared_ptr<Session>> all;
+  const std::lock_guard lock(OpenSessions::Get().mutex);
+  for (const std::weak_ptr<Session>& weak : OpenSessions::Get().sessions) {
+    if (auto session = weak.lock()) all.push_back(std::move(session));
+  }
+  return all;
+}
+
+void Session::CloseAll(const std::string& reason, const Session* except) {
+  for (const std::shared_ptr<Session>& session : All()) {
+    if (session.get() != except) session->Close(reason);
   }
 }
 
@@ -47,15 +56,24 @@ void Session::NoteInFlight(const Future<>& latest) {
   latest_ = latest;
 }
 
+std::optional<Future<>> Session::latest() {
+  const std::lock_guard lock(mutex_);
+  return latest_;
+}
+
+void Session::NoteFailure() {
+  const python::WithoutGil released;
+  if (!group_.failure().ok()) std::call_once(failed_, on_failure_);
+}
+
 void Session::Close(const std::string& reason) {
   if (getpid() != pid_) return;
   // The progress thread may need the GIL to finish a callback.
   const python::WithoutGil released;
-  std::unique_lock lock(mutex_);
-  const std::optional<Future<>> latest = std::exchange(latest_, std::nullopt);
-  lock.unlock();
-  if (latest && reason.empty()) latest->WaitFor(std::chrono::seconds(60));
-  group_.Close(reason);
+  const std::optional<Future<>> last = reason.empty() ? latest() : std::nullopt;
+  const bool interrupted =
+      last && python::Await(*last, std::chrono::seconds(60)) == python::Waited::kInterrupted;
+  group_.Close(interrupted ? "it was interrupted" : reason);
 }
 
 }  // namespace plait::c10d_adapter

@@ -2,21 +2,26 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <vector>
 
 #include "plait/group.h"
 
 namespace plait::c10d_adapter {
 
-class Session {
+class Session : public std::enable_shared_from_this<Session> {
  public:
-  static std::shared_ptr<Session> Open(Group group, std::string alias);
-  // For the end of the interpreter, which the library's threads must not outlive.
-  static void CloseAll(const std::string& reason);
+  // `on_failure` runs once, when a call finds that the group has ended.
+  static std::shared_ptr<Session> Open(Group group, std::string alias,
+                                       std::function<void()> on_failure);
+  static std::vector<std::shared_ptr<Session>> All();
+  // As at the end of the interpreter, which the library's threads must not outlive.
+  static void CloseAll(const std::string& reason, const Session* except);
 
-  Session(Group group, std::string alias);
+  Session(Group group, std::string alias, std::function<void()> on_failure);
 
   const Group& group() const { return group_; }
   // The name by which the program asked for the backend, and under which the profiler shows it.
@@ -25,15 +30,20 @@ class Session {
   std::uint64_t calls() const { return calls_; }
 
   void NoteInFlight(const Future<>& latest);
+  // The collective that was started last, and so ends last.
+  std::optional<Future<>> latest();
+  void NoteFailure();
   // Unless there is a reason to leave at once, collectives in flight get time to finish first.
   void Close(const std::string& reason);
 
  private:
   const Group group_;
   const std::string alias_;
+  const std::function<void()> on_failure_;
   const int pid_;
   std::atomic<std::uint64_t> calls_{0};  // Publishes nothing.
-  std::mutex mutex_;                     // Guards latest_.
+  std::once_flag failed_;
+  std::mutex mutex_;  // Guards latest_.
   std::optional<Future<>> latest_;
 };
 

@@ -23,11 +23,17 @@ void ThrowInterruption() {
   throw pybind11::error_already_set();
 }
 
+void ThrowIfFailed(const Status& status) {
+  if (python::Interrupted()) ThrowInterruption();
+  if (!status.ok()) throw StatusError(status);
+}
+
 Work::Work(Session& session, c10d::OpType type, const char* name,
            const std::vector<at::Tensor>& inputs, std::vector<at::Tensor> outputs)
     : c10d::Work(session.group().rank(), type,
                  at::hasCallbacks() ? (session.alias() + ":" + name).c_str() : nullptr,
                  at::hasCallbacks() ? std::optional(inputs) : std::nullopt),
+      session_(session.weak_from_this()),
       number_(session.NextNumber()),
       outputs_(std::move(outputs)) {}
 
@@ -53,6 +59,7 @@ int Work::sourceRank() const {
 }
 
 void Work::Settle(const Status& status) {
+  if (const auto session = status.ok() ? nullptr : session_.lock()) session->NoteFailure();
   finish(status.ok() ? nullptr : std::make_exception_ptr(StatusError(status)));
   std::unique_lock lock(mutex_);
   const auto future = std::exchange(unpublished_, false) ? torch_future_ : nullptr;
@@ -73,6 +80,20 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
     if (completed_) Publish(*torch_future_);  // It has no callbacks yet.
   }
   return torch_future_;
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> Work::getFutureResult() {
+  const auto result_of = [](c10::ivalue::Future& done) {
+    auto result = c10d::WorkResult::SUCCESS;
+    try {
+      if (done.hasError()) std::rethrow_exception(done.exception_ptr());
+    } catch (const StatusError& error) {
+      const bool late = error.status().code() == Code::kDeadlineExceeded;
+      result = late ? c10d::WorkResult::TIMEOUT : c10d::WorkResult::COMM_ERROR;
+    }
+    return c10::IValue(static_cast<std::int64_t>(result));
+  };
+  return getFuture()->then(result_of, c10::IntType::get());
 }
 
 // A thread that polls may have the only core, so each poll does a little of the work.

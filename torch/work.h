@@ -26,11 +26,13 @@ class Work final : public c10d::Work {
   int sourceRank() const override;
   std::vector<at::Tensor> result() override { return outputs_; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
+  c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override;
   std::uint64_t getSequencenumber() const override { return number_; }
 
  private:
   void Publish(c10::ivalue::Future& future) const;
 
+  const std::weak_ptr<Session> session_;
   const std::uint64_t number_;
   const std::vector<at::Tensor> outputs_;
   std::variant<std::monostate, Future<>, Future<int>> pending_;
@@ -41,5 +43,7 @@ class Work final : public c10d::Work {
 
 // Throws the Python exception that a signal handler has left on this thread.
 [[noreturn]] void ThrowInterruption();
+// That exception if there is one, and else the status unless it is good.
+void ThrowIfFailed(const Status& status);
 
 }  // namespace plait::c10d_adapter

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "plait/call_options.h"
 #include "plait/dtype.h"
@@ -32,6 +33,10 @@ class Group {
   int rank() const;
   int size() const;
   const std::string& name() const;
+  // By rank: what each was in the group that the job began with.
+  std::vector<int> global_ranks() const;
+  // Why a collective would fail now, if the group has ended or a rank is known to have gone.
+  Status failure() const;
 
   // Reduces element by element. All ranks get the same bits, and the same on every run.
   Status AllReduce(const Tensor& tensor, ReduceOp op = ReduceOp::kSum,
@@ -101,6 +106,12 @@ class Group {
   // Ends once every rank has called it.
   Status Barrier(const CallOptions& options = {}) const;
   Future<> BarrierAsync(const CallOptions& options = {}) const;
+
+  // Ends and closes this group, and gives a new one of the ranks that remain, in their old order.
+  // All of them must call it, and all that succeed get the same members. It needs no store, but
+  // more than half of the ranks not known to have exited, or half with the lowest. If it fails,
+  // this rank has left. Of the options it takes the timeout and the cancellation.
+  Result<Group> Shrink(const CallOptions& options = {}) const;
 
   // For wrappers that find a call invalid before they can make it: takes that call's place, so that
   // ranks whose call was valid get `cause` instead of waiting. Returns the error for the caller.

@@ -22,7 +22,10 @@ struct InitOptions {
   int size = 1;
 
   std::string name = "world";  // For messages.
-  std::string transport;       // Overrides PLAIT_TRANSPORT.
+  // For a group that is part of a larger job: this process's rank there, which messages then give
+  // too.
+  int global_rank = -1;
+  std::string transport;  // Overrides PLAIT_TRANSPORT.
 
   // Asked about 20 times a second by a thread that waits in start-up or in a blocking call, under
   // no lock. If it returns true, what the thread waits for is cancelled.

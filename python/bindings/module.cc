@@ -154,6 +154,15 @@ std::optional<Group> Split(const Group& group, handle color, handle order) {
   return *std::move(split);
 }
 
+Group Shrink(const Group& group, handle timeout) {
+  Arguments in;
+  in.ReadOptions(nb::none(), timeout, nb::none());
+  Check(in.error());
+  Result<Group> shrunk = Unlocked([&] { return group.Shrink(in.options()); });
+  Check(shrunk.status());
+  return *std::move(shrunk);
+}
+
 void Refuse(const Group& group, std::string_view name, std::string cause, std::string_view key) {
   const Status error(Code::kInvalidArgument, std::move(cause));
   Check(Unlocked([&] { return group.Refuse(name, error, key); }));
@@ -225,7 +234,7 @@ NB_MODULE(_core, module) {
 
   nb::class_<Group> group(module, "Group");
   group.def_prop_ro("rank", &Group::rank).def_prop_ro("size", &Group::size);
-  group.def_prop_ro("name", &Group::name);
+  group.def_prop_ro("name", &Group::name).def_prop_ro("global_ranks", &Group::global_ranks);
   Bind(group, "all_reduce", AllReduce);
   Bind(group, "broadcast", Broadcast);
   Bind(group, "all_gather", AllGather);
@@ -238,13 +247,14 @@ NB_MODULE(_core, module) {
   Bind(group, "send", Transfer<&Group::SendAsync>);
   Bind(group, "recv", Transfer<&Group::RecvAsync>);
   Bind(group, "split", Split);
+  Bind(group, "shrink", Shrink);
   group.def("refuse", Refuse);
   group.def("abort", [](const Group& self, std::string_view reason) {
     Unlocked([&] { self.Abort(reason); });
   });
   group.def("close", [](const Group& self, std::string_view reason) {
     Unlocked([&] { self.Close(reason); });
-    ReleaseArrays();
+    Check({});
   });
 }
 

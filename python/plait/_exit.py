@@ -1,6 +1,10 @@
 """What a rank tells the others when it leaves."""
 
+import atexit
+import contextlib
 import sys
+import threading
+from collections.abc import Callable
 
 
 def reason_for(error: BaseException | None) -> str:
@@ -11,6 +15,13 @@ def reason_for(error: BaseException | None) -> str:
     return text.encode(errors="replace").decode()
 
 
-def reason_at_exit() -> str:
-    """The same for an exit handler, which sees the exception that nobody caught."""
-    return reason_for(getattr(sys, "last_value", None))
+def on_exit(leave: Callable[[str], None]) -> None:
+    """Calls `leave` when the program ends, with the words for an exception that nobody caught."""
+
+    def reason() -> str:
+        return reason_for(getattr(sys, "last_value", None))
+
+    atexit.register(lambda: leave(reason()))
+    # Exit handlers run only after all threads have ended, and those may be waiting in a call.
+    with contextlib.suppress(AttributeError, RuntimeError):
+        threading._register_atexit(lambda: reason() and leave(reason()))  # type: ignore[attr-defined]

@@ -1,6 +1,5 @@
 """Groups of ranks, and their collectives."""
 
-import atexit
 import weakref
 from collections.abc import Callable, Sequence
 from types import TracebackType
@@ -8,7 +7,7 @@ from typing import Any, Literal
 
 from plait import _core
 from plait._arrays import rows_like
-from plait._exit import reason_at_exit, reason_for
+from plait._exit import on_exit, reason_for
 from plait._future import Future
 
 Op = Literal["sum", "mean", "prod", "min", "max", "band", "bor", "bxor"]
@@ -43,6 +42,9 @@ class Group:
         self._native = native
         self.rank = native.rank
         self.size = native.size
+        # By rank: what each was in the group that the job began with.
+        self.global_ranks = native.global_ranks
+        self._lineage = weakref.WeakSet([self])  # With the groups that it shrinks to.
         _open_groups.add(self)
 
     def __repr__(self) -> str:
@@ -54,7 +56,8 @@ class Group:
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._native.close(reason_for(error))
+        for group in list(self._lineage):
+            group._native.close(reason_for(error))
 
     def all_reduce(
         self,
@@ -239,6 +242,18 @@ class Group:
         native = self._native.split(color, order)
         return None if native is None else Group(native)
 
+    def shrink(self, timeout: float | None = None) -> "Group":
+        """Closes this group, and returns a new one of the ranks that remain, in their old order.
+
+        All of them must call it, and get the same members. It needs a majority of the ranks not
+        known to have exited. If it raises, this rank has left. A `with` block that this group
+        began closes the new one too.
+        """
+        group = Group(self._native.shrink(timeout))
+        group._lineage = self._lineage
+        self._lineage.add(group)
+        return group
+
     def abort(self, reason: str = "") -> None:
         """Ends the group on every rank. Their calls raise `CancelledError`, with `reason`."""
         self._native.abort(str(reason))
@@ -279,7 +294,7 @@ def init_devices(devices: int, timeout: float = 1800) -> list[Group]:
     return [Group(native) for native in _core.join(devices, timeout)]
 
 
-@atexit.register
-def _close_groups() -> None:
+@on_exit
+def _close_groups(reason: str) -> None:
     for group in list(_open_groups):
-        group._native.close(reason_at_exit())
+        group._native.close(reason)

@@ -12,7 +12,12 @@ def _create_backend(options: Any, backend_options: Any) -> Any:
     from plait.torch._backend import create_backend
 
     return create_backend(
-        options.store, options.group_rank, options.group_size, options.timeout, options.group_id
+        options.store,
+        options.group_rank,
+        options.group_size,
+        options.timeout,
+        options.group_id,
+        join=not getattr(options, "enable_reconfigure", False),
     )
 
 

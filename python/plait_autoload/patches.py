@@ -26,6 +26,9 @@ def apply() -> None:
         _replace_gloo()
         _after_making_a_group(_hide_the_stand_in_from_casts)
         names.append("gloo")
+    _let_plait_wait_for_the_ranks(names)
+    if hasattr(c10d, "_create_shrunk_process_group"):
+        _hide_shrunk_groups_from_casts()
     if hasattr(c10d, "_FR_SELF_RECORDING_BACKENDS"):
         _record_flights_only_if_asked(names)
 
@@ -63,6 +66,49 @@ def _hide_the_stand_in_from_casts(group: Any) -> None:
             if _is_plait(backend := group._get_backend(device)):
                 group._register_backend(device, custom, backend)
                 group._set_default_backend(custom)
+
+
+def _hide_shrunk_groups_from_casts() -> None:
+    """`shrink_group` gives the type GLOO to any backend for the CPU."""
+    original: Callable[..., Any] = c10d._create_shrunk_process_group
+
+    @functools.wraps(original)
+    def create(*arguments: Any, **options: Any) -> Any:
+        group = original(*arguments, **options)
+        _hide_the_stand_in_from_casts(group)
+        return group
+
+    c10d._create_shrunk_process_group = create
+
+
+def _let_plait_wait_for_the_ranks(names: list[str]) -> None:
+    """PyTorch's store waits for them itself, deaf to Ctrl-C, and then only counts who is missing."""
+    original: Callable[..., Any] = c10d.init_process_group
+    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
+
+    def make_store(*arguments: Any, **options: Any) -> Any:
+        try:
+            return dist.TCPStore(*arguments, **{**options, "wait_for_workers": False})
+        except dist.DistNetworkError as error:
+            if options.get("is_master", True):
+                raise
+            from plait import DeadlineError
+
+            what = "rank 0, or the launcher, did not open the store before the deadline"
+            raise DeadlineError(f"{what}: {error}", [0]) from None
+
+    @functools.wraps(original)
+    def init_process_group(backend: Any = None, *arguments: Any, **options: Any) -> Any:
+        asked = [part.split(":")[-1] for part in str(backend or "gloo").lower().split(",")]
+        if not set(asked) & set(names):
+            return original(backend, *arguments, **options)
+        before, rendezvous.TCPStore = rendezvous.TCPStore, make_store
+        try:
+            return original(backend, *arguments, **options)
+        finally:
+            rendezvous.TCPStore = before
+
+    c10d.init_process_group = dist.init_process_group = init_process_group
 
 
 def _allow_monitored_barrier() -> None:
@@ -103,7 +149,7 @@ def _replace_gloo() -> None:
         def __getattr__(cls, name: str) -> Any:
             return getattr(gloo, name)
 
-        def __call__(cls, store: Any, rank: int, size: int, timeout: Any, **_: Any) -> Any:
+        def __call__(cls, store: Any, rank: int, size: int, timeout: Any, **options: Any) -> Any:
             from plait import ArgumentError
             from plait.torch._backend import create_backend
 
@@ -112,6 +158,7 @@ def _replace_gloo() -> None:
             if not StandIn.announced and rank == 0 and not dist.is_initialized():
                 print('plait: the backend "gloo" is Plait, since PLAIT_AS_GLOO=1', file=sys.stderr)
             StandIn.announced = True
-            return create_backend(store, rank, size, timeout, "subgroup", alias="gloo")
+            join = not options.get("enable_reconfigure", False)
+            return create_backend(store, rank, size, timeout, "subgroup", "gloo", join)
 
     c10d.ProcessGroupGloo = StandIn("ProcessGroupGloo", (), {})

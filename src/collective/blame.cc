@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/wire.h"
-#include "base/wording.h"
 
 namespace plait {
 namespace {
@@ -12,6 +11,41 @@ namespace {
 constexpr Duration kVerdictTime = std::chrono::seconds(1);
 // If a dead rank finished a call, all others had begun it, and its exchange ends within moments.
 constexpr Duration kExchangeTime = std::chrono::milliseconds(150);
+
+std::string WordFarewell(const Farewell& farewell, const GroupState& group) {
+  std::string text = "left the group";
+  // Call #0 is the barrier of start-up.
+  if (const auto ended = farewell.ended.find(group.id); ended != farewell.ended.end()) {
+    text +=
+        ended->second > 1 ? fmt::format(" after call #{}", ended->second - 1) : " before call #1";
+  }
+  return farewell.reason.empty() ? text : fmt::format("{}: {}", text, farewell.reason);
+}
+
+Status Word(const PeerTable::Trouble& trouble, const GroupState& group) {
+  const int rank = group.rank_of[trouble.rank];
+  const std::string who = group.Describe(rank);
+  std::string text;
+  if (!trouble.departure) {
+    text = fmt::format("{} has no working link to rank {}: {}", who, group.rank,
+                       trouble.link_failure.message());
+  } else if (trouble.departure->how == Departure::How::kLeft) {
+    text =
+        fmt::format("{} {}", who, WordFarewell(Farewell::Decode(trouble.departure->detail), group));
+  } else if (rank == group.rank) {
+    text = fmt::format("this rank was dropped: {} {}", who, trouble.departure->detail);
+  } else {
+    // A call that has ended here had all that it needed from that rank.
+    const std::string_view what =
+        trouble.departure->how == Departure::How::kDied
+            ? "died: it was killed, crashed, or exited without closing the group"
+        : trouble.departure->how == Departure::How::kGone
+            ? "has exited"
+            : std::string_view(trouble.departure->detail);
+    text = fmt::format("{} {}. Its last finished call was {}.", who, what, group.LastCall());
+  }
+  return {Code::kPeerFailed, std::move(text), {rank}};
+}
 
 }  // namespace
 
@@ -80,6 +114,8 @@ bool Blame::Loses(const PeerTable::Trouble& trouble, const Operation& operation,
     }
     case Departure::How::kDied:
       return operation.phase() == Operation::Phase::kExchanging && since >= kExchangeTime;
+    case Departure::How::kGone:
+      return false;  // It may have left in good order, so only its links tell.
     case Departure::How::kLost:
       break;
   }
@@ -94,57 +130,17 @@ bool Blame::LosesTransfer(const PeerTable::Trouble& trouble, const Operation& op
   const Departure::How how = trouble.departure->how;
   if (how == Departure::How::kLost) return peer < 0 || group.members[peer] == trouble.rank;
   if (peer >= 0 || trouble.link_failure.ok()) return false;
-  // A closed link is enough: once all neighbours have left, no other goodbye gets through.
   const auto gone = std::ranges::count_if(peers_.troubles(), [&](const PeerTable::Trouble& other) {
     return !other.link_failure.ok() && group.rank_of[other.rank] >= 0;
   });
   return how == Departure::How::kDied || gone == group.size() - 1;
 }
 
-Status Blame::Word(const PeerTable::Trouble& trouble, const GroupState& group) const {
-  const int rank = group.rank_of[trouble.rank];
-  std::string what;
-  if (!trouble.departure) {
-    what = fmt::format("has no working link to rank {}: {}", group.rank,
-                       trouble.link_failure.message());
-  } else if (trouble.departure->how == Departure::How::kLeft) {
-    const Farewell farewell = Farewell::Decode(trouble.departure->detail);
-    what = "left the group";
-    // Call #0 is the barrier of start-up.
-    if (const auto ended = farewell.ended.find(group.id); ended != farewell.ended.end()) {
-      what +=
-          ended->second > 1 ? fmt::format(" after call #{}", ended->second - 1) : " before call #1";
-    }
-    if (!farewell.reason.empty()) what += fmt::format(": {}", farewell.reason);
-  } else if (trouble.departure->how == Departure::How::kDied) {
-    what = "died: it was killed, crashed, or exited without closing the group";
-  } else {
-    what = trouble.departure->detail;
+Status Blame::InGroup(const GroupState& group) const {
+  for (const PeerTable::Trouble& trouble : peers_.troubles()) {
+    if (trouble.departure && group.rank_of[trouble.rank] >= 0) return Word(trouble, group);
   }
-  return {
-      Code::kPeerFailed, fmt::format("{} {}", roster_.Describe(trouble.rank, rank), what), {rank}};
-}
-
-Status Blame::ForDeadline(const Operation& operation, Duration timeout) const {
-  const GroupState& group = operation.group();
-  std::vector<int> awaited = operation.Awaited();
-  std::string state = "while it was waiting for an earlier call";
-  if (operation.phase() == Operation::Phase::kExchanging && !awaited.empty()) {
-    const char* verb = awaited.size() == 1 ? "has" : "have";
-    state = group.topology.all_pairs()
-                ? fmt::format("and {} {} not made the call", NameRanks(awaited), verb)
-                : fmt::format("and {} {} not made the call or still waits for a rank that has not",
-                              NameRanks(awaited), verb);
-  } else if (operation.phase() == Operation::Phase::kMatching) {
-    state = fmt::format("and {} has {}made the matching call", NameRanks(awaited),
-                        awaited.empty() ? "" : "not ");
-  } else if (operation.running()) {
-    state = fmt::format("while data was moving between it and {}", NameRanks(awaited));
-  }
-  return {Code::kDeadlineExceeded,
-          fmt::format("rank {} reached its timeout of {:g} s for {}, {}", group.rank,
-                      Seconds(timeout), operation.Title(), state),
-          std::move(awaited)};
+  return {};
 }
 
 }  // namespace plait

@@ -23,22 +23,21 @@ struct Farewell {
 
 class Blame {
  public:
-  Blame(const Roster& roster, const PeerTable& peers, Duration peer_timeout)
-      : roster_(roster), peers_(peers), peer_timeout_(peer_timeout) {}
+  Blame(const PeerTable& peers, Duration peer_timeout)
+      : peers_(peers), peer_timeout_(peer_timeout) {}
 
   // Each gives the cause, or success if the call may go on.
   // A rank cannot have finished a call that starts only after it has gone.
   Status AtStart(const Operation& operation) const;
   Status WhileRunning(const Operation& operation, TimePoint now) const;
 
-  Status ForDeadline(const Operation& operation, Duration timeout) const;
+  // For no call in particular: the first rank that has gone, if any has.
+  Status InGroup(const GroupState& group) const;
 
  private:
   bool Loses(const PeerTable::Trouble& trouble, const Operation& operation, TimePoint now) const;
   bool LosesTransfer(const PeerTable::Trouble& trouble, const Operation& operation) const;
-  Status Word(const PeerTable::Trouble& trouble, const GroupState& group) const;
 
-  const Roster& roster_;
   const PeerTable& peers_;
   const Duration peer_timeout_;
 };

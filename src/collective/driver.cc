@@ -124,7 +124,7 @@ void Driver::Complete(Lock& lock, Operation* operation) {
 }
 
 template <typename Done>
-void Driver::Drive(Lock& lock, Waiter waiter, Done done) {
+TimePoint Driver::Drive(Lock& lock, Waiter waiter, Done done) {
   if (!waiter.background) ++waiters_;
   bool moved = false;
   for (unsigned steps = 1; !done(); ++steps) {
@@ -146,6 +146,7 @@ void Driver::Drive(Lock& lock, Waiter waiter, Done done) {
   }
   if (!waiter.background) --waiters_;
   Leave();
+  return waiter.idle_since;
 }
 
 // The slow part of a wait. Returns false if its time is up.
@@ -326,10 +327,36 @@ void Driver::Abort(GroupState& group, std::string_view reason) {
   Leave();
 }
 
+void Driver::BeginShrinking(GroupState& group) {
+  const Lock lock = Enter();
+  executor_->BeginShrinking(group);
+  Leave();
+}
+
+Status Driver::FailureOf(const GroupState& group) {
+  const Lock lock = Enter();
+  Leave();
+  return executor_->FailureOf(group);
+}
+
+void Driver::Report(bool own, Duration patience, Activity& activity) {
+  const TimePoint until = SystemClock().Now() + patience;
+  Lock lock(mutex_, std::defer_lock);
+  contenders_.fetch_add(1, std::memory_order_relaxed);
+  for (unsigned tries = 1; !lock.try_lock() && SystemClock().Now() < until; ++tries) {
+    if (tries % 256 == 0) sched_yield();
+  }
+  contenders_.fetch_sub(1, std::memory_order_relaxed);
+  if (lock.owns_lock()) executor_->Report(own, activity);
+}
+
 void Driver::Help(std::uint64_t ticket, TimePoint until) {
   if (fork_depth_ != fork_depth.load(std::memory_order_relaxed)) return;
   Lock lock = Enter();
-  Drive(lock, {.until = until}, [&] { return executor_->Find(ticket) == nullptr; });
+  const TimePoint idle_since = ticket == helped_ticket_ ? helped_idle_since_ : kNever;
+  helped_idle_since_ = Drive(lock, {.until = until, .idle_since = idle_since},
+                             [&] { return executor_->Find(ticket) == nullptr; });
+  helped_ticket_ = ticket;
 }
 
 void Driver::Cancel(std::uint64_t ticket) {
@@ -341,8 +368,15 @@ void Driver::Cancel(std::uint64_t ticket) {
 
 void Driver::AwaitSends(Duration timeout) {
   Lock lock = Enter();
-  Drive(lock, {.until = Later(SystemClock().Now(), timeout)},
-        [&] { return !executor_->DeclineOffers(); });
+  const TimePoint until = Later(SystemClock().Now(), timeout);
+  const auto sent = [&] { return !executor_->DeclineOffers(); };
+  for (TimePoint now = {}; !sent() && (now = SystemClock().Now()) < until;) {
+    Drive(lock, {.until = std::min(until, now + kInterruptPeriod)}, sent);
+    if (sent() || !options_.interrupted) continue;
+    lock.unlock();
+    if (options_.interrupted()) return;
+    lock = Enter();
+  }
 }
 
 std::string Driver::Shutdown(std::string_view reason) {

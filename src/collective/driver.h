@@ -41,12 +41,16 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
   Status Refuse(GroupState& group, std::string_view kind, const Status& cause,
                 std::string_view key);
   void Abort(GroupState& group, std::string_view reason);
+  void BeginShrinking(GroupState& group);
+  Status FailureOf(const GroupState& group);
+  // Executor::Report, unless the executor stays busy for longer than `patience`.
+  void Report(bool own, Duration patience, Activity& activity);
   void Help(std::uint64_t ticket, TimePoint until) override;
   void Cancel(std::uint64_t ticket) override;
   // Never waits for the executor, so liveness cannot be held up by a long copy or a callback.
   void Post(MeshEvent event);
 
-  // Waits for the sends in flight, which their callers may have dropped.
+  // Waits for the sends in flight, which their callers may have dropped, or for an interruption.
   void AwaitSends(Duration timeout);
   // Ends all calls and the progress thread, and returns the farewell. Once only, like Disconnect.
   std::string Shutdown(std::string_view reason);
@@ -73,7 +77,7 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
   void Complete(Lock& lock, Operation* operation);
   std::optional<CancellationScope::Token> WatchScope(Operation& operation);
   template <typename Done>
-  void Drive(Lock& lock, Waiter waiter, Done done);
+  TimePoint Drive(Lock& lock, Waiter waiter, Done done);  // Returns since when nothing has moved.
   template <typename T>
   Future<T> Launch(GroupState& group, const Call& call);
   bool RunExpress(GroupState& group, Call& call);
@@ -102,6 +106,9 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
   bool stopping_ = false;
   std::condition_variable changed_;  // A call finished, or a thread stopped driving.
   std::condition_variable unattended_;
+  // Of the last wait that ran out of time, so that one made in slices does not spin anew in each.
+  std::uint64_t helped_ticket_ = 0;
+  TimePoint helped_idle_since_ = kNever;
   CoreBalancer balancer_;
   unsigned express_yields_ = 0;
   std::vector<int> armed_;

@@ -1,6 +1,5 @@
 #include "collective/executor.h"
 
-#include "base/wire.h"
 #include "collective/validation.h"
 
 namespace plait {
@@ -8,28 +7,27 @@ namespace {
 
 using Phase = Operation::Phase;
 
-// How often running calls are judged anew while a peer is in trouble.
-constexpr Duration kReviewPeriod = std::chrono::milliseconds(20);
-// Messages of a key that failed this many failures ago have long been dropped.
-constexpr std::size_t kMostFailedKeys = 16384;
 constexpr std::size_t kMostSpareOperations = 32;
 
 [[gnu::cold]] Status InCall(const Status& cause, std::string_view title, const GroupState& group) {
-  return cause.WithContext(fmt::format("{} on group \"{}\" failed", title, group.name));
+  std::string text =
+      fmt::format("{} on group \"{}\" failed: {}", title, group.name, cause.message());
+  // The text about a rank that has failed has its global rank already.
+  constexpr std::size_t kMostExplained = 8;
+  const std::span<const int> ranks = cause.ranks();
+  for (const int rank : ranks.first(std::min(ranks.size(), kMostExplained))) {
+    if (cause.code() == Code::kPeerFailed || rank < 0 || rank >= group.size()) break;
+    if (group.GlobalRankOf(rank) == rank) continue;
+    text +=
+        fmt::format("\nRank {} of this group is global rank {}.", rank, group.GlobalRankOf(rank));
+  }
+  return {cause.code(), std::move(text), {ranks.begin(), ranks.end()}, cause.derived()};
 }
 
 [[gnu::cold]] Status Closed() { return {Code::kFailedPrecondition, "the group is closed"}; }
 
 bool BelongsToTransfer(const Header& header) {
   return header.type != kSignatureMessage && (header.type != kPieceMessage || header.words[2] != 0);
-}
-
-Duration TimeoutOf(const Operation& operation) {
-  return operation.call().options->timeout.value_or(operation.group().timeout);
-}
-
-void DropEarlyMessages(Stream& stream) {
-  while (!stream.early.empty()) Release(stream.early.Pop().second);
 }
 
 // Why the stream's next call cannot be made, if it cannot.
@@ -47,13 +45,14 @@ Stream* FindStream(GroupState& group, std::string_view key) {
 }  // namespace
 
 Executor::Executor(Mesh& mesh, const Clock& clock, std::shared_ptr<const Roster> roster, int rank,
-                   Duration peer_timeout)
+                   const Settings& settings)
     : mesh_(mesh),
       clock_(clock),
       roster_(std::move(roster)),
       rank_(rank),
+      stall_warning_(settings.stall_warning),
       peers_(mesh, clock, roster_->size()),
-      blame_(*roster_, peers_, peer_timeout) {}
+      blame_(peers_, settings.peer_timeout) {}
 
 Executor::~Executor() { Disconnect(); }
 
@@ -73,23 +72,6 @@ Stream& Executor::StreamOf(GroupState& group, std::string_view key) {
   Stream& stream = group.keyed[std::string(key)];
   stream.key = key;
   return stream;
-}
-
-template <typename Visit>
-void Executor::ForEachCall(Visit visit) {
-  // A visit may abort calls and forget keys, but no call leaves its stream before the next Poll.
-  std::vector<Operation*> calls;
-  const auto collect = [&](const Stream& stream) {
-    for (std::size_t i = 0; i < stream.calls.size(); ++i) calls.push_back(stream.calls[i]);
-  };
-  for (const auto& [id, group] : groups_) {
-    collect(group.ordered);
-    for (const auto& [key, stream] : group.keyed) collect(stream);
-    for (const auto& [number, stream] : group.transfers) collect(stream);
-  }
-  for (Operation* operation : calls) {
-    if (!operation->aborted()) visit(*operation);
-  }
 }
 
 Result<Operation*> Executor::Submit(GroupState& group, const Call& call,
@@ -155,11 +137,6 @@ void Executor::Start(Operation& operation) {
   if (operation.phase() == Phase::kQueued) operation.Start();
 }
 
-void Executor::StartClock(Operation& operation, TimePoint now) {
-  operation.deadline = Later(now, TimeoutOf(operation));
-  next_deadline_ = std::min(next_deadline_, operation.deadline);
-}
-
 std::uint64_t Executor::Ticket(Operation& operation) {
   if (operation.ticket == 0) tickets_[operation.ticket = ++last_ticket_] = &operation;
   return operation.ticket;
@@ -172,6 +149,7 @@ Operation* Executor::Find(std::uint64_t ticket) const {
 
 void Executor::Handle(MeshEvent event) {
   if (const auto* notice = std::get_if<Notice>(&event)) return OnNotice(*notice);
+  if (const auto* census = std::get_if<CensusEvent>(&event)) return OnCensus(*census);
   if (auto* departure = std::get_if<Departure>(&event)) {
     peers_.OnDeparture(std::move(*departure));
     next_review_ = TimePoint::min();
@@ -270,14 +248,17 @@ void Executor::Finish(Operation& operation) {
   --in_flight_;
   ++finished_count_;
   if (operation.detached() != nullptr) finished_.Push(&operation);
-  if (!operation.aborted()) ++stream.ended;
+  if (!operation.aborted()) {
+    ++stream.ended;
+    stream.last_ended = operation.call().kind;
+  }
   if (!operation.cause().ok()) {
     operation.outcome = InCall(operation.cause(), operation.Title(), group);
     // Every rank reaches the verdict on a mismatch by itself.
     if (!operation.aborted()) Doom(group, stream, stream.ended, operation.cause());
   }
 
-  if (stream.over()) DropEarlyMessages(stream);
+  if (stream.over()) stream.DropEarlyMessages();
   if (IsTransfer(operation.call().kind)) {
     group.transfers.erase(operation.number());
   } else if (!stream.calls.empty()) {
@@ -291,154 +272,6 @@ void Executor::Recycle(Operation* operation) {
   std::unique_ptr<Operation> owned(operation);
   if (operation->ticket != 0) tickets_.erase(std::exchange(operation->ticket, 0));
   if (spare_.size() < kMostSpareOperations) spare_.push_back(std::move(owned));
-}
-
-TimePoint Executor::next_timer() const {
-  if (in_flight_ == 0) return kNever;
-  return peers_.troubles().empty() ? next_deadline_ : std::min(next_deadline_, next_review_);
-}
-
-void Executor::RunTimers(TimePoint now) {
-  if (now < next_timer()) return;
-  next_review_ = now + kReviewPeriod;
-  for (const PeerTable::Trouble& trouble : peers_.troubles()) {
-    Link* link = peers_.link(trouble.rank);
-    if (link != nullptr && trouble.link_failure.ok()) link->CheckPeer();
-  }
-  next_deadline_ = kNever;
-  ForEachCall([&](Operation& operation) {
-    if (operation.running()) Fail(operation, blame_.WhileRunning(operation, now));
-    if (operation.deadline > now) {
-      next_deadline_ = std::min(next_deadline_, operation.deadline);
-    } else {
-      Fail(operation, blame_.ForDeadline(operation, TimeoutOf(operation)));
-    }
-  });
-}
-
-void Executor::Cancel(Operation& operation, std::string_view verb) {
-  if (operation.phase() >= Phase::kDraining) return;
-  const int rank = operation.group().rank;
-  Fail(operation,
-       {Code::kCancelled, fmt::format("rank {} {} {}", rank, verb, operation.Title()), {rank}});
-}
-
-void Executor::Abort(GroupState& group, std::string_view reason) {
-  if (shut_down_) return;
-  Fail(
-      group, group.ordered, group.ordered.ended,
-      {Code::kCancelled,
-       fmt::format("rank {} aborted the group{}{}", group.rank, reason.empty() ? "" : ": ", reason),
-       {group.rank}});
-}
-
-std::string Executor::Shutdown(std::string_view reason) {
-  ForEachCall([&](Operation& operation) {
-    const int rank = operation.group().rank;
-    if (operation.call().kind == Collective::kRefused) {
-      return Fail(operation, {Code::kMismatch,
-                              fmt::format("rank {} made an invalid call: {}", rank,
-                                          operation.detached()->refusal.message()),
-                              {rank}});
-    }
-    if (IsTransfer(operation.call().kind)) {
-      return operation.Abort({Code::kCancelled, "the group was closed", {rank}});
-    }
-    const std::string text =
-        fmt::format("{} left the group during {}{}{}", roster_->Describe(rank_, rank),
-                    operation.Title(), reason.empty() ? "" : ": ", reason);
-    Doom(operation.group(), operation.stream(), operation.number(),
-         {Code::kCancelled, text, {rank}});
-    Announce(operation.group(), operation.stream(), operation.number(),
-             {Code::kPeerFailed, text, {rank}});
-  });
-  shut_down_ = true;
-  Farewell farewell = {std::string(reason), {}};
-  for (const auto& [id, group] : groups_) farewell.ended[id] = group.ordered.ended;
-  return farewell.Encode();
-}
-
-bool Executor::DeclineOffers() {
-  bool sending = false;
-  for (auto& [id, group] : groups_) {
-    group.mailbox.Decline();
-    sending |= group.mailbox.has_sends();
-  }
-  FlushLinks();
-  return sending;
-}
-
-void Executor::Disconnect() {
-  for (auto& [id, group] : groups_) {
-    group.mailbox.Drop();
-    DropEarlyMessages(group.ordered);
-    for (auto& [key, stream] : group.keyed) DropEarlyMessages(stream);
-  }
-  peers_.Clear();
-}
-
-void Executor::Fail(Operation& operation, const Status& cause) {
-  if (cause.ok()) return;
-  GroupState& group = operation.group();
-  if (!IsTransfer(operation.call().kind))
-    return Fail(group, operation.stream(), operation.number(), cause);
-  // The ranks that remain may still talk to each other, and what nobody has heard of can simply be
-  // taken back. Anything else leaves the other end waiting, and so ends the group.
-  const bool contained = cause.code() == Code::kPeerFailed ||
-                         (cause.code() == Code::kCancelled && !operation.transfer().engaged());
-  if (!contained) Fail(group, group.ordered, group.ordered.ended, cause);
-  operation.Abort(cause);
-}
-
-void Executor::Fail(GroupState& group, Stream& stream, std::uint64_t from, const Status& cause) {
-  if (Doom(group, stream, from, cause)) Announce(group, stream, from, cause);
-}
-
-void Executor::Announce(const GroupState& group, const Stream& stream, std::uint64_t from,
-                        const Status& cause) {
-  mesh_.Announce(
-      WireWriter().Put(group.id).PutString(stream.key).Put(from).PutStatus(cause).bytes());
-}
-
-void Executor::OnNotice(const Notice& notice) {
-  WireReader reader(notice.body);
-  GroupState* group = GroupOf(reader.Get<std::uint64_t>());
-  const std::string_view key = reader.GetString();
-  const auto from = reader.Get<std::uint64_t>();
-  const Status cause = reader.GetStatus();
-  if (reader.Finished() && group != nullptr && group->rank_of[notice.origin] >= 0 && !cause.ok()) {
-    Doom(*group, StreamOf(*group, key), from, cause);
-  }
-}
-
-// Returns whether this is news. Calls before `from` go on, since the rank that failed has done its
-// part in them. The calls of a key have no common numbers, so they all fail.
-bool Executor::Doom(GroupState& group, Stream& stream, std::uint64_t from, const Status& cause) {
-  const bool keyed = !stream.key.empty();
-  if (keyed) from = 0;
-  if (from >= stream.fails_from) return false;
-  stream.fails_from = from;
-  stream.failure = cause;
-  const auto abort = [&](Stream& victim, std::uint64_t first) {
-    for (std::size_t i = 0; i < victim.calls.size(); ++i) {
-      if (victim.calls[i]->number() >= first) victim.calls[i]->Abort(cause);
-    }
-    if (first <= victim.ended) DropEarlyMessages(victim);
-  };
-  abort(stream, from);
-  if (!keyed) {
-    for (auto& [key, other] : group.keyed) abort(other, 0);
-    for (auto& [number, other] : group.transfers) abort(other, 0);
-    group.mailbox.Drop();
-    std::erase_if(group.keyed, [](const auto& entry) { return entry.second.calls.empty(); });
-    return true;
-  }
-  group.failed_keys.Push(stream.key);
-  if (group.failed_keys.size() > kMostFailedKeys) {
-    const auto oldest = group.keyed.find(group.failed_keys.Pop());
-    if (oldest != group.keyed.end() && oldest->second.calls.empty()) group.keyed.erase(oldest);
-  }
-  return true;
 }
 
 std::size_t Executor::leftovers() const {

@@ -3,6 +3,9 @@
 //
 // It is passive and single-threaded. It never waits and runs no callback of a user's, so the same
 // code runs under Driver's threads and in the simulator.
+//
+// executor.cc has the way of a call that succeeds, executor_failures.cc that of one that does not,
+// and executor_timers.cc what happens when one is late.
 #pragma once
 
 #include <map>
@@ -19,7 +22,7 @@ namespace plait {
 class Executor final : private Receiver {
  public:
   Executor(Mesh& mesh, const Clock& clock, std::shared_ptr<const Roster> roster, int rank,
-           Duration peer_timeout);
+           const Settings& settings);
   ~Executor();
 
   // Before any other member can send in it. Ids must differ from group to group.
@@ -76,6 +79,12 @@ class Executor final : private Receiver {
 
   void Cancel(Operation& operation, std::string_view verb);
   void Abort(GroupState& group, std::string_view reason);
+  // Ends the group, with the departure that gives reason to shrink it if there is one.
+  void BeginShrinking(GroupState& group);
+  // See Group::failure.
+  Status FailureOf(const GroupState& group) const;
+  // `own` says whether the activity is for this member's group, or for another of its rank's.
+  void Report(bool own, Activity& activity);
   // For a member that is about to leave, and waits for its sends: tells those who do the same that
   // it will receive no more. Returns whether it still has sends in flight.
   bool DeclineOffers();
@@ -109,6 +118,10 @@ class Executor final : private Receiver {
   template <typename Visit>
   void ForEachCall(Visit visit);
 
+  // A call that is late is neither warned of nor failed before the ranks have said where they are.
+  TimePoint WarningTime(const Operation& operation) const;
+  void OnCensus(const CensusEvent& census);
+
   // Fail is Doom, and telling the other ranks to do the same.
   void Fail(Operation& operation, const Status& cause);
   void Fail(GroupState& group, Stream& stream, std::uint64_t from, const Status& cause);
@@ -121,6 +134,7 @@ class Executor final : private Receiver {
   const Clock& clock_;
   const std::shared_ptr<const Roster> roster_;
   const int rank_;
+  const Duration stall_warning_;
   PeerTable peers_;
   Blame blame_;
 
@@ -137,9 +151,28 @@ class Executor final : private Receiver {
   std::size_t detached_in_flight_ = 0;
   std::uint64_t finished_count_ = 0;
 
-  TimePoint next_deadline_ = kNever;  // No later than any call's.
+  TimePoint next_deadline_ = kNever;           // No later than any call's, or than its warning.
+  TimePoint last_warning_ = TimePoint::min();  // It covers all calls that were in flight.
+  std::optional<TimePoint> census_asked_;
   TimePoint next_review_ = TimePoint::min();
   bool shut_down_ = false;
 };
+
+template <typename Visit>
+void Executor::ForEachCall(Visit visit) {
+  // A visit may abort calls and forget keys, but no call leaves its stream before the next Poll.
+  std::vector<Operation*> calls;
+  const auto collect = [&](const Stream& stream) {
+    for (std::size_t i = 0; i < stream.calls.size(); ++i) calls.push_back(stream.calls[i]);
+  };
+  for (const auto& [id, group] : groups_) {
+    collect(group.ordered);
+    for (const auto& [key, stream] : group.keyed) collect(stream);
+    for (const auto& [number, stream] : group.transfers) collect(stream);
+  }
+  for (Operation* operation : calls) {
+    if (!operation->aborted()) visit(*operation);
+  }
+}
 
 }  // namespace plait

@@ -77,6 +77,7 @@ bool Express::Finish() {
   for (const int rank : group_.pattern.peers) Release(messages_[rank]);
   ++stream.submitted;
   ++stream.ended;
+  stream.last_ended = call_.kind;
   return true;
 }
 

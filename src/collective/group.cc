@@ -4,6 +4,7 @@
 
 #include "collective/calls.h"
 #include "collective/member.h"
+#include "collective/shrink.h"
 #include "collective/split.h"
 
 namespace plait {
@@ -38,6 +39,17 @@ int Group::rank() const { return impl_->state.rank; }
 int Group::size() const { return impl_->state.size(); }
 
 const std::string& Group::name() const { return impl_->state.name; }
+
+std::vector<int> Group::global_ranks() const {
+  std::vector<int> ranks(size());
+  for (int rank = 0; rank < size(); ++rank) ranks[rank] = impl_->state.GlobalRankOf(rank);
+  return ranks;
+}
+
+Status Group::failure() const {
+  if (impl_->member->inherited()) return Inherited(impl_->state);
+  return impl_->member->driver().FailureOf(impl_->state);
+}
 
 Status Group::AllReduce(const Tensor& tensor, ReduceOp op, const CallOptions& options) const {
   return Run(*impl_, On(*impl_, options).AllReduce(tensor, tensor, op));
@@ -160,6 +172,13 @@ Result<std::optional<Group>> Group::Split(int color, int order) const {
   return SplitGroup(*this, impl_->member->options(), color, order);
 }
 
+Result<Group> Group::Shrink(const CallOptions& options) const {
+  if (impl_->member->inherited()) return Inherited(impl_->state);
+  const Result<std::shared_ptr<Member>> heir = ShrinkMember(*impl_->member, options);
+  if (!heir.ok()) return heir.status();
+  return Group(std::make_shared<Impl>(Impl{*heir, (*heir)->world()}));
+}
+
 Status Group::Refuse(std::string_view call, const Status& cause, std::string_view key) const {
   if (impl_->member->inherited()) return Inherited(impl_->state);
   return impl_->member->driver().Refuse(
@@ -167,7 +186,7 @@ Status Group::Refuse(std::string_view call, const Status& cause, std::string_vie
 }
 
 void Group::Abort(std::string_view reason) const {
-  if (!impl_->member->inherited()) impl_->member->driver().Abort(impl_->state, reason);
+  if (!impl_->member->inherited()) impl_->member->Abort(reason);
 }
 
 void Group::Close(std::string_view reason) const { impl_->member->Close(reason); }

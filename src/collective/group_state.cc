@@ -29,6 +29,11 @@ GroupState::GroupState(PeerTable& peers, const Roster& roster, int mesh_rank,
       mailbox(peers, id, members),
       roster_(roster) {}
 
+std::string GroupState::LastCall() const {
+  if (ordered.ended <= 1) return "start-up (#0)";
+  return fmt::format("{} #{}", Name(ordered.last_ended), ordered.ended - 1);
+}
+
 std::shared_ptr<const Plan> GroupState::PlanFor(const Signature& signature, const Call& call) {
   const auto [count, detail, rest] = signature.words();
   const std::array key = {count, detail, rest, HashOfParts(call)};
@@ -40,7 +45,7 @@ std::shared_ptr<const Plan> GroupState::PlanFor(const Signature& signature, cons
   }
   auto plan = std::make_shared<const Plan>(MakePlan(topology, rank, call));
   if (LogEnabled(LogLevel::kDebug) && call.subject() != nullptr) {
-    Log(LogLevel::kDebug, "rank {}: {}: {}", rank, Describe(call), plan->ToString());
+    Log(LogLevel::kDebug, "rank {}: {}: {}", rank, plait::Describe(call), plan->ToString());
   }
   cached_lanes_ += plan->lanes.size() + plan->riders.size() + 1;
   return plans_[key] = std::move(plan);

@@ -24,6 +24,9 @@ struct Stream {
 
   // Whether no further call can run.
   bool over() const { return ended >= fails_from; }
+  void DropEarlyMessages() {
+    while (!early.empty()) Release(early.Pop().second);
+  }
 
   std::string key;
   Fifo<Operation*> calls;                // The first is running.
@@ -31,6 +34,7 @@ struct Stream {
   // Calls are numbered from 0. For a key the numbers are this member's alone.
   std::uint64_t submitted = 0;
   std::uint64_t ended = 0;  // Calls that ran their course, be it to a mismatch.
+  Collective last_ended = Collective::kBarrier;
   std::uint64_t fails_from = kNoFailure;
   Status failure;
 };
@@ -40,6 +44,11 @@ struct GroupState {
              std::string group_name, std::vector<int> mesh_ranks, Duration call_timeout);
 
   int size() const { return topology.size; }
+  int GlobalRankOf(int other) const { return roster_.members[members[other]].global_rank; }
+  // "rank 2 (host b, pid 4411)"
+  std::string Describe(int other) const { return roster_.Describe(members[other], other); }
+  // The last call without a key that has ended here: "all_reduce #811".
+  std::string LastCall() const;
   bool SharesProcessWith(int other) const {
     return other != rank &&
            roster_.members[members[other]].task == roster_.members[members[rank]].task;
@@ -63,6 +72,7 @@ struct GroupState {
   Mailbox mailbox;
   std::map<std::uint64_t, Stream> transfers;  // One for each send and receive in flight.
   std::uint64_t transfers_made = 0;
+  TimePoint shrinking_since = kNever;
 
  private:
   const Roster& roster_;

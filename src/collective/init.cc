@@ -26,6 +26,10 @@ Status Validate(int devices, const InitOptions& options) {
     return invalid(
         fmt::format("rank {} is out of range in a job of {}", options.rank, options.size));
   }
+  if (options.global_rank >= kMostRanks) {
+    return invalid(fmt::format("the global rank is {}, but must be below {}", options.global_rank,
+                               kMostRanks));
+  }
   if (!options.store && options.size > 1) return invalid("a rank and a size need a store");
   return {};
 }
@@ -88,8 +92,8 @@ Status Join(std::vector<std::shared_ptr<Member>>& members, int devices,
     if (!member.ok()) return member.status();
     meshes.push_back(&members.emplace_back(*std::move(member))->mesh());
   }
-  const Result<Meeting> meeting =
-      Meet(*venue->store, venue->task, venue->tasks, meshes, *settings, patience);
+  const Result<Meeting> meeting = Meet({*venue->store, venue->task, venue->tasks, patience}, meshes,
+                                       options.global_rank, *settings);
   if (!meeting.ok()) return meeting.status();
 
   const auto hub = std::make_shared<LocalHub>();
@@ -99,16 +103,12 @@ Status Join(std::vector<std::shared_ptr<Member>>& members, int devices,
     futures.push_back(member->Start(*meeting, rank++, *settings, options, hub));
   }
   PLAIT_RETURN_IF_ERROR(AwaitAll(futures, patience));
-  // After this every rank's overlay stands, so no abort can go unheard.
   futures.clear();
-  const CallOptions defaults;
-  for (const auto& member : members) {
-    futures.push_back(member->driver().Start(member->world(),
-                                             {.kind = Collective::kBarrier, .options = &defaults}));
-  }
+  for (const auto& member : members) futures.push_back(member->Greet());
   PLAIT_RETURN_IF_ERROR(AwaitAll(futures, patience));
-  Log(LogLevel::kInfo, "{} joined group \"{}\" of {}",
-      meeting->roster->Describe(meeting->first_rank), options.name, meeting->roster->size());
+  Log(LogLevel::kInfo, "{} joined group \"{}\" of {}. To look inside, {}",
+      meeting->roster->Describe(meeting->first_rank), options.name, meeting->roster->size(),
+      meshes[0]->HowToLookInside());
   return {};
 }
 

@@ -2,6 +2,9 @@
 
 #include <numeric>
 
+#include "base/log.h"
+#include "collective/siblings.h"
+
 namespace plait {
 
 Result<std::shared_ptr<Member>> Member::Create() {
@@ -20,11 +23,12 @@ Future<> Member::Start(const Meeting& meeting, int rank, const Settings& setting
                        const InitOptions& options, std::shared_ptr<LocalHub> hub) {
   options_ = options;
   options_.store = nullptr;
-  peer_timeout_ = settings.peer_timeout;
+  options_.global_rank = meeting.roster->members[rank].global_rank;
+  settings_ = settings;
+  meeting_ = meeting;
   Result<Doorbell> doorbell = Doorbell::Create();
   if (!doorbell.ok()) return Future<>::Ready(doorbell.status());
-  auto executor = std::make_unique<Executor>(mesh(), SystemClock(), meeting.roster, rank,
-                                             settings.peer_timeout);
+  auto executor = std::make_unique<Executor>(mesh(), SystemClock(), meeting.roster, rank, settings);
   std::vector<int> everybody(meeting.roster->size());
   std::iota(everybody.begin(), everybody.end(), 0);
   world_ = &executor->AddGroup(0, options.name, everybody, options.timeout);
@@ -34,24 +38,69 @@ Future<> Member::Start(const Meeting& meeting, int rank, const Settings& setting
                                    .interrupted = options.interrupted};
   driver_ = std::make_shared<Driver>(std::move(executor), *std::move(doorbell), waiting);
 
+  EnlistSibling(options_.global_rank, driver_);
   Future<> connected =
-      mesh().Start({meeting.roster, rank, settings.peer_timeout, std::move(hub)},
-                   [driver = driver_.get()](MeshEvent event) { driver->Post(std::move(event)); });
+      mesh().Start({.roster = meeting.roster,
+                    .rank = rank,
+                    .name = options.name,
+                    .peer_timeout = settings.peer_timeout,
+                    .hub = std::move(hub),
+                    .on_event = [this](MeshEvent event) { driver_->Post(std::move(event)); },
+                    .activity =
+                        [this] {
+                          // No heartbeat leaves meanwhile.
+                          const Duration patience = std::min<Duration>(
+                              std::chrono::milliseconds(100), settings_.peer_timeout / 8);
+                          return ActivityOf(options_.global_rank, *driver_, patience);
+                        },
+                    .warn = [](std::string_view text) { Log(LogLevel::kWarning, "{}", text); }});
   Status started = machinery_->loop->Start("plait-mesh");
   mesh_running_ = started.ok();
   if (started.ok()) started = driver_->StartProgressThread();
   return started.ok() ? connected : Future<>::Ready(started);
 }
 
-void Member::Close(std::string_view reason) {
-  if (inherited() || closing_.exchange(true, std::memory_order_relaxed)) return;
+Future<> Member::Greet() const {
+  const CallOptions defaults;
+  return driver_->Start(*world_, {.kind = Collective::kBarrier, .options = &defaults});
+}
+
+void Member::Abort(std::string_view reason) {
+  driver_->Abort(*world_, reason);
+  GiveUpShrinking(
+      {Code::kCancelled, fmt::format("it was aborted{}{}", reason.empty() ? "" : ": ", reason)});
+}
+
+Future<Survivors> Member::BeginShrinking(Addresses next) {
+  std::unique_lock lock(mutex_);
+  if (closing_ || std::exchange(shrinking_, true)) {
+    return Future<Survivors>::Ready(
+        Status(Code::kFailedPrecondition,
+               closing_ ? "the group is closed" : "another thread is shrinking it"));
+  }
+  driver_->BeginShrinking(*world_);
+  return mesh().AgreeOnSurvivors(std::move(next));
+}
+
+void Member::GiveUpShrinking(const Status& why) {
+  const std::lock_guard lock(mutex_);
+  if (shrinking_ && !closing_) mesh().GiveUpAgreeing(why);
+}
+
+void Member::End(std::string_view reason, Member* heir, bool retire) {
+  if (inherited()) return;
+  if (const std::lock_guard lock(mutex_); std::exchange(closing_, true)) return;
   if (mesh_running_) {
-    if (reason.empty()) driver_->AwaitSends(peer_timeout_);
+    if (reason.empty()) driver_->AwaitSends(settings_.peer_timeout);
     // The goodbye goes before the links close, so that peers know why they did.
-    mesh().Leave(driver_->Shutdown(reason)).WaitFor(Duration::max());
-    machinery_->loop->Stop();
+    std::string farewell = driver_->Shutdown(reason);
+    (retire ? mesh().Retire() : mesh().Leave(std::move(farewell))).WaitFor(Duration::max());
+    if (!retire) machinery_->loop->Stop();
     driver_->Disconnect();
   }
+  if (retire) retired_.push_back(std::move(machinery_));
+  if (heir != nullptr) heir->retired_.swap(retired_);
+  retired_.clear();
   machinery_.reset();
 }
 

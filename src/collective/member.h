@@ -1,8 +1,9 @@
 // One member of a real job: its mesh on the liveness thread, and its executor under a driver.
 #pragma once
 
-#include <atomic>
 #include <memory>
+#include <mutex>
+#include <vector>
 
 #include "collective/driver.h"
 #include "mesh/meeting.h"
@@ -27,17 +28,32 @@ class Member {
   // After Start. They outlast Close.
   Driver& driver() const { return *driver_; }
   const InitOptions& options() const { return options_; }
+  const Settings& settings() const { return settings_; }
+  const Meeting& meeting() const { return meeting_; }
   GroupState& world() const { return *world_; }
 
   bool inherited() const { return fork_depth_ != fork_depth.load(std::memory_order_relaxed); }
 
-  // Thread-safe. Only the first call does anything.
-  void Close(std::string_view reason);
+  // The barrier that is every group's call #0.
+  Future<> Greet() const;
+
+  // The rest is thread-safe.
+
+  void Abort(std::string_view reason);
+  // Ends the group, and gives the outcome of the survivors' agreement. It fails if called again.
+  Future<Survivors> BeginShrinking(Addresses next);
+  void GiveUpShrinking(const Status& why);
+
+  // Of these two only the first call does anything.
+  void Close(std::string_view reason) { End(reason, nullptr, false); }
+  // Closes in favour of a new member, which keeps the mesh alive if it must `retire`.
+  void HandOver(Member& heir, bool retire) { End("it has shrunk the group", &heir, retire); }
 
  private:
   struct Machinery {
     explicit Machinery(std::unique_ptr<EventLoop> made)
         : loop(std::move(made)), network(*loop), mesh({*loop, network, SystemRandom()}) {}
+    ~Machinery() { loop->Stop(); }
 
     std::unique_ptr<EventLoop> loop;
     SystemNetwork network;
@@ -45,13 +61,18 @@ class Member {
   };
 
   explicit Member(std::unique_ptr<EventLoop> loop);
+  void End(std::string_view reason, Member* heir, bool retire);
 
   const std::uint32_t fork_depth_;
-  std::atomic<bool> closing_{false};  // Publishes nothing: it elects the thread that closes.
+  std::mutex mutex_;  // Guards these two. The thread that sets closing_ then owns the machinery.
+  bool closing_ = false;
+  bool shrinking_ = false;
   std::unique_ptr<Machinery> machinery_;
+  std::vector<std::unique_ptr<Machinery>> retired_;  // Of the groups that this one has shrunk from.
   bool mesh_running_ = false;
   InitOptions options_;
-  Duration peer_timeout_{};
+  Settings settings_;
+  Meeting meeting_;
   std::shared_ptr<Driver> driver_;
   GroupState* world_ = nullptr;
 };

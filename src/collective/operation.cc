@@ -65,7 +65,7 @@ void Operation::Prepare(GroupState& group, Stream& stream, const Call& call,
   phase_ = Phase::kQueued;
   aborted_ = false;
   if (!cause_.ok()) cause_ = {};
-  deadline = kNever;
+  started = deadline = kNever;
   port_.members = group.members;
   port_.group = group.id;
   port_.key = call_.options->key;
@@ -204,11 +204,11 @@ void Operation::Enter(Phase phase) {
 
 void Operation::Abort(const Status& cause) {
   if (phase_ >= Phase::kDraining) return;
-  const bool started = running();
+  const bool was_running = running();
   cause_ = cause;
   aborted_ = true;
   Enter(Phase::kDraining);
-  if (started) port_.peers->Withdraw(this);
+  if (was_running) port_.peers->Withdraw(this);
   Wake();
 }
 

@@ -93,6 +93,7 @@ class Operation final : public Client {
   std::string Title() const;
 
   // The executor's own notes.
+  TimePoint started = kNever;
   TimePoint deadline = kNever;
   std::uint64_t ticket = 0;
   Status outcome;

@@ -13,10 +13,7 @@ Channel::Channel(std::unique_ptr<Socket> socket, OnFrame on_frame, OnClosed on_c
   socket_->Watch(false, [this] { Read(); });
 }
 
-void Channel::Send(std::string_view frame) {
-  unsent_ += WireWriter().PutString(frame).bytes();
-  Write();
-}
+void Channel::Queue(std::string_view frame) { unsent_ += WireWriter().PutString(frame).bytes(); }
 
 void Channel::Write() {
   if (!on_closed_ || unsent_.empty()) return;
@@ -32,7 +29,7 @@ void Channel::Write() {
 }
 
 void Channel::Read() {
-  char buffer[4096];
+  char buffer[16384];
   const iovec part = Part(buffer, sizeof buffer);
   const Result<std::size_t> read = socket_->Read({&part, 1});
   if (!read.ok()) return Fail(read.status());
@@ -40,16 +37,19 @@ void Channel::Read() {
 
   const std::shared_ptr<const OnFrame> on_frame = on_frame_;
   constexpr std::size_t kPrefix = sizeof(std::uint32_t);
-  while (on_frame.use_count() > 1 && received_.size() >= kPrefix) {
-    const auto size = WireReader(received_).Get<std::uint32_t>();
+  std::size_t at = 0;
+  while (received_.size() >= at + kPrefix) {
+    const auto size = WireReader(std::string_view(received_).substr(at)).Get<std::uint32_t>();
     if (size > kLongestFrame) {
       return Fail({Code::kInternal, fmt::format("the other side announced {} bytes", size)});
     }
-    if (received_.size() < kPrefix + size) return;
-    const std::string frame = received_.substr(kPrefix, size);
-    received_.erase(0, kPrefix + size);
+    if (received_.size() < at + kPrefix + size) break;
+    const std::string frame = received_.substr(at + kPrefix, size);
+    at += kPrefix + size;
     (*on_frame)(frame);
+    if (on_frame.use_count() == 1) return;
   }
+  received_.erase(0, at);
 }
 
 void Channel::Fail(const Status& why) {

@@ -21,10 +21,15 @@ class Channel {
   Channel(std::unique_ptr<Socket> socket, OnFrame on_frame, OnClosed on_closed);
 
   // Never calls back. A failure shows when reading does, after all that the other side sent.
-  void Send(std::string_view frame);
+  void Send(std::string_view frame) {
+    Queue(frame);
+    Write();
+  }
+  // The same in two steps, so that many frames can share a system call.
+  void Queue(std::string_view frame);
+  void Write();
 
  private:
-  void Write();
   void Read();
   void Fail(const Status& why);
 

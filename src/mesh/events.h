@@ -7,6 +7,7 @@
 #include <string>
 #include <variant>
 
+#include "mesh/activity.h"
 #include "transport/link.h"
 
 namespace plait {
@@ -23,21 +24,33 @@ struct Departure {
     kLeft,  // It said goodbye.
     kDied,  // Its connections closed without a goodbye.
     kLost,  // It went silent or cannot be reached, and may still be running.
+    kGone,  // It no longer listens. Whether it said goodbye, nobody is left to tell.
   };
+
+  bool exited() const { return how != How::kLost; }
 
   int rank = 0;
   How how = How::kLeft;
   std::string detail;  // For kLeft the rank's own farewell, which the mesh does not read.
 };
 
-// What another rank passed to Mesh::Announce. Each rank's notices arrive in order, and before its
-// goodbye.
+// What a rank tells all others. A rank that has heard of something tells of its effects only to
+// those who have heard of it too. So a rank's notices arrive in order, and before its goodbye.
 struct Notice {
+  // The numbers cross the wire. Only kAbort, from Mesh::Announce, is seen outside the mesh.
+  enum class Topic : std::uint8_t { kAbort, kSilence, kCensus, kRegroup };
+
   int origin = 0;
+  Topic topic = Topic::kAbort;
   std::string body;
 };
 
-using MeshEvent = std::variant<LinkEvent, Departure, Notice>;
+// The answer to Mesh::TakeCensus.
+struct CensusEvent {
+  std::vector<Activity> activities;  // By rank.
+};
+
+using MeshEvent = std::variant<LinkEvent, Departure, Notice, CensusEvent>;
 
 // Runs on the mesh's scheduler, and must not block.
 using OnMeshEvent = std::function<void(MeshEvent)>;

@@ -11,7 +11,8 @@ Result<std::string> Gate::Listen(std::string_view address) {
   return listeners_.emplace_back(*std::move(listener))->address();
 }
 
-void Gate::Open(Handshake::Terms terms, OnAccept accept) {
+void Gate::Open(Handshake::Terms terms, OnAccept accept, int peers) {
+  most_unproven_ = 256 + 2 * static_cast<std::size_t>(peers);
   terms_ = std::move(terms);
   accept_ = std::move(accept);
 }
@@ -19,20 +20,22 @@ void Gate::Open(Handshake::Terms terms, OnAccept accept) {
 void Gate::Admit(std::unique_ptr<Socket> socket) {
   // Connections that say nothing must not use up the descriptors. The oldest goes first, since a
   // real peer needs only two round trips.
-  constexpr std::size_t kMostUnproven = 256;
   const std::string remote = socket->remote();
-  if (accepting_.size() == kMostUnproven) {
+  if (accepting_.size() == most_unproven_) {
     accepting_.erase(accepting_.begin());
     NoteStranger("an earlier caller", "too many have not finished their handshake");
   }
+  Handshake::Terms terms = terms_;
+  terms.timeout = std::min<Duration>(terms.timeout, std::chrono::seconds(10));
   const std::uint64_t id = ++last_handshake_;
   accepting_[id] = std::make_unique<Handshake>(
-      platform_.scheduler, platform_.random, terms_, std::move(socket), std::nullopt,
+      platform_.scheduler, platform_.random, std::move(terms), std::move(socket), std::nullopt,
       [this, id, remote](Result<Connection> connection) {
         accepting_.erase(id);
         if (connection.ok()) return accept_(*std::move(connection));
         // A rank that leaves drops the calls that it was making, which is no news.
-        const bool refused = connection.status().code() != Code::kUnavailable;
+        const Code code = connection.status().code();
+        const bool refused = code == Code::kMismatch || code == Code::kDeadlineExceeded;
         if (refused) return NoteStranger(remote, connection.status().message());
         Log(LogLevel::kDebug, "lost a caller from {}: {}", remote, connection.status().message());
       });
@@ -46,15 +49,31 @@ void Gate::NoteStranger(std::string_view address, std::string_view why) {
 }
 
 void Gate::Dial(std::string_view address, Introduction introduction, Handshake::Done done) {
-  Result<std::unique_ptr<Socket>> socket = platform_.network.Connect(address);
-  if (!socket.ok()) return done(socket.status());
-  const std::uint64_t id = ++last_handshake_;
-  dialing_[id] = std::make_unique<Handshake>(
-      platform_.scheduler, platform_.random, terms_, *std::move(socket), introduction,
-      [this, id, done = std::move(done)](Result<Connection> connection) {
-        dialing_.erase(id);
-        done(std::move(connection));
-      });
+  const auto dialing = dialing_.emplace(dialing_.end(), platform_.scheduler);
+  dialing->address = address;
+  dialing->introduction = introduction;
+  dialing->done = std::move(done);
+  Attempt(dialing);
+}
+
+// A gate that lives hangs up too, on a caller that is slow or lost in a crowd.
+void Gate::Attempt(std::list<Dialing>::iterator dialing) {
+  const auto settle = [this, dialing](Result<Connection> connection) {
+    constexpr int kMostAttempts = 3;
+    dialing->handshake.reset();
+    if (connection.status().code() == Code::kPeerFailed && ++dialing->attempts < kMostAttempts) {
+      return dialing->pause.Start(std::chrono::milliseconds(25),
+                                  [this, dialing] { Attempt(dialing); });
+    }
+    const Handshake::Done done = std::move(dialing->done);
+    dialing_.erase(dialing);
+    done(std::move(connection));
+  };
+  Result<std::unique_ptr<Socket>> socket = platform_.network.Connect(dialing->address);
+  if (!socket.ok()) return settle(socket.status());
+  dialing->handshake =
+      std::make_unique<Handshake>(platform_.scheduler, platform_.random, terms_, *std::move(socket),
+                                  dialing->introduction, settle);
 }
 
 }  // namespace plait

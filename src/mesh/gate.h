@@ -1,6 +1,7 @@
 // Listens and dials, and lets through only connections that have passed the handshake.
 #pragma once
 
+#include <list>
 #include <map>
 #include <vector>
 
@@ -24,12 +25,25 @@ class Gate {
 
   // Returns the address, with its port. The scheduler must not run between this and Open.
   Result<std::string> Listen(std::string_view address);
-  void Open(Handshake::Terms terms, OnAccept accept);
+  // `peers` is how many may rightly be calling at once.
+  void Open(Handshake::Terms terms, OnAccept accept, int peers = 0);
 
-  // `done` may run before this returns.
+  // `done` may run before this returns. The error is kPeerFailed only if the other side's system
+  // has hung up several times, and so has no such listener any more.
   void Dial(std::string_view address, Introduction introduction, Handshake::Done done);
 
  private:
+  struct Dialing {
+    explicit Dialing(Scheduler& scheduler) : pause(scheduler) {}
+    std::string address;
+    Introduction introduction;
+    Handshake::Done done;
+    int attempts = 0;
+    std::unique_ptr<Handshake> handshake;
+    Timer pause;
+  };
+
+  void Attempt(std::list<Dialing>::iterator dialing);
   void Admit(std::unique_ptr<Socket> socket);
   void NoteStranger(std::string_view address, std::string_view why);
 
@@ -39,7 +53,8 @@ class Gate {
   std::vector<std::unique_ptr<Listener>> listeners_;
   std::uint64_t last_handshake_ = 0;
   std::map<std::uint64_t, std::unique_ptr<Handshake>> accepting_;
-  std::map<std::uint64_t, std::unique_ptr<Handshake>> dialing_;
+  std::size_t most_unproven_ = 0;
+  std::list<Dialing> dialing_;
   TimePoint quiet_until_ = TimePoint::min();
 };
 

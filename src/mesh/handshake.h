@@ -28,6 +28,7 @@ enum class Purpose : std::uint8_t {
   kLink,
   kKnock,  // Asks the acceptor to dial a link, which is always the lower rank's job.
   kStore,
+  kStatus,  // Needs no secret on a Unix socket, which has checked that the user is the same.
 };
 
 struct Introduction {
@@ -51,7 +52,7 @@ class Handshake {
   };
 
   // Runs later, and may destroy the handshake. The error is kMismatch where trying again cannot
-  // help: for another protocol, version or secret.
+  // help: for another protocol, version or secret. It is kDeadlineExceeded after the timeout.
   using Done = std::function<void(Result<Connection>)>;
 
   // The side with an introduction is the dialer.
@@ -59,6 +60,7 @@ class Handshake {
             std::optional<Introduction> introduction, Done done);
 
  private:
+  void AwaitTimeout(int slices);
   void Pump();
   Result<bool> Advance();
   Status TakeGreeting();

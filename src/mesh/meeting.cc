@@ -7,12 +7,9 @@
 #include <bit>
 #include <fstream>
 #include <map>
-#include <numeric>
-#include <thread>
 
 #include "base/cores.h"
 #include "base/wire.h"
-#include "base/wording.h"
 #include "transport/socket_address.h"
 
 namespace plait {
@@ -21,7 +18,7 @@ namespace {
 struct Card {
   std::string Encode() const {
     WireWriter writer;
-    writer.Put(kProtocolVersion).Put(tasks).Put(devices).Put(pid).Put(transport);
+    writer.Put(kProtocolVersion).Put(tasks).Put(devices).Put(pid).Put(global_rank).Put(transport);
     writer.PutString(host_name).PutString(host_id).PutString(cpus).PutString(name).PutString(salt);
     return writer.bytes();
   }
@@ -30,13 +27,15 @@ struct Card {
     WireReader reader(bytes);
     const auto version = reader.Get<std::uint32_t>();
     Card card;
-    for (int* number : {&card.tasks, &card.devices, &card.pid}) *number = reader.Get<int>();
+    for (int* number : {&card.tasks, &card.devices, &card.pid, &card.global_rank})
+      *number = reader.Get<int>();
     card.transport = reader.Get<Transport>();
     for (std::string* text : {&card.host_name, &card.host_id, &card.cpus, &card.name, &card.salt}) {
       *text = reader.GetString();
     }
     if (version == kProtocolVersion && reader.Finished() && card.devices > 0 &&
-        card.devices <= kMostRanks && card.transport <= Transport::kTcp) {
+        card.devices <= kMostRanks && card.global_rank < kMostRanks &&
+        card.transport <= Transport::kTcp) {
       return card;
     }
     return Status(Code::kMismatch,
@@ -53,6 +52,7 @@ struct Card {
   int tasks = 0;
   int devices = 0;
   int pid = 0;
+  int global_rank = -1;
   Transport transport = Transport::kAuto;
   std::string host_name;
   std::string host_id;
@@ -70,60 +70,19 @@ std::string HostId(std::string_view host_name) {
   return fmt::format("{}/{}/{}", boot.empty() ? host_name : boot, network.st_ino, geteuid());
 }
 
-Card OwnCard(int tasks, int devices, const Settings& settings) {
+Card OwnCard(int tasks, int devices, int global_rank, const Settings& settings) {
   char host_name[256] = {};
   gethostname(host_name, sizeof host_name - 1);
   return {tasks,
           devices,
           getpid(),
+          global_rank,
           settings.transport,
           host_name,
           HostId(host_name),
           AffinityMask(),
           Hex(SystemRandom().Bytes(12)),
           SystemRandom().Bytes(16)};
-}
-
-// Posts `own`, and hands `take` the value of every task as it appears.
-Status Exchange(Store& store, std::string_view round, int task, int tasks, const std::string& own,
-                const Patience& patience,
-                const std::function<Status(int, const std::string&)>& take) {
-  const auto key = [&](int of) { return fmt::format("plait/{}/{}", round, of); };
-  PLAIT_RETURN_IF_ERROR(store.Set(key(task), own));
-  std::vector<int> missing(tasks);
-  std::iota(missing.begin(), missing.end(), 0);
-  Duration pause = std::chrono::microseconds(100);
-  for (int poll = 0;; ++poll) {
-    // Most polls stop at the first gap, to spare a store that thousands share.
-    const bool late = SystemClock().Now() >= patience.deadline;
-    const bool thorough = late || poll % 32 == 0;
-    for (auto other = missing.begin(); other != missing.end();) {
-      const Result<std::optional<std::string>> value = store.Get(key(*other));
-      if (!value.ok()) return value.status();
-      if (*value) {
-        if (*other == task && **value != own) {
-          return {Code::kMismatch, fmt::format("two processes claim to be rank {}", task), {task}};
-        }
-        PLAIT_RETURN_IF_ERROR(take(*other, **value));
-        other = missing.erase(other);
-      } else if (thorough) {
-        ++other;
-      } else {
-        break;
-      }
-    }
-    if (missing.empty()) return {};
-    if (late) {
-      // Without rank 0 there may be no store, and so no news of anybody, this rank included.
-      if (std::ranges::count(missing, task) > 0) missing = {0};
-      return {Code::kDeadlineExceeded,
-              fmt::format("{} of {} did not join before the deadline", NameRanks(missing), tasks),
-              missing};
-    }
-    if (patience.interrupted && patience.interrupted()) return {Code::kCancelled, "interrupted"};
-    std::this_thread::sleep_for(pause);
-    pause = std::min<Duration>(pause * 5 / 4, std::chrono::milliseconds(20));
-  }
 }
 
 Result<Roster> DrawRoster(const std::vector<Card>& cards, const Settings& settings) {
@@ -142,8 +101,9 @@ Result<Roster> DrawRoster(const std::vector<Card>& cards, const Settings& settin
                     fmt::format("the job has more members than the limit of {}", kMostRanks));
     }
     for (int device = 0; device < card.devices; ++device) {
+      const int global_rank = card.global_rank < 0 ? roster.size() : card.global_rank + device;
       roster.members.push_back({card.host_name, card.pid, hosts[card.host_id], task, card.transport,
-                                card.UnixAddress(device), ""});
+                                card.UnixAddress(device), "", global_rank});
     }
     ++task;
   }
@@ -181,8 +141,8 @@ Result<std::string> ListenOnTcp(Mesh& mesh, std::string_view host, const Setting
   }
 }
 
-Status ShareTcpAddresses(Store& store, int task, int tasks, std::span<Mesh* const> meshes,
-                         const Settings& settings, const Patience& patience, Roster& roster) {
+Status ShareTcpAddresses(const RollCall& roll_call, std::span<Mesh* const> meshes,
+                         const Settings& settings, Roster& roster) {
   const bool one_host = std::ranges::all_of(roster.members, [](auto& m) { return m.host == 0; });
   const Result<std::string> host = one_host ? Result(std::string("127.0.0.1"))
                                             : OutwardHost(settings.interface, settings.master_host);
@@ -195,32 +155,32 @@ Status ShareTcpAddresses(Store& store, int task, int tasks, std::span<Mesh* cons
     if (own.ok()) addresses.PutString(*address);
   }
   const std::string post = WireWriter().PutStatus(own).PutRaw(addresses.bytes()).bytes();
-  return Exchange(
-      store, "tcp", task, tasks, post, patience, [&](int other, const std::string& value) {
-        WireReader reader(value);
-        if (const Status status = reader.GetStatus(); !status.ok()) {
-          return Status(status.code(), fmt::format("rank {}: {}", other, status.message()),
-                        {other});
-        }
-        for (Roster::Member& member :
-             std::ranges::equal_range(roster.members, other, {}, &Roster::Member::task)) {
-          member.tcp_address = reader.GetString();
-        }
-        return Status();
-      });
+  return roll_call.Run("tcp", post, [&](int other, const std::string& value) {
+    WireReader reader(value);
+    if (const Status status = reader.GetStatus(); !status.ok()) {
+      return Status(status.code(), fmt::format("rank {}: {}", other, status.message()), {other});
+    }
+    for (Roster::Member& member :
+         std::ranges::equal_range(roster.members, other, {}, &Roster::Member::task)) {
+      member.tcp_address = reader.GetString();
+    }
+    return Status();
+  });
 }
 
 }  // namespace
 
-Result<Meeting> Meet(Store& store, int task, int tasks, std::span<Mesh* const> meshes,
-                     const Settings& settings, const Patience& patience) {
-  const Card own = OwnCard(tasks, static_cast<int>(meshes.size()), settings);
-  for (int device = 0; tasks + own.devices > 2 && device < own.devices; ++device) {
+Result<Meeting> Meet(const RollCall& roll_call, std::span<Mesh* const> meshes, int global_rank,
+                     const Settings& settings) {
+  const int task = roll_call.task;
+  const int tasks = roll_call.tasks;
+  const Card own = OwnCard(tasks, static_cast<int>(meshes.size()), global_rank, settings);
+  for (int device = 0; device < own.devices; ++device) {
     PLAIT_RETURN_IF_ERROR(meshes[device]->Listen(own.UnixAddress(device)).status());
   }
   std::vector<Card> cards(tasks);
-  PLAIT_RETURN_IF_ERROR(Exchange(
-      store, "card", task, tasks, own.Encode(), patience, [&](int other, const std::string& value) {
+  PLAIT_RETURN_IF_ERROR(
+      roll_call.Run("card", own.Encode(), [&](int other, const std::string& value) {
         Result<Card> card = Card::Decode(value, other);
         if (!card.ok()) return card.status();
         if (card->tasks != tasks) {
@@ -240,12 +200,23 @@ Result<Meeting> Meet(Store& store, int task, int tasks, std::span<Mesh* const> m
   if (members.size() > 1 && std::ranges::any_of(members, [](const Roster::Member& member) {
         return member.host != 0 || member.transport == Transport::kTcp;
       })) {
-    PLAIT_RETURN_IF_ERROR(
-        ShareTcpAddresses(store, task, tasks, meshes, settings, patience, *roster));
+    PLAIT_RETURN_IF_ERROR(ShareTcpAddresses(roll_call, meshes, settings, *roster));
   }
   const auto first = std::ranges::find(members, task, &Roster::Member::task) - members.begin();
   return Meeting{std::make_shared<Roster>(*std::move(roster)), static_cast<int>(first),
                  CoresSuffice(cards, own)};
+}
+
+Result<Addresses> ListenLike(const Roster::Member& member, Mesh& mesh, const Settings& settings) {
+  Addresses addresses = {Card{.name = Hex(SystemRandom().Bytes(12))}.UnixAddress(0), ""};
+  PLAIT_RETURN_IF_ERROR(mesh.Listen(addresses.unix_address).status());
+  if (member.tcp_address.empty()) return addresses;
+  const Result<SocketAddress> old = SocketAddress::Parse(member.tcp_address);
+  if (!old.ok()) return old.status();
+  Result<std::string> address = ListenOnTcp(mesh, old->host(), settings);
+  if (!address.ok()) return address.status();
+  addresses.tcp_address = *std::move(address);
+  return addresses;
 }
 
 }  // namespace plait

@@ -7,17 +7,12 @@
 #include <span>
 
 #include "mesh/mesh.h"
+#include "mesh/roll_call.h"
 #include "plait/store.h"
 
 namespace plait {
 
-// When a blocking wait gives up.
-struct Patience {
-  TimePoint deadline = kNever;
-  std::function<bool()> interrupted;  // May be empty.
-};
-
-// The most entries that a process sets.
+// The most entries that a process sets, unless it runs out of patience.
 inline constexpr int kMeetingRounds = 2;
 
 struct Meeting {
@@ -27,9 +22,13 @@ struct Meeting {
   bool cores_suffice = false;
 };
 
-// Blocks until all `tasks` processes have come. `meshes`, one for each device of this process, are
-// left listening but not started.
-Result<Meeting> Meet(Store& store, int task, int tasks, std::span<Mesh* const> meshes,
-                     const Settings& settings, const Patience& patience);
+// Blocks until all processes have come. `meshes`, one for each device of this process, are left
+// listening but not started. `global_rank` is that of the first, or negative if it is its rank
+// here.
+Result<Meeting> Meet(const RollCall& roll_call, std::span<Mesh* const> meshes, int global_rank,
+                     const Settings& settings);
+
+// Has `mesh` listen as `member` does, under new addresses.
+Result<Addresses> ListenLike(const Roster::Member& member, Mesh& mesh, const Settings& settings);
 
 }  // namespace plait

@@ -1,29 +1,38 @@
 #include "mesh/mesh.h"
 
+#include <fmt/core.h>
+
 namespace plait {
 
-Future<> Mesh::Start(Options options, OnMeshEvent on_event) {
+Future<> Mesh::Start(Options options) {
   options_ = std::move(options);
   const Roster& roster = *options_.roster;
-  gate_.Open({roster.secret, options_.peer_timeout},
-             [this](Connection connection) { Accept(std::move(connection)); });
-  broker_ = std::make_unique<LinkBroker>(gate_, roster, options_.rank, options_.hub, on_event);
+  const int rank = options_.rank;
+  // The overlay's verdict on a silent rank must come before a dial gives up, which would look to
+  // that rank like this one's death.
+  gate_.Open(
+      {roster.secret + roster.epoch, 2 * options_.peer_timeout},
+      [this](Connection connection) { Accept(std::move(connection)); }, roster.size());
+  broker_ = std::make_unique<LinkBroker>(gate_, roster, rank, options_.hub,
+                                         [this](MeshEvent event) { Emit(std::move(event)); });
+  overlay_ = std::make_unique<Overlay>(
+      scheduler_, gate_, roster, rank, options_.peer_timeout,
+      Overlay::Listeners{[this](MeshEvent event) { Route(std::move(event)); },
+                         [this](std::string_view text) {
+                           Warn(fmt::format("in group \"{}\", {}", options_.name, text));
+                         }});
+  census_ = std::make_unique<Census>(scheduler_, *overlay_, rank, roster.size(), options_.activity);
+  regroup_ = std::make_unique<Regroup>(*overlay_, roster, rank);
+  desk_ = std::make_unique<StatusDesk>(*census_, roster, options_.name);
   Promise<> promise;
   Future<> connected = promise.future();
-  overlay_ = std::make_unique<Overlay>(
-      scheduler_, gate_, roster, options_.rank, options_.peer_timeout,
-      [this, on_event = std::move(on_event)](MeshEvent event) {
-        if (const auto* departure = std::get_if<Departure>(&event)) {
-          broker_->OnDeparture(departure->rank);
-        }
-        on_event(std::move(event));
-      },
-      std::move(promise));
+  overlay_->Start(std::move(promise));
   return connected;
 }
 
 void Mesh::Accept(Connection connection) {
   const auto [purpose, from, to] = connection.introduction;
+  if (purpose == Purpose::kStatus && !ended_) return desk_->Serve(std::move(connection.socket));
   if (to != options_.rank || from == to || from < 0 || from >= options_.roster->size()) return;
   if (purpose == Purpose::kOverlay) {
     overlay_->Accept(std::move(connection));
@@ -32,21 +41,80 @@ void Mesh::Accept(Connection connection) {
   }
 }
 
+void Mesh::Route(MeshEvent event) {
+  if (const auto* departure = std::get_if<Departure>(&event)) {
+    broker_->OnDeparture(departure->rank);
+    Emit(std::move(event));
+    census_->OnDeparture();
+    return regroup_->OnDeparture();
+  }
+  const Notice& notice = std::get<Notice>(event);
+  if (notice.topic == Notice::Topic::kCensus) return census_->OnNotice(notice);
+  if (notice.topic == Notice::Topic::kRegroup) return regroup_->OnNotice(notice);
+  Emit(std::move(event));
+}
+
+void Mesh::Emit(MeshEvent event) const {
+  if (!ended_) options_.on_event(std::move(event));
+}
+
+template <typename T, typename Work>
+Future<T> Mesh::Post(Work work) {
+  auto promise = std::make_shared<Promise<T>>();
+  Future<T> future = promise->future();
+  scheduler_.Post([promise, work = std::move(work)] { work(std::move(*promise)); });
+  return future;
+}
+
 void Mesh::RequestLink(int peer) {
   scheduler_.Post([this, peer] { broker_->Request(peer); });
 }
 
 void Mesh::Announce(std::string body) {
-  scheduler_.Post([this, body = std::move(body)] { overlay_->Announce(body); });
+  scheduler_.Post(
+      [this, body = std::move(body)] { overlay_->Announce(Notice::Topic::kAbort, body); });
+}
+
+void Mesh::TakeCensus(Duration max_age) {
+  scheduler_.Post([this, max_age] {
+    census_->Take(max_age,
+                  [this](std::vector<Activity> all) { Emit(CensusEvent{std::move(all)}); });
+  });
+}
+
+void Mesh::Warn(std::string_view text) const {
+  options_.warn(fmt::format("{}\nTo look inside, {}", text, HowToLookInside()));
+}
+
+std::string Mesh::HowToLookInside() const {
+  const Roster::Member& own = options_.roster->members[options_.rank];
+  return fmt::format("on host {}, run: plait status {}", own.host_name, own.unix_address);
+}
+
+Future<Survivors> Mesh::AgreeOnSurvivors(Addresses next) {
+  return Post<Survivors>([this, next = std::move(next)](Promise<Survivors> promise) {
+    regroup_->Join(next, std::move(promise));
+  });
+}
+
+void Mesh::GiveUpAgreeing(Status why) {
+  scheduler_.Post([this, why = std::move(why)] { regroup_->GiveUp(why); });
 }
 
 Future<> Mesh::Leave(std::string farewell) {
-  auto promise = std::make_shared<Promise<>>();
-  Future<> heard = promise->future();
-  scheduler_.Post([this, promise, farewell = std::move(farewell)] {
-    overlay_->Leave(farewell, std::move(*promise));
+  return Post<void>([this, farewell = std::move(farewell)](Promise<> heard) {
+    ended_ = true;
+    regroup_->GiveUp({Code::kCancelled, "the group was closed"});
+    overlay_->Leave(farewell, std::move(heard));
   });
-  return heard;
+}
+
+Future<> Mesh::Retire() {
+  return Post<void>([this](Promise<> retired) {
+    ended_ = true;
+    overlay_->Retire();
+    retired.Set({});
+  });
 }
 
 }  // namespace plait

@@ -1,11 +1,14 @@
-// One member's view of who is in the job: connecting, liveness and fan-out.
+// One member's view of who is in the job: connecting, liveness, fan-out, and going on with fewer.
 #pragma once
 
 #include <memory>
 #include <string>
 
+#include "mesh/census.h"
 #include "mesh/link_broker.h"
 #include "mesh/overlay.h"
+#include "mesh/regroup.h"
+#include "mesh/status_desk.h"
 
 namespace plait {
 
@@ -16,15 +19,19 @@ class Mesh {
   struct Options {
     std::shared_ptr<const Roster> roster;
     int rank = 0;
+    std::string name;
     Duration peer_timeout{};
     std::shared_ptr<LocalHub> hub;  // Shared by the members of one process.
+    OnMeshEvent on_event;
+    std::function<Activity()> activity;  // Runs on the scheduler, and must not block for long.
+    std::function<void(std::string_view)> warn;  // Thread-safe.
   };
 
   explicit Mesh(Platform platform) : scheduler_(platform.scheduler), gate_(platform) {}
 
   // These two come first, before the scheduler runs. The future is ready when the overlay stands.
   Result<std::string> Listen(std::string_view address) { return gate_.Listen(address); }
-  Future<> Start(Options options, OnMeshEvent on_event);
+  Future<> Start(Options options);
 
   // The rest is thread-safe, and takes effect in the order of the calls.
 
@@ -32,17 +39,40 @@ class Mesh {
   void RequestLink(int peer);
   // Sends every other rank a Notice.
   void Announce(std::string body);
-  // Sends every other rank a Departure. The future is ready when it is safe to stop.
+  // Leads to a CensusEvent, whose answers are at most `max_age` older than the question.
+  void TakeCensus(Duration max_age);
+  // Adds how to look inside the job.
+  void Warn(std::string_view text) const;
+  // "on host b, run: plait status unix:..."
+  std::string HowToLookInside() const;
+
+  // At most once. See Regroup, to which `why` goes as well.
+  Future<Survivors> AgreeOnSurvivors(Addresses next);
+  void GiveUpAgreeing(Status why);
+
+  // One of these ends the events, and its future is ready when that is so.
+  // Sends every other rank a Departure. It is then safe to stop.
   Future<> Leave(std::string farewell);
+  // Stays on, only so that a dropped rank that comes back learns its fate, and does not take the
+  // others for dead.
+  Future<> Retire();
 
  private:
   void Accept(Connection connection);
+  void Route(MeshEvent event);
+  void Emit(MeshEvent event) const;
+  template <typename T, typename Work>
+  Future<T> Post(Work work);
 
   Scheduler& scheduler_;
   Options options_;
+  bool ended_ = false;
   Gate gate_;
   std::unique_ptr<LinkBroker> broker_;
   std::unique_ptr<Overlay> overlay_;
+  std::unique_ptr<Census> census_;
+  std::unique_ptr<Regroup> regroup_;
+  std::unique_ptr<StatusDesk> desk_;
 };
 
 }  // namespace plait

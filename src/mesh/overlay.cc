@@ -1,17 +1,23 @@
 #include "mesh/overlay.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
-#include "base/log.h"
 #include "base/wire.h"
 
 namespace plait {
 namespace {
 
+using How = Departure::How;
+using Topic = Notice::Topic;
+
 enum class Frame : std::uint8_t { kHeartbeat, kNotice, kDeparture };
 
 constexpr Duration kWarnAfter = std::chrono::seconds(5);
 constexpr Duration kGoodbyeTime = std::chrono::seconds(1);
+// At the end of a job all ranks leave within moments, and need no new neighbours.
+constexpr Duration kRepairDelay = std::chrono::milliseconds(20);
 
 void Keep(std::optional<Promise<>>& promise, const Status& status) {
   if (auto taken = std::exchange(promise, std::nullopt)) taken->Set(status);
@@ -20,63 +26,78 @@ void Keep(std::optional<Promise<>>& promise, const Status& status) {
 }  // namespace
 
 Overlay::Overlay(Scheduler& scheduler, Gate& gate, const Roster& roster, int rank,
-                 Duration peer_timeout, OnMeshEvent emit, Promise<> connected)
-    : roster_(roster),
+                 Duration peer_timeout, Listeners listeners)
+    : gate_(gate),
+      roster_(roster),
       rank_(rank),
       peer_timeout_(peer_timeout),
       tick_(std::min<Duration>(std::chrono::seconds(1), peer_timeout / 8)),
-      emit_(std::move(emit)),
-      departed_(roster.size()),
+      listeners_(std::move(listeners)),
+      silent_(roster.size()),
       last_notice_(roster.size()),
-      connected_(std::move(connected)),
-      timer_(scheduler) {
-  const int size = roster.size();
-  for (int distance = 1; distance < size; distance *= 2) {
-    neighbours_.push_back({.rank = (rank + distance) % size, .dialed = true});
-    neighbours_.push_back({.rank = (rank + size - distance) % size});
-  }
-  if (neighbours_.empty()) {
-    Keep(connected_, {});
-    return;
-  }
+      news_(roster.size()),
+      timer_(scheduler),
+      write_timer_(scheduler),
+      repair_timer_(scheduler) {}
+
+void Overlay::Start(Promise<> connected) {
+  if (roster_.size() == 1) return connected.Set({});
+  connected_.emplace(std::move(connected));
   timer_.Start(tick_, [this] { Tick(); });
-  for (Neighbour& neighbour : neighbours_) {
-    if (!neighbour.dialed) continue;
-    const std::string& address = roster.AddressOf(neighbour.rank, rank);
-    gate.Dial(address, {Purpose::kOverlay, rank, neighbour.rank},
-              [this, &neighbour, &address](Result<Connection> connection) {
-                if (connection.ok()) return Attach(neighbour, std::move(connection->socket));
-                Depart({neighbour.rank, Departure::How::kLost,
-                        fmt::format("cannot be reached from rank {} at {}: {}", rank_, address,
-                                    connection.status().message())},
-                       nullptr);
-                End(neighbour);
-              });
+  Connect();
+}
+
+// It also looks past silent ranks: behind them may be others, which only they were watching.
+void Overlay::Connect() {
+  const int size = roster_.size();
+  for (int distance = 1; distance < size && !departed(rank_); distance *= 2) {
+    bool replaced = false;
+    for (int rank = (rank_ + distance) % size; rank != rank_; rank = (rank + 1) % size) {
+      if (departed(rank)) continue;
+      if (!std::exchange(replaced, true) || !silent_[rank]) Dial(rank);
+      if (!silent_[rank]) break;
+    }
   }
 }
 
+void Overlay::Dial(int rank) {
+  if (std::ranges::count(neighbours_, rank, &Neighbour::rank) > 0) return;
+  Neighbour& neighbour = neighbours_.emplace_back(Neighbour{.rank = rank, .dialed = true});
+  const std::string& address = roster_.AddressOf(rank, rank_);
+  gate_.Dial(address, {Purpose::kOverlay, rank_, rank},
+             [this, &neighbour, &address](Result<Connection> connection) {
+               if (connection.ok()) return Attach(neighbour, std::move(connection->socket));
+               OnFailure(neighbour, connection.status().WithContext(address));
+             });
+}
+
 void Overlay::Accept(Connection connection) {
-  for (Neighbour& neighbour : neighbours_) {
-    if (neighbour.rank == connection.introduction.from && !neighbour.dialed && !neighbour.channel) {
-      return Attach(neighbour, std::move(connection.socket));
-    }
-  }
+  const int rank = connection.introduction.from;
+  const auto known = [&](const Neighbour& n) { return n.rank == rank && !n.dialed; };
+  if (std::ranges::any_of(neighbours_, known)) return;
+  Attach(neighbours_.emplace_back(Neighbour{.rank = rank}), std::move(connection.socket));
 }
 
 void Overlay::Attach(Neighbour& neighbour, std::unique_ptr<Socket> socket) {
   if (neighbour.ended) return;
   neighbour.channel = std::make_unique<Channel>(
       std::move(socket), [this, &neighbour](std::string_view frame) { OnFrame(neighbour, frame); },
-      [this, &neighbour](const Status& /*why*/) {
-        Depart({neighbour.rank, Departure::How::kDied, "died"}, &neighbour);
-        End(neighbour);
-      });
-  for (const std::string& frame : std::exchange(neighbour.backlog, {})) {
-    neighbour.channel->Send(frame);
-  }
+      [this, &neighbour](const Status& why) { OnFailure(neighbour, why); });
+  news_.Replay([&](std::string_view frame) { neighbour.channel->Queue(frame); });
+  neighbour.channel->Write();
   if (std::ranges::all_of(neighbours_, [](const Neighbour& n) { return n.channel != nullptr; })) {
     Keep(connected_, {});
   }
+}
+
+void Overlay::OnFailure(Neighbour& neighbour, const Status& why) {
+  const How how = why.code() != Code::kPeerFailed ? How::kLost
+                  : neighbour.channel             ? How::kDied
+                                                  : How::kGone;
+  Depart({neighbour.rank, how,
+          fmt::format("cannot be reached from rank {}: {}", rank_, why.message())},
+         nullptr);
+  End(neighbour);
 }
 
 void Overlay::End(Neighbour& neighbour) {
@@ -86,14 +107,14 @@ void Overlay::End(Neighbour& neighbour) {
 }
 
 void Overlay::CheckHeard() {
-  if (std::ranges::all_of(neighbours_, [&](auto& n) { return n.ended || departed_[n.rank]; })) {
+  if (std::ranges::none_of(neighbours_, [&](const Neighbour& n) { return Watched(n); })) {
     Keep(heard_, {});
   }
 }
 
 void Overlay::OnFrame(Neighbour& from, std::string_view frame) {
-  if (departed_[from.rank]) return;  // A dropped rank that wakes must not disturb the others.
-  from.silence = {};
+  if (departed(from.rank)) return;  // A dropped rank that wakes must not disturb the others.
+  if (std::exchange(from.silence, {}) > kWarnAfter) ReportSilence(from.rank, false);
   WireReader reader(frame);
   const auto type = reader.Get<Frame>();
   if (type == Frame::kHeartbeat && reader.Finished()) return;
@@ -101,89 +122,145 @@ void Overlay::OnFrame(Neighbour& from, std::string_view frame) {
   const bool known = subject >= 0 && subject < roster_.size();
   if (type == Frame::kNotice) {
     const auto number = reader.Get<std::uint64_t>();
+    const auto topic = reader.Get<Topic>();
     const std::string_view body = reader.GetString();
-    if (known && reader.Finished()) {
+    if (known && topic <= Topic::kRegroup && reader.Finished()) {
       if (number <= last_notice_[subject]) return;
       last_notice_[subject] = number;
-      Flood(frame, &from);
-      return emit_(Notice{subject, std::string(body)});
+      Flood(frame, topic == Topic::kRegroup, &from);
+      if (ending_) return;
+      if (topic != Topic::kSilence)
+        return listeners_.emit(Notice{subject, topic, std::string(body)});
+      WireReader report(body);
+      const int rank = report.Get<std::int32_t>();
+      if (rank >= 0 && rank < roster_.size()) NoteSilence(subject, rank, report.Get<bool>());
+      return;
     }
   } else if (type == Frame::kDeparture) {
-    const auto how = reader.Get<Departure::How>();
+    const auto how = reader.Get<How>();
     const std::string_view detail = reader.GetString();
-    if (known && how <= Departure::How::kLost && reader.Finished()) {
+    if (known && how <= How::kGone && reader.Finished()) {
       return Depart({subject, how, std::string(detail)}, &from);
     }
   }
-  Depart({from.rank, Departure::How::kLost, fmt::format("sent rank {} a malformed frame", rank_)},
-         nullptr);
+  Depart({from.rank, How::kLost, fmt::format("sent rank {} a malformed frame", rank_)}, nullptr);
 }
 
-void Overlay::Flood(std::string_view frame, const Neighbour* except) {
+void Overlay::Flood(std::string_view frame, bool lasting, const Neighbour* except) {
+  news_.Add(frame, lasting);
   for (Neighbour& neighbour : neighbours_) {
-    if (&neighbour == except || neighbour.ended || departed_[neighbour.rank]) continue;
-    if (neighbour.channel) {
-      neighbour.channel->Send(frame);
-    } else {
-      neighbour.backlog.emplace_back(frame);
-    }
+    if (&neighbour != except && neighbour.channel && Watched(neighbour))
+      neighbour.channel->Queue(frame);
   }
+  if (std::exchange(write_due_, true)) return;
+  write_timer_.Start({}, [this] {
+    write_due_ = false;
+    for (Neighbour& neighbour : neighbours_) {
+      if (neighbour.channel) neighbour.channel->Write();
+    }
+  });
 }
 
-void Overlay::Announce(std::string_view body) {
+void Overlay::Announce(Topic topic, std::string_view body) {
+  if (departed(rank_)) return;
   WireWriter frame;
-  frame.Put(Frame::kNotice).Put(rank_).Put(++last_notice_[rank_]).PutString(body);
-  Flood(frame.bytes(), nullptr);
+  frame.Put(Frame::kNotice).Put(rank_).Put(++last_notice_[rank_]).Put(topic).PutString(body);
+  Flood(frame.bytes(), topic == Topic::kRegroup, nullptr);
 }
 
+// `from` is null for what this rank has found itself.
 void Overlay::Depart(Departure departure, const Neighbour* from) {
   const int rank = departure.rank;
   // Neighbours hang up on a rank that leaves or was dropped, which says nothing about them.
-  const bool own_finding = from == nullptr || departure.how == Departure::How::kDied;
-  if (departed_[rank] || (departed_[rank_] && own_finding)) return;
-
+  if (departed(rank) || (departed(rank_) && from == nullptr)) return;
   WireWriter frame;
   frame.Put(Frame::kDeparture).Put(rank).Put(departure.how).PutString(departure.detail);
-  Flood(frame.bytes(), from);
-  departed_[rank] = true;
+  Flood(frame.bytes(), true, from);
+  departures_[rank] = departure;
   for (Neighbour& neighbour : neighbours_) {
     // A lost rank keeps its connections, so that it can read its fate if it wakes.
-    if (neighbour.rank == rank && departure.how != Departure::How::kLost) End(neighbour);
+    if (neighbour.rank == rank && departure.exited()) End(neighbour);
   }
-  const bool left = departure.how == Departure::How::kLeft;
-  Keep(connected_, {Code::kPeerFailed,
-                    fmt::format("{} {}", roster_.Describe(rank), left ? "left" : departure.detail),
-                    {rank}});
-  if (!leaving_) emit_(std::move(departure));
+  const std::string_view fate = departure.how == How::kLeft   ? "left"
+                                : departure.how == How::kDied ? "died"
+                                                              : std::string_view(departure.detail);
+  Keep(connected_, {Code::kPeerFailed, fmt::format("{} {}", roster_.Describe(rank), fate), {rank}});
+  if (ending_) return;
+  if (!std::exchange(repair_due_, true)) {
+    repair_timer_.Start(kRepairDelay, [this] {
+      repair_due_ = false;
+      Connect();
+    });
+  }
+  listeners_.emit(std::move(departure));
 }
 
 void Overlay::Leave(std::string farewell, Promise<> heard) {
-  leaving_ = true;
-  Depart({rank_, Departure::How::kLeft, std::move(farewell)}, nullptr);
-  heard_.emplace(std::move(heard));
+  ending_ = true;
+  if (departed(rank_)) return heard.Set({});
+  if (std::ranges::none_of(neighbours_, [&](const Neighbour& n) { return Watched(n); })) Connect();
+  Depart({rank_, How::kLeft, std::move(farewell)}, nullptr);
   timer_.Start(kGoodbyeTime, [this] { Keep(heard_, {}); });
+  heard_.emplace(std::move(heard));
   CheckHeard();
+}
+
+void Overlay::Retire() {
+  ending_ = true;
+  timer_.Stop();
+  repair_timer_.Stop();
 }
 
 // Silence is counted in ticks, not by the clock: when a whole job is suspended and resumed, the
 // pause is one tick, and nobody is blamed for it.
 void Overlay::Tick() {
   timer_.Start(tick_, [this] { Tick(); });
+  if (departed(rank_)) return;
+  // A rank that hears nobody is most likely the one that is cut off. It keeps its suspicions to
+  // itself and gives the others' verdict a head start, in case its network comes back just then.
+  int several = 0;
+  bool deaf = true;
+  for (int other = -1; const Neighbour& neighbour : neighbours_) {
+    if (!Watched(neighbour)) continue;
+    several += std::exchange(other, neighbour.rank) != neighbour.rank ? 1 : 0;
+    deaf &= neighbour.silence > 2 * tick_ || !neighbour.channel;
+  }
+  deaf &= several > 1;
+
+  std::vector<int> newly_silent;
   for (Neighbour& neighbour : neighbours_) {
-    if (neighbour.ended || departed_[neighbour.rank]) continue;
+    if (!Watched(neighbour)) continue;
     if (neighbour.channel) neighbour.channel->Send(WireWriter().Put(Frame::kHeartbeat).bytes());
     const Duration before = std::exchange(neighbour.silence, neighbour.silence + tick_);
-    if (before >= peer_timeout_) {
-      Depart({neighbour.rank, Departure::How::kLost,
+    if (before >= peer_timeout_ + (deaf ? 2 * tick_ : Duration())) {
+      Depart({neighbour.rank, How::kLost,
               fmt::format("has not answered rank {} for {:g} s (PLAIT_PEER_TIMEOUT): it is frozen "
                           "or its network is cut",
                           rank_, Seconds(peer_timeout_))},
              nullptr);
-    } else if (neighbour.dialed && before >= kWarnAfter && before - tick_ < kWarnAfter) {
-      Log(LogLevel::kWarning, "{} has not answered rank {} for {:g} s",
-          roster_.Describe(neighbour.rank), rank_, Seconds(kWarnAfter));
+    } else if (before >= kWarnAfter) {
+      newly_silent.push_back(neighbour.rank);
     }
   }
+  for (const int rank : newly_silent)
+    deaf ? NoteSilence(rank_, rank, true) : ReportSilence(rank, true);
+}
+
+void Overlay::ReportSilence(int rank, bool silent) {
+  if (silent_[rank] == silent || ending_) return;
+  Announce(Topic::kSilence, WireWriter().Put(rank).Put(silent).bytes());
+  NoteSilence(rank_, rank, silent);
+}
+
+void Overlay::NoteSilence(int witness, int rank, bool silent) {
+  if (rank == rank_ || departed(rank) || silent_[rank] == silent) return;
+  silent_[rank] = silent;
+  if (!silent) return;
+  listeners_.warn(fmt::format(
+      "{} has not answered rank {} for {:g} s: it is frozen, or the network between them is cut. "
+      "After {:g} s (PLAIT_PEER_TIMEOUT) it is dropped.",
+      roster_.Describe(rank), witness, Seconds(kWarnAfter), Seconds(peer_timeout_)));
+  Connect();
 }
 
 }  // namespace plait

@@ -20,6 +20,7 @@ struct Roster {
     Transport transport = Transport::kAuto;
     std::string unix_address;
     std::string tcp_address;  // Empty in a job that needs no TCP.
+    int global_rank = 0;      // In the group that the job began with.
   };
 
   int size() const { return static_cast<int>(members.size()); }
@@ -42,14 +43,18 @@ struct Roster {
   // "rank 2 (host b, pid 4411)", where `shown` is its rank in the group that is meant.
   std::string Describe(int rank, int shown) const {
     const Member& member = members[rank];
-    return fmt::format("rank {} ({}host {}, pid {})", shown,
-                       shown == rank ? "" : fmt::format("global rank {}, ", rank), member.host_name,
-                       member.pid);
+    return fmt::format(
+        "rank {} ({}host {}, pid {})", shown,
+        shown == member.global_rank ? "" : fmt::format("global rank {}, ", member.global_rank),
+        member.host_name, member.pid);
   }
   std::string Describe(int rank) const { return Describe(rank, rank); }
 
   std::vector<Member> members;
   std::string secret;
+  // Goes into the handshake with the secret. It keeps out of a group of survivors a dropped rank
+  // that dials a port which the group has taken over.
+  std::string epoch;
 };
 
 }  // namespace plait

@@ -37,6 +37,14 @@ Result<int> WholeVariable(const char* name, int least, int most) {
   return BadVariable(name, fmt::format("a whole number from {} to {}", least, most));
 }
 
+Status ReadSeconds(const char* name, Duration& time) {
+  if (Variable(name).empty()) return {};
+  const auto seconds = ParseNumber(Variable(name), 0.1, 1e9);
+  if (!seconds) return BadVariable(name, "a number of seconds from 0.1 to 1e9");
+  time = std::chrono::duration_cast<Duration>(std::chrono::duration<double>(*seconds));
+  return {};
+}
+
 Status ReadPorts(std::string_view text, Settings& settings) {
   const std::size_t dash = text.find('-');
   const auto first = ParseNumber(text.substr(0, dash), 1, kLastPort);
@@ -69,12 +77,8 @@ Result<Settings> Settings::FromEnvironment() {
     if (!level.ok()) return level.status();
     settings.log_level = *level;
   }
-  if (const std::string_view text = Variable("PLAIT_PEER_TIMEOUT"); !text.empty()) {
-    const auto seconds = ParseNumber(text, 0.1, 1e9);
-    if (!seconds) return BadVariable("PLAIT_PEER_TIMEOUT", "a number of seconds from 0.1 to 1e9");
-    settings.peer_timeout =
-        std::chrono::duration_cast<Duration>(std::chrono::duration<double>(*seconds));
-  }
+  PLAIT_RETURN_IF_ERROR(ReadSeconds("PLAIT_PEER_TIMEOUT", settings.peer_timeout));
+  PLAIT_RETURN_IF_ERROR(ReadSeconds("PLAIT_STALL_WARNING", settings.stall_warning));
   if (const std::string_view text = Variable("PLAIT_PORTS"); !text.empty()) {
     PLAIT_RETURN_IF_ERROR(ReadPorts(text, settings));
   }

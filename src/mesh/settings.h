@@ -25,6 +25,7 @@ struct Settings {
   int last_port = 0;
   std::string token;
   Duration peer_timeout = std::chrono::seconds(60);
+  Duration stall_warning = std::chrono::seconds(30);
   LogLevel log_level = LogLevel::kWarning;
   std::string master_host;
 };

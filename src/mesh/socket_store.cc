@@ -41,13 +41,14 @@ class Relay {
   explicit Relay(std::unique_ptr<EventLoop> loop) : station_(std::move(loop)) {}
   ~Relay() { station_.loop->Stop(); }
 
-  Status Start(std::string_view address, Handshake::Terms terms, int round) {
+  Status Start(std::string_view address, Handshake::Terms terms, int round, int ranks) {
     PLAIT_RETURN_IF_ERROR(station_.gate.Listen(address).status());
-    station_.gate.Open(std::move(terms), [this, round](Connection connection) {
+    const auto accept = [this, round](Connection connection) {
       const Introduction& caller = connection.introduction;
       if (caller.purpose == Purpose::kStore && caller.to == round)
         Add(std::move(connection.socket));
-    });
+    };
+    station_.gate.Open(std::move(terms), accept, ranks);
     return station_.loop->Start("plait-store");
   }
 
@@ -105,7 +106,8 @@ class SocketStore final : public Store {
       dialing_ = false;
       if (!connection.ok()) {
         // Rank 0 may simply not be there yet.
-        if (connection.status().code() == Code::kUnavailable) return;
+        const Code code = connection.status().code();
+        if (code != Code::kMismatch && code != Code::kResourceExhausted) return;
         refusal_ = connection.status().WithContext(
             fmt::format("cannot use the store of rank 0 at {}", address_));
         return;
@@ -152,7 +154,7 @@ Result<std::shared_ptr<Store>> OpenSocketStore(const Placement& placement, const
     Result<std::unique_ptr<EventLoop>> loop = EventLoop::Create();
     if (!loop.ok()) return loop.status();
     relay = std::make_unique<Relay>(*std::move(loop));
-    PLAIT_RETURN_IF_ERROR(relay->Start(*own_address, terms, round)
+    PLAIT_RETURN_IF_ERROR(relay->Start(*own_address, terms, round, placement.size)
                               .WithContext("rank 0 cannot open the store (is another job or "
                                            "another rank 0 using this MASTER_PORT?)"));
   }

@@ -18,7 +18,8 @@ class Socket {
  public:
   virtual ~Socket() = default;
 
-  // Both return 0 where they would block. The end of the stream is an error.
+  // Both return 0 where they would block. The error is kPeerFailed if the other side's system has
+  // closed or refused the connection, which a failure of the network between them cannot cause.
   virtual Result<std::size_t> Read(std::span<const iovec> parts) = 0;
   virtual Result<std::size_t> Write(std::span<const iovec> parts) = 0;
 

@@ -23,6 +23,12 @@ void Enable(const Fd& fd, int level, int option) {
   setsockopt(fd.get(), level, option, &on, sizeof on);
 }
 
+Status ConnectionError() {
+  const bool hung_up = errno == ECONNREFUSED || errno == ECONNRESET || errno == EPIPE;
+  const Status error = SystemError("the connection failed");
+  return hung_up ? Status(Code::kPeerFailed, std::string(error.message())) : error;
+}
+
 Result<Fd> OpenSocket(const SocketAddress& address) {
   return Fd::Open("cannot create a socket",
                   [&] { return socket(address.family(), SOCK_STREAM | kSocketFlags, 0); });
@@ -57,7 +63,7 @@ class SystemSocket final : public Socket {
     msghdr message = Describe(parts);
     const ssize_t bytes = parts.size() == 1 ? recv(fd(), parts[0].iov_base, parts[0].iov_len, 0)
                                             : recvmsg(fd(), &message, 0);
-    if (bytes == 0) return Status(Code::kUnavailable, "the other side closed the connection");
+    if (bytes == 0) return Status(Code::kPeerFailed, "the other side closed the connection");
     return Outcome(bytes);
   }
 
@@ -96,7 +102,7 @@ class SystemSocket final : public Socket {
   static Result<std::size_t> Outcome(ssize_t bytes) {
     if (bytes >= 0) return static_cast<std::size_t>(bytes);
     if (errno == EAGAIN || errno == EINTR) return std::size_t{0};
-    return SystemError("the connection failed");
+    return ConnectionError();
   }
 
   EventLoop& loop_;
@@ -167,7 +173,7 @@ Result<std::unique_ptr<Socket>> SystemNetwork::Connect(std::string_view address)
   Result<Fd> fd = OpenSocket(*remote);
   if (!fd.ok()) return fd.status();
   if (connect(fd->get(), remote->raw(), remote->size) != 0 && errno != EINPROGRESS) {
-    return SystemError("the connection failed");
+    return ConnectionError();
   }
   return SystemSocket::Create(loop_, *std::move(fd), *remote);
 }

@@ -72,6 +72,23 @@ TEST_P(Failures, AnotherKindTypeOperatorRootOrAlgorithmNamesTheRank) {
                  {"3 subdivisions"});
 }
 
+TEST_P(Failures, TwoRootsAndARankWithNothingToSendAreFoundWhoeverCallsFirst) {
+  for (const bool odd_first : {true, false}) {
+    for (const bool two_roots : {true, false}) {
+      std::latch started(odd_first ? 1 : Size() - 1);
+      ExpectMismatch(
+          [&](const Group& world, bool odd) {
+            if (odd != odd_first) started.wait();
+            std::vector<int> x(odd && !two_roots ? 0 : 8);
+            const Future<> call = world.BroadcastAsync(Tensor::Of(x), odd || !two_roots ? 1 : 0);
+            if (odd == odd_first) started.count_down();
+            return call.Wait();
+          },
+          {two_roots ? "from root 1  <--" : "of 0 int32 from root 1  <--"});
+    }
+  }
+}
+
 TEST_P(Failures, AKeyedMismatchComparesShapesAndEndsOnlyItsKey) {
   ExpectMismatch(
       [](const Group& world, bool odd) {
@@ -154,12 +171,23 @@ TEST_P(Failures, AnAbortReachesEveryCallInFlightButNotThoseBeforeIt) {
 TEST_P(Failures, ADeadlineNamesTheLateRankWhichThenFailsAtOnce) {
   Run([&](const Group& world) {
     // Rank 1 is late until it has heard of the abort, which ends a call that nobody else makes.
-    if (world.rank() == 1) EXPECT_FALSE(world.Barrier({.key = "alone"}).ok());
+    const Future<> first = world.rank() == 1  ? world.BarrierAsync({.key = "alone"})
+                           : world.rank() > 1 ? world.BarrierAsync()
+                                              : Future<>::Ready({});
+    // Rank 0 starts its clock only once all others are past this.
+    std::array<int, 1> x = {};
+    EXPECT_OK(world.rank() == 0 ? Status() : world.Send(Tensor::Of(x), 0));
+    for (int other = 1; world.rank() == 0 && other < world.size(); ++other) {
+      EXPECT_OK(world.Recv(Tensor::Of(x), other).status());
+    }
+    if (world.rank() == 1) EXPECT_FALSE(first.Wait().ok());
     const Status status =
-        world.Barrier({.timeout = milliseconds(world.rank() == 0 ? 500 : 600000)});
+        world.rank() > 1 ? first.Wait() : world.Barrier({.timeout = milliseconds(50)});
     EXPECT_TRUE(
-        FailedWith(status, Code::kDeadlineExceeded, {"rank 0 reached its timeout of 0.5 s"}));
-    if (Size() == 3) EXPECT_EQ(std::ranges::count(status.ranks(), 1), 1);
+        FailedWith(status, Code::kDeadlineExceeded, {"rank 0 reached its timeout of 0.05 s"}));
+    EXPECT_TRUE(
+        FailedWith(status, Code::kDeadlineExceeded, {"rank 1 (host", "in barrier \"alone\"  <--"}));
+    EXPECT_EQ(RanksOf(status), std::vector{1});
   });
 }
 
@@ -240,13 +268,15 @@ TEST(Joining, NamesWhoIsMissingOrDisagrees) {
                          {"two processes claim to be rank 0"}));
 }
 
-TEST(Joining, NamesARankThatPostedItsCardAndWent) {
+TEST(Joining, ARankThatIsInterruptedTellsThoseWhoWaitAndThoseWhoFindItGone) {
   const std::shared_ptr<Store> store = MakeMemoryStore();
   const Status gone =
-      Init({.store = store, .rank = 0, .size = 2, .interrupted = [] { return true; }}).status();
+      Init({.store = store, .rank = 0, .size = 3, .interrupted = [] { return true; }}).status();
   EXPECT_EQ(gone.code(), Code::kCancelled);
-  EXPECT_TRUE(FailedWith(Init({.store = store, .rank = 1, .size = 2}).status(), Code::kPeerFailed,
-                         {"rank 0 (host", "cannot be reached"}));
+  EXPECT_TRUE(FailedWith(Init({.store = store, .rank = 1, .size = 3}).status(), Code::kCancelled,
+                         {"rank 0 was interrupted"}));
+  EXPECT_TRUE(FailedWith(Init({.store = store, .rank = 2, .size = 3}).status(), Code::kPeerFailed,
+                         {"cannot be reached"}));
 }
 
 TEST(Joining, RefusesBadOptions) {

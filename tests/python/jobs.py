@@ -3,11 +3,13 @@
 import inspect
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
 import tempfile
 import textwrap
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,3 +95,17 @@ def succeed(ranks, function, *arguments, **options):
     failures = [f"code {o.code}:\n{o.out}{o.err}" for o in outcomes if o.code != 0]
     assert not failures, "\n".join(failures)
     return outcomes
+
+
+def wait_until(condition):
+    """For an event in another process."""
+    give_up = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < give_up, "the event never came"
+        time.sleep(0.01)
+    return result
+
+
+def logged(rank, pattern):
+    """Inside a job: waits until a rank's standard error has a match, and returns that."""
+    return wait_until(lambda: re.search(pattern, Path(f"{rank}.err").read_text()))

@@ -38,3 +38,12 @@ def test_a_split_language_model_writes_what_one_process_does():
     outcome = example("generate_text.py", "plait", "--tokens", 10)
     assert outcome.code == 0, outcome.err
     assert "the same text as one process" in outcome.out
+
+
+def test_training_loses_a_rank_and_finishes():
+    outcome = example("survive_a_loss.py", flags=["--keep-going"], ranks=3)
+    assert outcome.out.count("rank 0 (host") == 2, outcome.out + outcome.err
+    assert (
+        float(re.search(r"finished on 2 ranks, with test accuracy ([\d.]+)", outcome.out)[1]) > 90
+    )
+    assert re.fullmatch(r"plait run: rank 0 .* signal 9 \(Killed\)\n", outcome.err)

@@ -1,13 +1,14 @@
-"""Two hosts of two ranks, made of network namespaces."""
+"""Two hosts, made of network namespaces."""
 
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import plait
-from jobs import run, succeed
+from jobs import run, succeed, wait_until
 
 
 @pytest.fixture
@@ -47,3 +48,29 @@ def test_each_pair_gets_its_own_kind_of_link(hosts):
     )
     for line in ("shm link to rank 0", "tcp link to rank 2", "tcp link to rank 3"):
         assert line in outcomes[1].err
+
+
+def test_when_the_network_is_cut_only_the_majority_goes_on(hosts):
+    def body():
+        world = plait.init()
+        world.barrier()
+        if world.rank == 0:
+            wait_until(lambda: len(list(Path().glob("*.ready"))) == 4)
+            assert run("ip", "link", "set", "eth0", "down").code == 0
+        else:
+            Path(f"{world.rank}.ready").touch()
+        with pytest.raises(plait.PeerError, match="its network is cut") as caught:
+            world.barrier()
+        assert (caught.value.ranks[0] < 2) != (world.rank < 2)
+        if world.rank < 2:
+            with pytest.raises(plait.PeerError, match="no majority: 2 of the 5"):
+                world.shrink()
+        else:
+            assert world.shrink().all_gather(np.array([world.rank])).tolist() == [2, 3, 4]
+
+    succeed(
+        5,
+        body,
+        env={"MASTER_ADDR": "192.0.2.1", "PLAIT_PEER_TIMEOUT": "3"},
+        prefix=lambda rank: ["ip", "netns", "exec", hosts[rank >= 2]],
+    )

@@ -1,7 +1,6 @@
-"""Ranks that are real processes: results, and ranks that die, freeze or disagree."""
+"""Ranks that are real processes: results, forks and exits."""
 
 import os
-import signal
 import threading
 import time
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 
 import plait
-from jobs import launch, succeed
+from jobs import succeed
 
 
 @pytest.mark.parametrize("ranks", [2, 5])
@@ -52,119 +51,6 @@ def test_processes_with_different_numbers_of_devices():
             for group in groups
         ]
         assert all((future.wait() == 10).all() for future in futures)
-
-    succeed(2, body)
-
-
-@pytest.mark.parametrize(("ranks", "victim"), [(2, 1), (3, 0), (10, 6)])
-@pytest.mark.parametrize("moment", ["before", "during"])
-def test_a_killed_rank_is_named_by_all(link, ranks, victim, moment):
-    def body(victim, moment):
-        with plait.init() as world:
-            x = plait.empty(1_000_000, "float32")
-            pid = world.broadcast(np.array(os.getpid()), victim)
-            if world.rank == victim:
-                threading.Timer(0.05, os.kill, (int(pid), signal.SIGKILL)).start()
-                if moment == "before":
-                    threading.Event().wait()
-
-            def work():
-                while True:
-                    x[:] = 1
-                    assert (world.all_reduce(x) == world.size).all()
-
-            with pytest.raises(plait.PeerError, match=rf"rank {victim} \(host .*{pid}\) died") as e:
-                work()
-            assert e.value.ranks == [victim]
-
-    survivors = [rank for rank in range(ranks) if rank != victim]
-    succeed(ranks, body, victim, moment, env=link, wait_for=survivors)
-
-
-def test_a_frozen_rank_is_named(link):
-    def body():
-        with plait.init() as world:
-            world.barrier()
-            if world.rank == 1:
-                os.kill(os.getpid(), signal.SIGSTOP)
-            with pytest.raises(plait.PeerError, match=r"rank 1 .* has not answered"):
-                world.barrier()
-
-    succeed(3, body, env={**link, "PLAIT_PEER_TIMEOUT": "3"}, wait_for=[0, 2])
-
-
-@pytest.mark.parametrize("inside_with", [True, False])
-def test_an_uncaught_exception_reaches_the_others(inside_with):
-    def body(inside_with):
-        world = plait.init()
-        if world.rank == 1 and inside_with:
-            with world:
-                raise KeyError("lost")
-        if world.rank == 1:
-            raise KeyError("lost")
-        with pytest.raises(plait.PeerError, match=r"rank 1 .* raised KeyError: 'lost'"):
-            world.barrier()
-
-    assert [outcome.code for outcome in launch(3, body, inside_with)] == [0, 1, 0]
-
-
-def test_a_rank_may_vanish_right_after_its_last_call(link):
-    def body():
-        world = plait.init()
-        x = world.broadcast(np.full(3_000_000, world.rank), root=0)
-        os._exit(0 if (x == 0).all() else 1)
-
-    succeed(4, body, env=link)
-
-
-def test_disagreement_is_a_table(link):
-    def body():
-        with plait.init() as world:
-            with pytest.raises(plait.MismatchError) as caught:
-                world.all_reduce(np.ones(8, "int32" if world.rank == 2 else "float32"))
-            assert caught.value.ranks == [2]
-            print(caught.value)
-
-    for outcome in succeed(3, body, env=link):
-        assert outcome.out == (
-            'all_reduce #1 on group "world" failed: rank 2 disagrees with the others on the type:\n'
-            "  rank 0 and rank 1: all_reduce of 8 float32 with sum\n"
-            "  rank 2: all_reduce of 8 int32 with sum  <--\n"
-        )
-
-
-def test_a_bad_argument_on_one_rank_reaches_the_others():
-    def body():
-        with plait.init() as world:
-            kind = plait.ArgumentError if world.rank == 1 else plait.MismatchError
-            with pytest.raises(kind, match=r'#1|rank 1 made an invalid call(.|\n)*"avg"'):
-                world.all_reduce(np.ones(2), "avg" if world.rank == 1 else "sum")
-
-    succeed(3, body)
-
-
-@pytest.mark.parametrize("blocking", [True, False])
-def test_ctrl_c_ends_a_wait_and_tells_the_others(blocking):
-    def body(blocking):
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        with plait.init() as world:
-            if world.rank == 0:
-                # The timer's thread runs only because the call has released the GIL.
-                threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
-                with pytest.raises(KeyboardInterrupt):
-                    world.barrier() if blocking else world.barrier(wait=False).wait()
-            else:
-                with pytest.raises(plait.CancelledError, match="rank 0"):
-                    world.barrier(key="never")
-
-    succeed(2, body, blocking)
-
-
-def test_a_rank_that_never_joins_is_named():
-    def body():
-        if os.environ["RANK"] == "0":
-            with pytest.raises(plait.DeadlineError, match="rank 1 of 2 did not join"):
-                plait.init(timeout=0.5)
 
     succeed(2, body)
 

@@ -1,61 +1,54 @@
-// The real mesh and executor of every rank, in a simulated world.
+// A job of simulated processes.
 #pragma once
 
 #include <deque>
 
-#include "collective/executor.h"
-#include "sim/world.h"
+#include "sim/node.h"
 
 namespace plait::sim {
 
-inline constexpr Duration kPeerTimeout = std::chrono::seconds(4);
-
-class Node {
+// One rank. It has a node for the group that it began in, and one for each that it shrinks to.
+class Process {
  public:
-  Node(World& world, const std::shared_ptr<const Roster>& roster, int rank);
-  ~Node();
+  Process(World& world, int rank);
 
-  Future<> Connect();
-  Future<> Start(const Call& call);
-  void Abort(std::string_view reason);
-  // Closes the group as a process would, and then ends.
-  void Leave();
+  Node& first() { return nodes_.front(); }
+  Node& AddNode();
+  // Where the program runs.
+  Host& main() { return main_; }
 
-  Host& host() { return host_; }
-  Executor& executor() { return executor_; }
-  GroupState& group() { return group_; }
+  void Freeze();
+  void Thaw();
+  void Kill();
+  void SetSide(int side);
+  bool killed() const { return killed_; }
 
  private:
-  void Wake();
-  void Step();
-  bool Deliver();
-
-  const std::shared_ptr<const Roster> roster_;
   const int rank_;
-  Host host_;
-  Mesh mesh_;
-  Executor executor_;
-  GroupState& group_;
-  Timer step_;
-  Timer alarm_;
-  bool awake_ = false;
+  Host main_;
+  std::deque<Node> nodes_;
+  bool killed_ = false;
 };
 
 class Cluster {
  public:
   // Tasks and hosts are drawn from the seed. Every link is a stream.
   Cluster(std::uint64_t seed, int size);
+  ~Cluster();
 
   // Runs start-up. Returns whether every rank got through it.
-  bool Join();
+  bool Join(Duration deadline = kDeadline);
 
   World& world() { return world_; }
-  Node& node(int rank) { return nodes_[rank]; }
-  int size() const { return static_cast<int>(nodes_.size()); }
+  Process& process(int rank) { return processes_[rank]; }
+  Node& node(int rank) { return processes_[rank].first(); }
+  int size() const { return static_cast<int>(processes_.size()); }
+  const Roster& roster() const { return *roster_; }
 
  private:
   World world_;
-  std::deque<Node> nodes_;
+  std::shared_ptr<Roster> roster_ = std::make_shared<Roster>();
+  std::deque<Process> processes_;
 };
 
 }  // namespace plait::sim

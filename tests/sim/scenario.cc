@@ -1,229 +1,266 @@
 #include "sim/scenario.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
-#include "collective/calls.h"
-#include "collective/planner.h"
-#include "sim/cluster.h"
+#include "base/log.h"
+#include "sim/program.h"
+#include "sim/recovery.h"
 
 namespace plait::sim {
 namespace {
 
-enum class Fault : std::uint8_t { kNone, kKill, kFreeze, kLeave, kAbort, kMismatch };
-
-// One call of the program, the same for all ranks.
-struct Line {
-  Collective kind;
-  std::size_t count;
-  int root;
-  ReduceOp op;
-  CallOptions options;
-};
-
-// One rank's making of it.
-struct Attempt {
-  std::vector<int> input;
-  std::vector<int> output;
-  std::vector<int> output_at_end;
-  int completions = 0;
-  Status status;
-};
-
-int Value(int rank, std::size_t line, std::size_t i) {
-  return static_cast<int>(i % 1009 + line) * (rank + 3) - 500;
-}
+using std::chrono::milliseconds;
+using std::chrono::seconds;
 
 class Scenario {
  public:
-  Scenario(std::uint64_t seed, int size)
-      : cluster_(seed, size), world_(cluster_.world()), size_(size) {
-    lines_.resize(1 + world_.Draw(7));
-    for (Line& line : lines_) line = DrawLine();
-    attempts_.assign(size, std::vector<Attempt>(lines_.size()));
-    remaining_.assign(size, lines_.size());
-    fault_ =
-        size < 3 || world_.Draw(2) == 0 ? Fault::kNone : static_cast<Fault>(1 + world_.Draw(4));
-    culprit_ = static_cast<int>(world_.Draw(size - 1));
-    odd_line_ = world_.Draw(lines_.size() - 1);
+  Scenario(std::uint64_t seed, int size, std::optional<Fault> fault)
+      : cluster_(seed, size), world_(cluster_.world()), size_(size), through_(size), apart_(size) {
+    fault_ = fault.value_or(world_.Draw(3) == 0 ? Fault::kNone
+                                                : static_cast<Fault>(world_.Draw(kFaults - 1)));
+    if (size < (fault_ == Fault::kMismatch ? 3 : 2)) fault_ = Fault::kNone;
+    culprit_ = world_.Draw(3) == 0 ? 0 : static_cast<int>(world_.Draw(size - 1));
+    polite_ = world_.Draw(1) == 0;
+    apart_[culprit_] = true;
+    cuts_ = fault_ >= Fault::kCut || (fault_ == Fault::kStall && world_.Draw(1) == 0);
+    for (int more = cuts_ ? static_cast<int>(world_.Draw(size - 2)) : 0; more > 0; --more) {
+      apart_[polite_ ? (culprit_ + more) % size : world_.Draw(size - 1)] = true;
+    }
+    // A receive from any source rightly waits on when a rank leaves, and fails when one dies.
+    program_.Draw(world_, size,
+                  fault_ == Fault::kNone ? polite_
+                                         : fault_ < Fault::kSlow || fault_ == Fault::kAbort ||
+                                               fault_ == Fault::kMismatch);
+    if (fault_ == Fault::kMismatch) program_.Spoil(world_, culprit_);
+    if (fault_ >= Fault::kAbort && size >= 4 && world_.Draw(1) == 0) {
+      victim_ = world_.Draw(1) == 0 ? 0 : static_cast<int>(world_.Draw(size - 1));
+      if (victim_ == culprit_) victim_ = (culprit_ + 1) % size;
+    }
+    recovery_.Prepare(size, victim_);
   }
 
   Report Run() {
-    if (!cluster_.Join()) return {"start-up did not end"};
-    for (int rank = 0; rank < size_; ++rank) Schedule(rank);
-    Node& culprit = cluster_.node(culprit_);
-    culprit.host().After(Duration(world_.Draw(2'000'000)), [&] { Strike(culprit); });
+    if (!cluster_.Join(fault_ == Fault::kLate ? seconds(10) : kDeadline))
+      return {"start-up did not end"};
+    for (int rank = 0; rank < size_; ++rank) {
+      const bool late = rank == culprit_ && (fault_ == Fault::kSlow || fault_ == Fault::kLate);
+      const Duration delay = !late                    ? seconds(0)
+                             : fault_ == Fault::kSlow ? kStallWarning + seconds(1)
+                                                      : seconds(11);
+      program_.Schedule(cluster_.process(rank), rank, delay, [this, rank] { OnThrough(rank); });
+    }
+    struck_at_ = world_.now() + Duration(world_.Draw(world_.Draw(1) == 0 ? 500'000 : 2'000'000));
+    world_.At(struck_at_, [this] { Strike(); });
+    // Below the calls' deadline, which must not be what ends them.
     const auto through = [&] {
-      return std::ranges::all_of(remaining_, [](std::size_t left) { return left == 0; });
+      return world_.now() >= struck_at_ && through_count_ + absent_count_ == size_;
     };
-    // Far below the calls' deadline, which must not be what ends them.
-    if (!world_.RunUntil(through, 3 * kPeerTimeout)) report_.violation = "a call hangs";
-    world_.RunUntil([] { return false; }, std::chrono::milliseconds(300));
+    if (!world_.RunUntil(through, kDeadline - seconds(10))) Complain(-1, "a call hangs");
+    // A receive's leftovers go when the group ends, and notices take a moment to spread.
+    world_.RunUntil([] { return false; }, fault_ == Fault::kStall || fault_ == Fault::kSuspend
+                                              ? 2 * kPeerTimeout
+                                              : milliseconds(100));
+    if (fault_ >= Fault::kLate) Recover();
     for (int rank = 0; rank < size_; ++rank) Judge(rank);
     report_.trace = world_.trace();
     return report_;
   }
 
  private:
-  Line DrawLine() {
-    Line line = {.kind = static_cast<Collective>(1 + world_.Draw(size_ < 30 ? 8 : 3))};
-    const bool large = size_ < 7 && world_.Draw(30) == 0;
-    line.count = world_.Draw(large ? 300'000 : world_.Draw(3) == 0 ? 60'000 / size_ : 20);
-    line.root = HasRoot(line.kind) ? static_cast<int>(world_.Draw(size_ - 1)) : 0;
-    line.op = Reduces(line.kind) ? static_cast<ReduceOp>(world_.Draw(1)) : ReduceOp::kSum;
-    const std::span<const Algorithm> algorithms = AlgorithmsFor(line.kind);
-    if (!algorithms.empty() && size_ < 30 && world_.Draw(1) == 0) {
-      line.options.algorithm = algorithms[world_.Draw(algorithms.size() - 1)];
-    }
-    if (line.kind == Collective::kAllReduce && line.options.algorithm == Algorithm::kRing) {
-      line.options.subdivisions = static_cast<int>(world_.Draw(3));
-    }
-    if (world_.Draw(1) == 0) line.options.key = fmt::format("key{}", world_.Draw(3));
-    return line;
-  }
-
-  // Each key, and the lack of one, keeps its order. Beyond that every rank has its own.
-  void Schedule(int rank) {
-    std::map<std::string, Duration> last;
-    for (std::size_t line = 0; line < lines_.size(); ++line) {
-      const Duration at = last[lines_[line].options.key] += 5 * world_.Delay();
-      cluster_.node(rank).host().After(at, [this, rank, line] { Make(rank, line); });
-    }
-  }
-
-  // Of the input and of the output, which has none if the call works in place.
-  std::pair<std::size_t, std::size_t> PartsOf(Collective kind) const {
-    if (kind == Collective::kAllGather || kind == Collective::kGather) return {1, size_};
-    if (kind == Collective::kReduceScatter || kind == Collective::kScatter) return {size_, 1};
-    if (kind == Collective::kAllToAll) return {size_, size_};
-    return {1, 0};
-  }
-
-  void Make(int rank, std::size_t index) {
-    Line line = lines_[index];
-    if (fault_ == Fault::kMismatch && rank == culprit_ && index == odd_line_) {
-      if (line.kind == Collective::kBarrier) line.kind = Collective::kAllReduce;
-      ++line.count;
-    }
-    Attempt& attempt = attempts_[rank][index];
-    const auto [inputs, outputs] = PartsOf(line.kind);
-    for (std::size_t i = 0; i < inputs * line.count; ++i)
-      attempt.input.push_back(Value(rank, index, i));
-    attempt.output = outputs == 0 ? attempt.input : std::vector<int>(outputs * line.count);
-    const Tensor in = Tensor::Of(attempt.input);
-    const Tensor out = Tensor::Of(attempt.output);
-    const Parts ins = in;
-    const Parts outs = out;
-    const Calls calls = {rank, size_, line.options};
-    const std::array choices = {calls.Barrier(),
-                                calls.AllReduce(out, out, line.op),
-                                calls.Broadcast(out, line.root),
-                                calls.AllGather(in, outs),
-                                calls.Reduce(out, line.root, line.op),
-                                calls.ReduceScatter(ins, out, line.op),
-                                calls.Gather(in, outs, line.root),
-                                calls.Scatter(ins, out, line.root),
-                                calls.AllToAll(ins, outs)};
-    const Call call = *std::ranges::find(choices, line.kind, &Call::kind);
-    cluster_.node(rank).Start(call).OnReady([this, &attempt, rank](const Status& status) {
-      ++attempt.completions;
-      attempt.status = status;
-      attempt.output_at_end = attempt.output;
-      if (remaining_[rank] == 0) return;
-      if (--remaining_[rank] == 0) OnThrough(rank);
-    });
-  }
-
-  // A rank that is through may go at once, and that must fail nobody.
   void OnThrough(int rank) {
-    if (fault_ != Fault::kNone || world_.Draw(1) == 0) return;
-    Node& node = cluster_.node(rank);
-    node.host().Post(
-        [&node, politely = world_.Draw(1) == 0] { politely ? node.Leave() : node.host().Kill(); });
-  }
-
-  void Strike(Node& node) {
-    if (fault_ == Fault::kKill) node.host().Kill();
-    if (fault_ == Fault::kFreeze) node.host().Freeze();
-    if (fault_ == Fault::kLeave) node.Leave();
-    if (fault_ == Fault::kAbort) node.Abort("by the scenario");
-    if (Gone(culprit_)) remaining_[culprit_] = 0;
-  }
-
-  bool Gone(int rank) const {
-    return rank == culprit_ && fault_ >= Fault::kKill && fault_ <= Fault::kLeave;
-  }
-
-  int Expected(int rank, std::size_t index, std::size_t i) const {
-    const Line& line = lines_[index];
-    if (line.kind == Collective::kBarrier) return Value(rank, index, i);
-    if (line.kind == Collective::kBroadcast) return Value(line.root, index, i);
-    if (line.kind == Collective::kReduce && rank != line.root) return Value(rank, index, i);
-    if (line.kind == Collective::kGather && rank != line.root) return 0;
-    const auto [inputs, outputs] = PartsOf(line.kind);
-    const int from = outputs > 1 ? static_cast<int>(i / line.count) : line.root;
-    i = i % line.count + (inputs > 1 ? rank * line.count : 0);
-    if (!Reduces(line.kind)) return Value(from, index, i);
-    int sum = 0;
-    for (int other = 0; other < size_; ++other) sum += Value(other, index, i);
-    return line.op == ReduceOp::kMean ? sum / size_ : sum;
-  }
-
-  std::string Verdict(int rank, std::size_t index) {
-    const Attempt& attempt = attempts_[rank][index];
-    if (attempt.completions != 1) return fmt::format("ended {} times", attempt.completions);
-    if (attempt.output != attempt.output_at_end) return "was written to after its end";
-    if (!attempt.status.ok()) {
-      ++report_.failures;
-      const Code code = fault_ == Fault::kMismatch ? Code::kMismatch
-                        : fault_ == Fault::kAbort  ? Code::kCancelled
-                                                   : Code::kPeerFailed;
-      const bool right = fault_ != Fault::kNone && attempt.status.code() == code &&
-                         std::ranges::equal(attempt.status.ranks(), std::array{culprit_});
-      return right ? "" : attempt.status.ToString();
+    if (Absent(rank)) return;
+    through_[rank] = true;
+    ++through_count_;
+    Process& process = cluster_.process(rank);
+    if (fault_ == Fault::kNone && world_.Draw(1) == 0)
+      return polite_ ? process.first().Close("") : process.Kill();
+    for (std::size_t line = 0; line < program_.lines(); ++line) {
+      if (program_.attempt(rank, line).status.code() == Code::kPeerFailed)
+        recovery_.Begin(process, rank);
     }
-    ++report_.successes;
-    if (fault_ == Fault::kMismatch && index == odd_line_) return "succeeded despite the mismatch";
-    for (std::size_t i = 0; i < attempt.output.size(); ++i) {
-      if (attempt.output[i] != Expected(rank, index, i)) return fmt::format("is wrong at {}", i);
+  }
+
+  bool Absent(int rank) const { return rank == culprit_ && absent_count_ > 0; }
+
+  void Strike() {
+    Process& culprit = cluster_.process(culprit_);
+    const auto after = [&](Duration least, Duration spread, std::function<void()> task) {
+      world_.At(world_.now() + least + Duration(world_.Draw(spread.count())), std::move(task));
+    };
+    const auto thaw = [&culprit] { culprit.Thaw(); };
+    const auto heal = [this] { world_.Heal(); };
+    if (cuts_) {
+      for (int rank = 0; rank < size_; ++rank) cluster_.process(rank).SetSide(apart_[rank] ? 1 : 0);
+      world_.Cut();
+      if (fault_ == Fault::kStall) after({}, kPeerTimeout - seconds(2), heal);
+      if (fault_ == Fault::kFlap) after(kPeerTimeout - seconds(1), seconds(6), heal);
+    } else if (fault_ == Fault::kStall) {
+      culprit.Freeze();
+      after({}, kPeerTimeout - seconds(2), thaw);
+    } else if (fault_ == Fault::kSuspend) {
+      for (int rank = 0; rank < size_; ++rank) {
+        Process& process = cluster_.process(rank);
+        after({}, milliseconds(1), [&process] { process.Freeze(); });
+        after(kPeerTimeout + seconds(3), milliseconds(500), [&process] { process.Thaw(); });
+      }
+    } else if (fault_ == Fault::kAbort) {
+      culprit.first().Abort("by the scenario");
+    } else if (fault_ == Fault::kFreeze && polite_) {
+      culprit.Freeze();
+      after(kPeerTimeout + seconds(4), seconds(2), thaw);
+    } else if (fault_ >= Fault::kLeave) {
+      if (through_[culprit_]) --through_count_;
+      absent_count_ = 1;
+      if (fault_ == Fault::kLeave) culprit.first().Close("by the scenario");
+      fault_ == Fault::kKill     ? culprit.Kill()
+      : fault_ == Fault::kFreeze ? culprit.Freeze()
+                                 : culprit.main().Kill();
     }
-    return "";
+  }
+
+  void Recover() {
+    const auto takes_part = [&](int rank) {
+      return !Absent(rank) && !cluster_.process(rank).killed();
+    };
+    for (int rank = 0; rank < size_; ++rank) {
+      Process& process = cluster_.process(rank);
+      if (takes_part(rank))
+        process.main().Post([this, &process, rank] { recovery_.Begin(process, rank); });
+    }
+    int rank = 0;
+    const auto ended = [&] {
+      while (rank < size_ && (!takes_part(rank) || recovery_.course(rank).ended)) ++rank;
+      return rank == size_;
+    };
+    if (!world_.RunUntil(ended, kDeadline)) return Complain(rank, "shrinking hangs");
+    if (!recovery_.violation().empty()) return Complain(-1, recovery_.violation());
+    // Who must go on is plain only if the cut stays, and no death on one side shifts the majority.
+    if (fault_ == Fault::kFlap || (fault_ == Fault::kCut && victim_ >= 0)) return;
+
+    const auto apart = std::ranges::count(apart_, true);
+    const bool apart_wins = 2 * apart + (apart_[0] ? 1 : 0) > size_;
+    std::vector<int> winners;
+    TimePoint last_began;
+    for (rank = 0; rank < size_; ++rank) {
+      const bool wins = fault_ == Fault::kCut      ? apart_[rank] == apart_wins
+                        : fault_ == Fault::kFreeze ? rank != culprit_ && !apart_wins
+                                                   : true;
+      if (wins && takes_part(rank)) winners.push_back(rank);
+      if (wins) last_began = std::max(last_began, recovery_.course(rank).began_at);
+    }
+    // A second death, unlike a freeze, is known at once.
+    const TimePoint due =
+        std::max(last_began,
+                 struck_at_ + (fault_ >= Fault::kFreeze ? kPeerTimeout + seconds(3) : seconds(0)));
+    for (rank = 0; rank < size_; ++rank) {
+      if (!takes_part(rank)) continue;
+      const Recovery::Course& course = recovery_.course(rank);
+      if (std::ranges::count(winners, rank) == 0) {
+        if (course.failure.code() != Code::kPeerFailed) Complain(rank, "a minority went on");
+      } else if (!course.failure.ok() || course.members != winners) {
+        Complain(rank, fmt::format("shrinking gave [{}], {}", fmt::join(course.members, " "),
+                                   course.failure.ToString()));
+      } else if (fault_ != Fault::kCut && course.ended_at > due + seconds(1)) {
+        Complain(rank, "shrinking took more than a second");
+      } else {
+        ++report_.recoveries;
+      }
+    }
+  }
+
+  bool IsRight(int rank, const Program::Attempt& attempt) const {
+    const Status& status = attempt.status;
+    if (fault_ < Fault::kLate || status.ranks().size() != 1) return false;
+    const int named = status.ranks()[0];
+    if (fault_ == Fault::kLate)
+      return status.code() == Code::kDeadlineExceeded && named == culprit_;
+    if (fault_ == Fault::kAbort) return status.code() == Code::kCancelled && named == culprit_;
+    if (fault_ == Fault::kMismatch) return status.code() == Code::kMismatch && named == culprit_;
+    if (status.code() != Code::kPeerFailed) return false;
+    if (fault_ == Fault::kKill &&
+        attempt.ended > std::max(attempt.made, struck_at_) + milliseconds(250))
+      return false;
+    if (fault_ == Fault::kFlap || named == victim_) return true;
+    return fault_ == Fault::kCut ? apart_[named] != apart_[rank] : named == culprit_;
+  }
+
+  void JudgeWarnings(int rank) {
+    const std::vector<std::string>& warnings = cluster_.node(rank).warnings();
+    const auto count = [&](std::string_view words) {
+      return std::ranges::count_if(
+          warnings, [&](const std::string& text) { return text.find(words) != std::string::npos; });
+    };
+    const std::string who = cluster_.roster().Describe(culprit_);
+    std::ptrdiff_t right = 0;
+    if (fault_ == Fault::kSlow && rank != culprit_) {
+      right = count(fmt::format("{}: in no call, after start-up (#0)  <--", who));
+      if (right != 1) Complain(rank, "there is not one warning of the slow rank");
+    } else if (fault_ == Fault::kFreeze && rank != culprit_) {
+      right = count(who + " has not answered");
+      if (right != 1) Complain(rank, "there is not one warning of the frozen rank");
+    } else if (fault_ == Fault::kStall && !cuts_) {
+      right = count(who + " has not answered");
+    } else if (cuts_) {
+      return;
+    }
+    if (right != std::ssize(warnings)) Complain(rank, "a wrong warning: " + warnings.back());
   }
 
   void Judge(int rank) {
-    if (Gone(rank)) return;
-    const auto complain = [&](std::string_view what) {
-      if (report_.violation.size() > 1000) return;
-      report_.violation += fmt::format("\nfault {} at rank {} of {}: on rank {}, {}",
-                                       static_cast<int>(fault_), culprit_, size_, rank, what);
-    };
-    for (std::size_t index = 0; index < lines_.size(); ++index) {
-      const std::string verdict = Verdict(rank, index);
-      if (verdict.empty()) continue;
-      complain(fmt::format("{} \"{}\" (line {}) {}", Name(lines_[index].kind),
-                           lines_[index].options.key, index, verdict));
+    if (Absent(rank)) return;
+    for (std::size_t line = 0; line < program_.lines(); ++line) {
+      const Program::Attempt& attempt = program_.attempt(rank, line);
+      ++(attempt.status.ok() ? report_.successes : report_.failures);
+      std::string flaw = program_.Flaw(rank, line);
+      if (flaw.empty() && !attempt.status.ok() && !IsRight(rank, attempt)) {
+        flaw = fmt::format("after {:g} s: {}", Seconds(attempt.ended - struck_at_),
+                           attempt.status.ToString());
+      }
+      if (!flaw.empty()) Complain(rank, fmt::format("{} {}", program_.Name(line), flaw));
     }
-    const Executor& executor = cluster_.node(rank).executor();
-    if (executor.in_flight() + executor.leftovers() > 0) complain("something is left");
+    if (rank == victim_) return;
+    if (cluster_.node(rank).leftovers() > 0) Complain(rank, "something is left");
+    JudgeWarnings(rank);
+  }
+
+  void Complain(int rank, std::string_view what) {
+    if (report_.violation.size() > 1500) return;
+    report_.violation +=
+        fmt::format("\nfault {} at rank {} of {}, second victim {}: on rank {}, {}",
+                    static_cast<int>(fault_), culprit_, size_, victim_, rank, what);
   }
 
   // The nodes end first, and may still complete calls as they do.
-  std::vector<Line> lines_;
-  std::vector<std::vector<Attempt>> attempts_;
-  std::vector<std::size_t> remaining_;
+  Program program_;
+  Recovery recovery_;
   Cluster cluster_;
   World& world_;
   const int size_;
   Fault fault_ = Fault::kNone;
   int culprit_ = 0;
-  std::size_t odd_line_ = 0;
+  int victim_ = -1;      // Is killed while the others recover.
+  bool polite_ = false;  // Picks the gentler form of the fault.
+  bool cuts_ = false;
+  TimePoint struck_at_;
+  std::vector<bool> through_;
+  std::vector<bool> apart_;  // The culprit's side of a cut.
+  int through_count_ = 0;
+  int absent_count_ = 0;
   Report report_;
 };
 
 }  // namespace
 
-Report RunScenario(std::uint64_t seed, int size) {
-  const std::uint64_t draw = Hash().Add(seed).value();
-  return Scenario(seed, size > 0 ? size : static_cast<int>(1 + draw % (seed % 8 == 0 ? 20 : 7)))
+Report RunScenario(std::uint64_t seed, int size, std::optional<Fault> fault) {
+  SetLogLevel(LogLevel::kError);
+  const std::uint64_t most = seed % 2000 == 0  ? 256
+                             : seed % 200 == 0 ? 48
+                             : seed % 16 == 0  ? 20
+                                               : 7;
+  return Scenario(seed, size > 0 ? size : static_cast<int>(1 + Hash().Add(seed).value() % most),
+                  fault)
       .Run();
 }
 

@@ -15,21 +15,28 @@ std::uint64_t Setting(const char* name, std::uint64_t otherwise) {
 
 TEST(Simulator, RandomProgramsEndRightOrNameTheCulprit) {
   const std::uint64_t first = Setting("SIM_FIRST_SEED", 1);
-  const std::uint64_t count = Setting("SIM_SEEDS", 2000);
+  const std::uint64_t count = Setting("SIM_SEEDS", 3000);
   int successes = 0;
   int failures = 0;
-  for (std::uint64_t seed = first; seed < first + count; ++seed) {
+  int recoveries = 0;
+  int violations = 0;
+  for (std::uint64_t seed = first; seed < first + count && violations < 10; ++seed) {
     const Report report = RunScenario(seed);
-    ASSERT_EQ(report.violation, "")
+    EXPECT_EQ(report.violation, "")
         << "replay: SIM_FIRST_SEED=" << seed << " SIM_SEEDS=1 ./dev test cpp -R sim";
+    violations += report.violation.empty() ? 0 : 1;
     successes += report.successes;
     failures += report.failures;
+    recoveries += report.recoveries;
   }
-  EXPECT_TRUE(count < 100 || (successes > 100 && failures > 100));
+  EXPECT_TRUE(count < 100 || (successes > 100 && failures > 100 && recoveries > 100));
 }
 
 TEST(Simulator, LargeJobs) {
-  for (const int size : {33, 64, 100}) EXPECT_EQ(RunScenario(size, size).violation, "") << size;
+  for (int fault = 0; fault < kFaults; ++fault) {
+    EXPECT_EQ(RunScenario(fault, 33 + fault, static_cast<Fault>(fault)).violation, "");
+  }
+  EXPECT_EQ(RunScenario(1, 256, Fault::kKill).violation, "");
 }
 
 TEST(Simulator, ASeedReplaysExactly) {
@@ -41,6 +48,20 @@ TEST(Simulator, LinksOpenOnlyWhenNeeded) {
   Cluster cluster(1, 32);
   ASSERT_TRUE(cluster.Join());
   EXPECT_EQ(cluster.node(7).executor().peers().open().size(), 5U);
+}
+
+// Rank 0's first neighbours are all but ranks 3, 5, 6, 7, 9, 10, 11 and 13.
+TEST(Simulator, ARankWhoseNeighboursHaveAllDiedStillHearsTheNews) {
+  Cluster cluster(1, 16);
+  ASSERT_TRUE(cluster.Join());
+  for (const int rank : {1, 2, 4, 8, 12, 14, 15}) cluster.process(rank).Kill();
+  cluster.node(9).Close("it is tired");
+  cluster.world().RunUntil([] { return false; }, std::chrono::milliseconds(250));
+  const auto& troubles = cluster.node(0).executor().peers().troubles();
+  const auto ninth = std::ranges::find(troubles, 9, &PeerTable::Trouble::rank);
+  ASSERT_EQ(troubles.size(), 8U);
+  ASSERT_NE(ninth, troubles.end());
+  EXPECT_EQ(Farewell::Decode(ninth->departure->detail).reason, "it is tired");
 }
 
 TEST(Simulator, AnIdleJobBlamesNobody) {

@@ -8,14 +8,22 @@ class SimSocket;
 
 // One direction of a connection.
 struct Pipe : std::enable_shared_from_this<Pipe> {
-  explicit Pipe(World& in) : world(in), capacity(in.Draw(3) == 0 ? 3000 : 200'000) {}
+  Pipe(Host& source, Host& target)
+      : world(source.world()),
+        from(source),
+        to(target),
+        capacity(world.Draw(3) == 0 ? 3000 : 200'000) {}
 
-  void Later(std::function<void()> change);
+  // 0 bytes are the end.
+  void Carry(std::size_t count);
+  void Deliver(std::size_t count);
   void Close() {
-    if (!std::exchange(closed, true)) Later([this] { ended = true; });
+    if (!std::exchange(closed, true)) Carry(0);
   }
 
   World& world;
+  const Host& from;
+  const Host& to;
   const std::size_t capacity;
   std::string bytes;
   std::size_t read = 0;  // Offsets in `bytes`.
@@ -23,6 +31,7 @@ struct Pipe : std::enable_shared_from_this<Pipe> {
   TimePoint last_arrival;
   bool closed = false;  // By the writer.
   bool ended = false;   // As the reader sees it.
+  bool reset = false;   // What is still on its way is lost.
   SimSocket* reader = nullptr;
   SimSocket* writer = nullptr;
 };
@@ -41,7 +50,7 @@ class SimSocket final : public Socket {
   }
 
   Result<std::size_t> Read(std::span<const iovec> parts) override {
-    if (in_->read == in_->arrived && in_->ended) return Status(Code::kUnavailable, "closed");
+    if (in_->read == in_->arrived && in_->ended) return Status(Code::kPeerFailed, "closed");
     std::size_t total = 0;
     const std::size_t allowed = Some(in_->arrived - in_->read);
     for (const iovec& part : parts) {
@@ -60,7 +69,7 @@ class SimSocket final : public Socket {
   }
 
   Result<std::size_t> Write(std::span<const iovec> parts) override {
-    if (in_->ended || out_->closed) return Status(Code::kUnavailable, "reset");
+    if (in_->ended || out_->closed) return Status(Code::kPeerFailed, "reset");
     std::size_t total = 0;
     const std::size_t allowed = Some(Room());
     for (const iovec& part : parts) {
@@ -68,7 +77,7 @@ class SimSocket final : public Socket {
       if (bytes > 0) out_->bytes.append(static_cast<const char*>(part.iov_base), bytes);
       total += bytes;
     }
-    if (total > 0) out_->Later([pipe = out_.get(), total] { pipe->arrived += total; });
+    if (total > 0) out_->Carry(total);
     if (total > 0) Notify();
     return total;
   }
@@ -111,12 +120,26 @@ class SimSocket final : public Socket {
   Timer timer_;
 };
 
-void Pipe::Later(std::function<void()> change) {
+void Pipe::Carry(std::size_t count) {
   last_arrival = std::max(last_arrival, world.now() + world.Delay());
-  world.At(last_arrival, [self = shared_from_this(), change = std::move(change)] {
-    change();
-    if (self->reader != nullptr) self->reader->Notify();
-  });
+  world.At(last_arrival, [self = shared_from_this(), count] { self->Deliver(count); });
+}
+
+void Pipe::Deliver(std::size_t count) {
+  if (world.Severed(from, to)) {
+    reset |= count == 0;
+    return world.Hold([self = shared_from_this(), count] { self->Deliver(count); });
+  }
+  if (!reset) arrived += count;
+  ended |= count == 0;
+  if (reader != nullptr) reader->Notify();
+}
+
+bool World::Severed(const Host& a, const Host& b) const { return cut_ && a.side != b.side; }
+
+void World::Heal() {
+  cut_ = false;
+  for (const auto& delivery : std::exchange(held_, {})) delivery();
 }
 
 std::uint64_t World::At(TimePoint time, std::function<void()> task) {
@@ -140,21 +163,35 @@ bool World::RunUntil(const std::function<bool()>& done, Duration limit) {
     due_.erase(task.key().second);
     now_ = std::max(now_, task.key().first);
     trace_.Add(now_.time_since_epoch().count()).Add(task.key().second);
+    current_ = task.key().second;
     task.mapped()();
   }
   return true;
 }
 
 Scheduler::TimerId Host::After(Duration delay, std::function<void()> task) {
+  if (killed_) return world_.At(kNever, nullptr);
   return world_.At(Later(Now(), delay), [this, task = std::move(task)] {
-    if (!stopped_) task();
+    if (killed_) return;
+    if (!frozen_) return task();
+    put_off_[world_.current()] = task;
   });
+}
+
+void Host::Cancel(TimerId timer) {
+  world_.Cancel(timer);
+  put_off_.erase(timer);
+}
+
+void Host::Thaw() {
+  frozen_ = false;
+  while (!put_off_.empty() && !frozen_ && !killed_) put_off_.extract(put_off_.begin()).mapped()();
 }
 
 Result<std::unique_ptr<Listener>> Host::Listen(std::string_view address, OnAccept accept) {
   struct Entry final : Listener {
     Entry(World& in, std::string_view at) : world(in), name(at) {}
-    ~Entry() override { world.listeners.erase(name); }
+    ~Entry() override { world.listeners[name].second = nullptr; }
     std::string address() const override { return name; }
     World& world;
     const std::string name;
@@ -164,13 +201,20 @@ Result<std::unique_ptr<Listener>> Host::Listen(std::string_view address, OnAccep
 }
 
 Result<std::unique_ptr<Socket>> Host::Connect(std::string_view address) {
-  const auto out = std::make_shared<Pipe>(world_);
-  const auto in = std::make_shared<Pipe>(world_);
-  world_.At(Now() + world_.Delay(), [&world = world_, name = std::string(address), in, out] {
-    const auto listener = world.listeners.find(name);
-    if (listener == world.listeners.end() || listener->second.first->killed_) return in->Close();
-    const auto& [host, accept] = listener->second;
-    if (!host->stopped_) accept(std::make_unique<SimSocket>(*host, out, in));
+  const auto listener = world_.listeners.find(address);
+  if (listener == world_.listeners.end()) return Status(Code::kUnavailable, "no such address");
+  Host& target = *listener->second.first;
+  const auto out = std::make_shared<Pipe>(*this, target);
+  const auto in = std::make_shared<Pipe>(target, *this);
+  const auto arrive = [&target, &accept = listener->second.second, in, out] {
+    target.Own(in);
+    if (target.killed_) return in->Close();
+    target.Post([&target, &accept, in, out] {
+      accept ? accept(std::make_unique<SimSocket>(target, out, in)) : in->Close();
+    });
+  };
+  world_.At(Now() + world_.Delay(), [this, &target, arrive] {
+    world_.Severed(*this, target) ? world_.Hold(arrive) : arrive();
   });
   return std::unique_ptr<Socket>(new SimSocket(*this, in, out));
 }
@@ -182,7 +226,8 @@ std::string Host::Bytes(std::size_t count) {
 }
 
 void Host::Kill() {
-  stopped_ = killed_ = true;
+  killed_ = true;
+  std::exchange(put_off_, {});
   for (const std::weak_ptr<Pipe>& weak : pipes_) {
     if (const auto pipe = weak.lock()) pipe->Close();
   }

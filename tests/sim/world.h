@@ -13,6 +13,7 @@
 namespace plait::sim {
 
 class Host;
+struct Pipe;
 
 class World {
  public:
@@ -26,12 +27,25 @@ class World {
 
   std::uint64_t At(TimePoint time, std::function<void()> task);
   void Cancel(std::uint64_t id);
+  // Drops all tasks, and so breaks the promises that they hold.
+  void Clear() { std::exchange(tasks_, {}); }
   // Returns false if `done` is still not true after `limit` of virtual time.
   bool RunUntil(const std::function<bool()>& done, Duration limit);
 
   // Sums up when every task ran.
   std::uint64_t trace() const { return trace_.value(); }
 
+  // The task that is running.
+  std::uint64_t current() const { return current_; }
+
+  // While the network is cut, nothing passes between hosts of different sides. Afterwards it all
+  // arrives, except what a socket that has closed meanwhile had yet to send.
+  void Cut() { cut_ = true; }
+  void Heal();
+  bool Severed(const Host& a, const Host& b) const;
+  void Hold(std::function<void()> delivery) { held_.push_back(std::move(delivery)); }
+
+  // An address stays its host's after the listener has gone.
   std::map<std::string, std::pair<Host*, Network::OnAccept>, std::less<>> listeners;
 
  private:
@@ -41,12 +55,13 @@ class World {
   std::map<std::pair<TimePoint, std::uint64_t>, std::function<void()>> tasks_;
   std::map<std::uint64_t, TimePoint> due_;
   Hash trace_;
+  std::uint64_t current_ = 0;
+  bool cut_ = false;
+  std::vector<std::function<void()>> held_;
 };
 
-struct Pipe;
-
-// One process's view of the world. Its sockets take partial writes, give partial reads, and deliver
-// late but in order.
+// One event loop's view of the world. Its sockets take partial writes, give partial reads, and
+// deliver late but in order.
 class Host final : public Scheduler, public Network, public Random {
  public:
   // `on_traffic` runs whenever one of its sockets may have become ready.
@@ -56,15 +71,18 @@ class Host final : public Scheduler, public Network, public Random {
   TimePoint Now() const override { return world_.now(); }
   void Post(std::function<void()> task) override { After({}, std::move(task)); }
   TimerId After(Duration delay, std::function<void()> task) override;
-  void Cancel(TimerId timer) override { world_.Cancel(timer); }
+  void Cancel(TimerId timer) override;
   Result<std::unique_ptr<Listener>> Listen(std::string_view address, OnAccept accept) override;
   Result<std::unique_ptr<Socket>> Connect(std::string_view address) override;
   std::string Bytes(std::size_t count) override;
 
-  // Runs none of its tasks any more. Its sockets stay open.
-  void Freeze() { stopped_ = true; }
-  // The same, and its sockets close.
+  // Puts off all its tasks. Its sockets stay open, and take what they have room for.
+  void Freeze() { frozen_ = true; }
+  void Thaw();
+  // Runs no task any more, and its sockets close.
   void Kill();
+
+  int side = 0;
 
   World& world() const { return world_; }
   void NoteTraffic() const { on_traffic_(); }
@@ -73,7 +91,8 @@ class Host final : public Scheduler, public Network, public Random {
  private:
   World& world_;
   std::function<void()> on_traffic_;
-  bool stopped_ = false;
+  std::map<TimerId, std::function<void()>> put_off_;
+  bool frozen_ = false;
   bool killed_ = false;
   std::vector<std::weak_ptr<Pipe>> pipes_;
 };

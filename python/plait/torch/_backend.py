@@ -1,34 +1,71 @@
 """Makes the backend object of one process group."""
 
-import atexit
+import contextlib
 import functools
 import os
+import signal
+from collections.abc import Iterator
 from datetime import timedelta
 from types import ModuleType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from plait._exit import reason_at_exit
+from plait._exit import on_exit
 from plait.torch._adapter import load_adapter
+
+_ready_made: list[Any] = []
 
 
 @functools.cache
 def _adapter() -> ModuleType:
     adapter = load_adapter()
     # The library's threads must have ended before the interpreter does.
-    atexit.register(lambda: adapter.close_all(reason_at_exit()))
+    on_exit(adapter.close_all)
     return adapter
 
 
+def backend_of(group: Any) -> Any:
+    """The group's backend for the CPU if that is Plait, and else None."""
+    cpu = torch.device("cpu")
+    if not isinstance(group, dist.ProcessGroup) or cpu not in group._device_types:
+        return None
+    backend = group._get_backend(cpu)
+    backend = getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
+    return backend if isinstance(backend, _adapter().Backend) else None
+
+
+@contextlib.contextmanager
+def handing_out(backend: Any) -> Iterator[None]:
+    """The next process group gets `backend`, and so needs no store."""
+    _ready_made.append(backend)
+    try:
+        yield
+    finally:
+        _ready_made.clear()
+
+
 def create_backend(
-    store: dist.Store, rank: int, size: int, timeout: timedelta, name: str, alias: str = "plait"
+    store: dist.Store,
+    rank: int,
+    size: int,
+    timeout: timedelta,
+    name: str,
+    alias: str = "plait",
+    join: bool = True,
 ) -> Any:
     adapter = _adapter()  # Before the deadline of joining starts.
-    # A store outlives its groups, and a name comes back after destroy_process_group or a restart.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    visit = store.add(f"plait/{attempt}/visits/{rank}", 1)
-    fresh = dist.PrefixStore(f"{attempt}.{visit}", store)
-    return adapter.join(
-        fresh, rank, size, timeout, name if dist.is_initialized() else "world", alias
-    )
+    if _ready_made:
+        return _ready_made.pop()
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        adapter.watch_for_interrupts()
+    if not dist.is_initialized():
+        name, global_rank = "world", rank
+    elif world := backend_of(dist.group.WORLD):
+        global_rank = world.global_rank
+    else:
+        global_rank = dist.get_rank()
+    # A launcher's store outlives a restart.
+    label = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if join else None
+    return adapter.make(store, rank, size, timeout, name, alias, global_rank, label)

@@ -1,0 +1,157 @@
+// The executor's part in ending calls early: cancelling, aborting on every rank, and leaving.
+
+#include <fmt/core.h>
+
+#include "base/wire.h"
+#include "collective/executor.h"
+
+namespace plait {
+namespace {
+
+using Phase = Operation::Phase;
+
+// Messages of a key that failed this many failures ago have long been dropped.
+constexpr std::size_t kMostFailedKeys = 16384;
+
+}  // namespace
+
+void Executor::Cancel(Operation& operation, std::string_view verb) {
+  if (operation.phase() >= Phase::kDraining) return;
+  const int rank = operation.group().rank;
+  Fail(operation,
+       {Code::kCancelled, fmt::format("rank {} {} {}", rank, verb, operation.Title()), {rank}});
+}
+
+void Executor::Abort(GroupState& group, std::string_view reason) {
+  if (shut_down_) return;
+  Fail(
+      group, group.ordered, group.ordered.ended,
+      {Code::kCancelled,
+       fmt::format("rank {} aborted the group{}{}", group.rank, reason.empty() ? "" : ": ", reason),
+       {group.rank}});
+}
+
+void Executor::BeginShrinking(GroupState& group) {
+  if (shut_down_) return;
+  group.shrinking_since = clock_.Now();
+  const Status departure = blame_.InGroup(group);
+  const Status own(Code::kCancelled, fmt::format("rank {} is shrinking the group", group.rank),
+                   {group.rank});
+  if (group.ordered.failure.ok())
+    Fail(group, group.ordered, group.ordered.ended, departure.ok() ? own : departure);
+}
+
+Status Executor::FailureOf(const GroupState& group) const {
+  return group.ordered.failure.ok() ? blame_.InGroup(group) : group.ordered.failure;
+}
+
+std::string Executor::Shutdown(std::string_view reason) {
+  ForEachCall([&](Operation& operation) {
+    const int rank = operation.group().rank;
+    if (operation.call().kind == Collective::kRefused) {
+      return Fail(operation, {Code::kMismatch,
+                              fmt::format("rank {} made an invalid call: {}", rank,
+                                          operation.detached()->refusal.message()),
+                              {rank}});
+    }
+    if (IsTransfer(operation.call().kind)) {
+      return operation.Abort({Code::kCancelled, "the group was closed", {rank}});
+    }
+    const std::string text =
+        fmt::format("{} left the group during {}{}{}", roster_->Describe(rank_, rank),
+                    operation.Title(), reason.empty() ? "" : ": ", reason);
+    Doom(operation.group(), operation.stream(), operation.number(),
+         {Code::kCancelled, text, {rank}});
+    Announce(operation.group(), operation.stream(), operation.number(),
+             {Code::kPeerFailed, text, {rank}});
+  });
+  shut_down_ = true;
+  Farewell farewell = {std::string(reason), {}};
+  for (const auto& [id, group] : groups_) farewell.ended[id] = group.ordered.ended;
+  return farewell.Encode();
+}
+
+bool Executor::DeclineOffers() {
+  bool sending = false;
+  for (auto& [id, group] : groups_) {
+    group.mailbox.Decline();
+    sending |= group.mailbox.has_sends();
+  }
+  FlushLinks();
+  return sending;
+}
+
+void Executor::Disconnect() {
+  for (auto& [id, group] : groups_) {
+    group.mailbox.Drop();
+    group.ordered.DropEarlyMessages();
+    for (auto& [key, stream] : group.keyed) stream.DropEarlyMessages();
+  }
+  peers_.Clear();
+}
+
+void Executor::Fail(Operation& operation, const Status& cause) {
+  if (cause.ok()) return;
+  GroupState& group = operation.group();
+  if (!IsTransfer(operation.call().kind))
+    return Fail(group, operation.stream(), operation.number(), cause);
+  // The ranks that remain may still talk to each other, and what nobody has heard of can simply be
+  // taken back. Anything else leaves the other end waiting, and so ends the group.
+  const bool contained = cause.code() == Code::kPeerFailed ||
+                         (cause.code() == Code::kCancelled && !operation.transfer().engaged());
+  if (!contained) Fail(group, group.ordered, group.ordered.ended, cause);
+  operation.Abort(cause);
+}
+
+void Executor::Fail(GroupState& group, Stream& stream, std::uint64_t from, const Status& cause) {
+  if (Doom(group, stream, from, cause)) Announce(group, stream, from, cause);
+}
+
+void Executor::Announce(const GroupState& group, const Stream& stream, std::uint64_t from,
+                        const Status& cause) {
+  mesh_.Announce(
+      WireWriter().Put(group.id).PutString(stream.key).Put(from).PutStatus(cause).bytes());
+}
+
+void Executor::OnNotice(const Notice& notice) {
+  WireReader reader(notice.body);
+  GroupState* group = GroupOf(reader.Get<std::uint64_t>());
+  const std::string_view key = reader.GetString();
+  const auto from = reader.Get<std::uint64_t>();
+  const Status cause = reader.GetStatus();
+  if (reader.Finished() && group != nullptr && group->rank_of[notice.origin] >= 0 && !cause.ok()) {
+    Doom(*group, StreamOf(*group, key), from, cause);
+  }
+}
+
+// Returns whether this is news. Calls before `from` go on, since the rank that failed has done its
+// part in them. The calls of a key have no common numbers, so they all fail.
+bool Executor::Doom(GroupState& group, Stream& stream, std::uint64_t from, const Status& cause) {
+  const bool keyed = !stream.key.empty();
+  if (keyed) from = 0;
+  if (from >= stream.fails_from) return false;
+  stream.fails_from = from;
+  stream.failure = cause;
+  const auto abort = [&](Stream& victim, std::uint64_t first) {
+    for (std::size_t i = 0; i < victim.calls.size(); ++i) {
+      if (victim.calls[i]->number() >= first) victim.calls[i]->Abort(cause);
+    }
+    if (first <= victim.ended) victim.DropEarlyMessages();
+  };
+  abort(stream, from);
+  if (!keyed) {
+    for (auto& [key, other] : group.keyed) abort(other, 0);
+    for (auto& [number, other] : group.transfers) abort(other, 0);
+    group.mailbox.Drop();
+    std::erase_if(group.keyed, [](const auto& entry) { return entry.second.calls.empty(); });
+    return true;
+  }
+  group.failed_keys.Push(stream.key);
+  if (group.failed_keys.size() > kMostFailedKeys) {
+    const auto oldest = group.keyed.find(group.failed_keys.Pop());
+    if (oldest != group.keyed.end() && oldest->second.calls.empty()) group.keyed.erase(oldest);
+  }
+  return true;
+}
+
+}  // namespace plait

@@ -1,0 +1,102 @@
+// The executor's part in calls that take long: reviews, warnings, deadlines, and saying where it
+// is.
+
+#include <fmt/core.h>
+
+#include "collective/executor.h"
+#include "collective/lateness.h"
+
+namespace plait {
+namespace {
+
+// How often running calls are judged anew while a peer is in trouble.
+constexpr Duration kReviewPeriod = std::chrono::milliseconds(20);
+
+Duration TimeoutOf(const Operation& operation) {
+  return operation.call().options->timeout.value_or(operation.group().timeout);
+}
+
+}  // namespace
+
+void Executor::StartClock(Operation& operation, TimePoint now) {
+  operation.started = now;
+  operation.deadline = Later(now, TimeoutOf(operation));
+  next_deadline_ = std::min({next_deadline_, operation.deadline, WarningTime(operation)});
+}
+
+// A receive from any source waits for nobody in particular, as a server's does.
+TimePoint Executor::WarningTime(const Operation& operation) const {
+  const bool serves = IsTransfer(operation.call().kind) && operation.transfer().peer() < 0;
+  return serves || operation.started <= last_warning_ ? kNever
+                                                      : Later(operation.started, stall_warning_);
+}
+
+TimePoint Executor::next_timer() const {
+  if (in_flight_ == 0) return kNever;
+  return peers_.troubles().empty() ? next_deadline_ : std::min(next_deadline_, next_review_);
+}
+
+void Executor::RunTimers(TimePoint now) {
+  if (now < next_timer()) return;
+  next_review_ = now + kReviewPeriod;
+  for (const PeerTable::Trouble& trouble : peers_.troubles()) {
+    Link* link = peers_.link(trouble.rank);
+    if (link != nullptr && trouble.link_failure.ok()) link->CheckPeer();
+  }
+  next_deadline_ = kNever;
+  std::optional<Duration> max_age;
+  ForEachCall([&](Operation& operation) {
+    if (operation.running()) Fail(operation, blame_.WhileRunning(operation, now));
+    if (const TimePoint due = std::min(operation.deadline, WarningTime(operation)); due > now) {
+      next_deadline_ = std::min(next_deadline_, due);
+    } else if (!operation.aborted()) {
+      max_age = std::min(max_age.value_or(std::chrono::seconds(1)), (now - operation.started) / 10);
+    }
+  });
+  if (!max_age || census_asked_) return;
+  census_asked_ = now;
+  mesh_.TakeCensus(*max_age);
+}
+
+void Executor::OnCensus(const CensusEvent& census) {
+  const TimePoint asked = std::exchange(census_asked_, std::nullopt).value_or(TimePoint::min());
+  next_deadline_ = TimePoint::min();
+  const Operation* stalled = nullptr;
+  ForEachCall([&](Operation& operation) {
+    if (operation.deadline <= asked) {
+      Lateness lateness = Lateness::Of(operation, census.activities);
+      Fail(operation, {Code::kDeadlineExceeded,
+                       fmt::format("rank {} reached its timeout of {:g} s for {}, and {}",
+                                   operation.group().rank, Seconds(TimeoutOf(operation)),
+                                   operation.Title(), lateness.text),
+                       std::move(lateness.culprits)});
+    } else if (WarningTime(operation) <= asked &&
+               (stalled == nullptr || operation.started < stalled->started)) {
+      stalled = &operation;
+    }
+  });
+  if (stalled == nullptr || stalled->aborted()) return;
+  last_warning_ = clock_.Now();
+  mesh_.Warn(fmt::format("rank {} has waited {:g} s in {} on group \"{}\", and {}",
+                         stalled->group().rank, Seconds(stall_warning_), stalled->Title(),
+                         stalled->group().name, Lateness::Of(*stalled, census.activities).text));
+}
+
+void Executor::Report(bool own, Activity& activity) {
+  const TimePoint now = clock_.Now();
+  ForEachCall([&](const Operation& operation) { AddCall(operation, own, now, activity); });
+  for (const auto& [id, group] : groups_) {
+    if (group.shrinking_since != kNever && !shut_down_) {
+      activity.Add(
+          {fmt::format("shrink of group \"{}\"", group.name), now - group.shrinking_since});
+    }
+  }
+  if (!own) return;
+  const GroupState& world = groups_.begin()->second;
+  activity.state = Activity::State::kKnown;
+  activity.made = world.ordered.submitted;
+  activity.last = world.LastCall();
+  activity.links = DescribeLinks(peers_);
+}
+
+}  // namespace plait

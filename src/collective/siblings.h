@@ -1,0 +1,15 @@
+// The groups that one rank belongs to. Each has a member of its own, and they know nothing of each
+// other, except this: a rank that is missing from one group's call is often stuck in another's.
+#pragma once
+
+#include <memory>
+
+#include "collective/driver.h"
+
+namespace plait {
+
+// Both are thread-safe.
+void EnlistSibling(int global_rank, const std::shared_ptr<Driver>& driver);
+Activity ActivityOf(int global_rank, Driver& own, Duration patience);
+
+}  // namespace plait

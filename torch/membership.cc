@@ -1,0 +1,170 @@
+// A backend's life: joining, ending, and the groups that come from it.
+
+#include <algorithm>
+#include <random>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
+#include "backend.h"
+#include "joining.h"
+
+namespace plait::c10d_adapter {
+namespace {
+
+std::string DrawHandle() {
+  std::random_device random;
+  return c10::str("plait-", random(), "-", random(), "-", random());
+}
+
+}  // namespace
+
+Backend::Backend(Origin origin, int rank, int size, std::chrono::milliseconds timeout)
+    : c10d::Backend(rank, size),
+      origin_(std::move(origin)),
+      handle_(DrawHandle()),
+      options_(c10::make_intrusive<Options>("plait", timeout)) {}
+
+Session& Backend::session() const {
+  if (session_) return *session_;
+  throw StatusError(
+      {Code::kFailedPrecondition, "the group has no members until it is reconfigured"});
+}
+
+void Backend::Join(const std::string& label) {
+  Adopt(JoinThrough(origin_.store, label,
+                    {.timeout = ToDuration(options_->timeout),
+                     .rank = rank_,
+                     .size = size_,
+                     .name = origin_.name,
+                     .global_rank = origin_.global_rank}));
+}
+
+void Backend::Adopt(const Group& group) {
+  session_ = Session::Open(group, origin_.alias, [hooks = abort_hooks_] {
+    std::unique_lock lock(hooks->mutex);
+    const auto all = hooks->by_id;
+    lock.unlock();
+    for (const auto& [id, hook] : all) {
+      try {
+        hook();
+      } catch (const std::exception& error) {
+        LOG(WARNING) << "an abort hook failed: " << error.what();
+      }
+    }
+  });
+}
+
+c10::intrusive_ptr<Backend> Backend::CarryOn(std::optional<std::chrono::milliseconds> timeout,
+                                             bool world) {
+  const python::WithoutGil released;
+  if (world) {
+    const Status cause = group().failure();
+    Session::CloseAll(
+        c10::str("it is shrinking the world", cause.ok() ? "" : ", since ", cause.message()),
+        session_.get());
+  }
+  const Result<Group> shrunk =
+      group().Shrink({.timeout = ToDuration(timeout.value_or(options_->timeout))});
+  ThrowIfFailed(shrunk.status());
+  auto heir =
+      c10::make_intrusive<Backend>(origin_, shrunk->rank(), shrunk->size(), options_->timeout);
+  heir->Adopt(*shrunk);
+  return heir;
+}
+
+void Backend::abort() {
+  if (!session_) return;
+  const python::WithoutGil released;
+  group().Abort("");
+  session_->NoteFailure();
+}
+
+void Backend::Close() {
+  if (session_) session_->Close("");
+}
+
+void Backend::shutdown() {
+  Close();
+  ThrowIfFailed({});
+}
+
+c10d::ErrorType Backend::getError() {
+  const python::WithoutGil released;
+  const Code code = session_ ? group().failure().code() : Code::kOk;
+  if (code == Code::kOk) return c10d::ErrorType::SUCCESS;
+  return code == Code::kDeadlineExceeded ? c10d::ErrorType::TIMEOUT : c10d::ErrorType::COMM_ERROR;
+}
+
+Backend::Ptr Backend::Offspring(const StorePtr& store, const std::string& label, int rank, int size,
+                                const c10::intrusive_ptr<Options>& options) const {
+  Origin origin = origin_;
+  origin.store = c10::make_intrusive<c10d::PrefixStore>(label, store);
+  if (options && !options->group_name.empty()) origin.name = options->group_name;
+  auto backend =
+      c10::make_intrusive<Backend>(origin, rank, size, (options ? options : options_)->timeout);
+  backend->Join("offspring");
+  return backend;
+}
+
+Backend::Ptr Backend::split(const StorePtr& store, const std::vector<int>& ranks,
+                            const c10::intrusive_ptr<Options>& options) {
+  const auto own = std::ranges::find(ranks, rank_);
+  if (own == ranks.end()) return nullptr;
+  return Offspring(store, c10::str("split/", ranks[0], "/", ranks.size()),
+                   static_cast<int>(own - ranks.begin()), static_cast<int>(ranks.size()), options);
+}
+
+Backend::Ptr Backend::merge(const StorePtr& store, const c10::intrusive_ptr<Options>& options,
+                            const int& rank, const int& size) {
+  return Offspring(store, "merge", rank, size, options);
+}
+
+// Unlike in CarryOn, the caller says who stays, and they meet through the store.
+Backend::Ptr Backend::shrink(const std::vector<std::int64_t>& excluded, int /*flags*/,
+                             const c10::intrusive_ptr<Options>& options) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (std::ranges::count(excluded, rank) == 0) ranks.push_back(rank);
+  }
+  const auto own = std::ranges::find(ranks, rank_);
+  if (own == ranks.end()) ThrowInvalid("a rank that is excluded must not shrink the group");
+  return Offspring(origin_.store, c10::str("shrink/", c10::Join(",", excluded)),
+                   static_cast<int>(own - ranks.begin()), static_cast<int>(ranks.size()), options);
+}
+
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+Backend::WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& options) {
+  auto handles = std::visit([](const auto& all) { return std::vector(all.begin(), all.end()); },
+                            options.handles);
+  if (!std::holds_alternative<decltype(handles)>(options.handles)) std::ranges::sort(handles);
+  if (std::ranges::count(handles, handle_) != 1) {
+    ThrowInvalid("the handles must have this rank's own, and only once");
+  }
+  if (session_) std::exchange(session_, nullptr)->Close("it has reconfigured the group");
+  rank_ = static_cast<int>(std::ranges::find(handles, handle_) - handles.begin());
+  size_ = static_cast<int>(handles.size());
+  Adopt(JoinThrough(origin_.store, c10::str("reconfigure/", options.uuid),
+                    {.timeout = ToDuration(options.timeout.value_or(options_->timeout)),
+                     .rank = rank_,
+                     .size = size_,
+                     .name = origin_.name,
+                     .global_rank = origin_.global_rank}));
+  auto work = c10::make_intrusive<Work>(*session_, c10d::OpType::UNKNOWN, "reconfigure", Tensors(),
+                                        Tensors());
+  work->Settle({});
+  return work;
+}
+#endif
+
+#ifdef C10D_BACKEND_HAS_HOOKS
+void Backend::registerAbortHook(std::int64_t id, c10d::AbortHook hook) {
+  const std::lock_guard lock(abort_hooks_->mutex);
+  abort_hooks_->by_id[id] = std::move(hook);
+}
+
+void Backend::unregisterAbortHook(std::int64_t id) {
+  const std::lock_guard lock(abort_hooks_->mutex);
+  abort_hooks_->by_id.erase(id);
+}
+#endif
+
+}  // namespace plait::c10d_adapter
