@@ -5,6 +5,8 @@ launches, of a launch's median call; a ratio is the fastest peer's figure over P
 """
 
 import argparse
+import json
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -174,6 +176,26 @@ def generation(launches: int) -> None:
     print()
 
 
+def faults(launches: int) -> None:
+    def milliseconds(command: Command) -> list[float]:
+        # The launcher passes on the end of the rank that is killed.
+        [line] = output_of(command, 128 + signal.SIGKILL)
+        return list(json.loads(line.removeprefix("[rank 1]")))
+
+    jobs = {
+        f"{ranks} ranks, {link}": [
+            *("env", f"PLAIT_TRANSPORT={link}", PLAIT, "run", "-n", str(ranks), "--keep-going"),
+            *("--", sys.executable, str(HERE / "faults.py")),
+        ]
+        for ranks in (3, 16)
+        for link in ("shm", "tcp")
+    }
+    print_head("the slowest rank (ms)", "Ctrl-C", "`abort()`", "SIGKILL", "then `shrink()`")
+    for name, figures in by_turns("faults", jobs, launches, milliseconds).items():
+        print_row(name, *map(rounded, figures))
+    print()
+
+
 def footprint(_: int) -> None:
     print_head("4 ranks", "growth of a rank's peak memory (MiB)", "idle job (% of a core)")
     for link in ("shm", "tcp"):
@@ -192,6 +214,7 @@ CASES: dict[str, Callable[[int], None]] = {
     "gloo": against_gloo,
     "training": training,
     "generation": generation,
+    "faults": faults,
     "footprint": footprint,
 }
 

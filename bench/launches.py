@@ -10,9 +10,9 @@ from typing import Any
 Command = list[str]
 
 
-def output_of(command: Command) -> list[str]:
+def output_of(command: Command, code: int = 0) -> list[str]:
     result = subprocess.run(command, capture_output=True, text=True, timeout=900, check=False)
-    if result.returncode != 0:
+    if result.returncode != code:
         raise SystemExit(f"{' '.join(command)} failed:\n{result.stdout}{result.stderr}")
     return [line.removeprefix("[rank 0] ") for line in result.stdout.splitlines()]
 

@@ -23,3 +23,5 @@ add_test(NAME example COMMAND plait_cli run -n 3 -- $<TARGET_FILE:example_all_re
 set_tests_properties(example PROPERTIES TIMEOUT 120
                      PASS_REGULAR_EXPRESSION "rank 2. mean 1, highest rank 2, step size 0.25"
                      FAIL_REGULAR_EXPRESSION "plait run:")
+
+add_subdirectory(fuzz)

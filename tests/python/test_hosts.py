@@ -54,11 +54,12 @@ def test_when_the_network_is_cut_only_the_majority_goes_on(hosts):
     def body():
         world = plait.init()
         world.barrier()
+        Path(f"{world.rank}.ready").touch()
         if world.rank == 0:
-            wait_until(lambda: len(list(Path().glob("*.ready"))) == 4)
+            wait_until(lambda: len(list(Path().glob("*.ready"))) == 5)
             assert run("ip", "link", "set", "eth0", "down").code == 0
-        else:
-            Path(f"{world.rank}.ready").touch()
+            Path("cut").touch()
+        wait_until(Path("cut").exists)
         with pytest.raises(plait.PeerError, match="its network is cut") as caught:
             world.barrier()
         assert (caught.value.ranks[0] < 2) != (world.rank < 2)

@@ -1,0 +1,26 @@
+// Anything in the store, in place of another process's card, its addresses and its reason to give
+// up.
+
+#include <fuzzer/FuzzedDataProvider.h>
+
+#include "base/wire.h"
+#include "fuzz/intruder.h"
+#include "mesh/meeting.h"
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  using plait::WireWriter;
+  FuzzedDataProvider input(data, size);
+  const std::shared_ptr<plait::Store> store = plait::MakeMemoryStore();
+  const std::string start = WireWriter().Put(plait::kProtocolVersion).Put(2).bytes();
+  (void)store->Set("plait/card/1",
+                   (input.ConsumeBool() ? start : "") + input.ConsumeRandomLengthString());
+  (void)store->Set(input.ConsumeBool() ? "plait/tcp/1" : "plait/failure",
+                   input.ConsumeRemainingBytesAsString());
+
+  plait::sim::World world(1);
+  plait::sim::Host host(world, [] {});
+  plait::Mesh mesh({host, host, host});
+  const plait::Patience none = {plait::TimePoint::min()};
+  (void)plait::Meet({*store, 0, 2, none}, std::array{&mesh}, -1, {.interface = "lo"});
+  return 0;
+}
