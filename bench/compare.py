@@ -76,6 +76,12 @@ def backends(ranks: int, script: str, *arguments: str, plain_gloo: bool = True) 
     }
 
 
+def keeping_the_heap(contenders: Contenders) -> Contenders:
+    """Else glibc may return freed memory, whose page faults then depend on the luck of its layout."""
+    settings = ["env", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={1 << 34}"]
+    return {name: [*settings, *command] for name, command in contenders.items()}
+
+
 def print_times(title: str, columns: list[str], times: dict[str, list[float]]) -> None:
     print_head(title, *columns)
     for name, figures in times.items():
@@ -139,7 +145,7 @@ def against_mpi(launches: int) -> None:
     for ranks in (2, 4):
         title = f"{ranks} ranks, C++, against Open MPI"
         contenders = native(ranks, sizes, calls=calls) | mpi(["openmpi"], ranks, sizes, calls=calls)
-        print_ratios(title, sizes, by_turns(title, contenders, launches), {})
+        print_ratios(title, sizes, by_turns(title, keeping_the_heap(contenders), launches), {})
 
 
 def against_gloo(launches: int) -> None:
@@ -161,7 +167,8 @@ def training(launches: int) -> None:
                 raise SystemExit(f"the backends reach different losses in {row['step']}")
         return [row["median_us"] / 1000 for row in rows]
 
-    times = by_turns("training", backends(2, "torch_steps.py"), launches, milliseconds)
+    contenders = keeping_the_heap(backends(2, "torch_steps.py", plain_gloo=False))
+    times = by_turns("training", contenders, launches, milliseconds)
     print_times("2 ranks, a training step (ms)", list(seen), times)
 
 
@@ -180,7 +187,7 @@ def faults(launches: int) -> None:
     def milliseconds(command: Command) -> list[float]:
         # The launcher passes on the end of the rank that is killed.
         [line] = output_of(command, 128 + signal.SIGKILL)
-        return list(json.loads(line.removeprefix("[rank 1]")))
+        return list(json.loads(line.split("]", 1)[1]))
 
     jobs = {
         f"{ranks} ranks, {link}": [

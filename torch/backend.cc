@@ -215,7 +215,7 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_
 }
 
 Backend::WorkPtr Backend::send(Tensors& tensors, int to, int tag) {
-  auto work = c10::make_intrusive<Work>(session(), OpType::SEND, "send", tensors, tensors);
+  auto work = c10::make_intrusive<Work>(*session(), OpType::SEND, "send", tensors, tensors);
   const Tensor tensor = View(Only(tensors), true);
   const python::WithoutGil released;
   work->Follow(group().SendAsync(tensor, to, tag, {.timeout = ToDuration(options_->timeout)}));
@@ -224,7 +224,7 @@ Backend::WorkPtr Backend::send(Tensors& tensors, int to, int tag) {
 
 Backend::WorkPtr Backend::recv(Tensors& tensors, int source, int tag) {
   auto work = c10::make_intrusive<Work>(
-      session(), OpType::RECV, source == kAnySource ? "recvAnySource" : "recv", tensors, tensors);
+      *session(), OpType::RECV, source == kAnySource ? "recvAnySource" : "recv", tensors, tensors);
   const Tensor tensor = View(Only(tensors), true);
   const python::WithoutGil released;
   work->Follow(group().RecvAsync(

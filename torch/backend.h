@@ -26,7 +26,9 @@ class Backend final : public c10d::Backend {
 
   // It has no group until Join, or until PyTorch reconfigures it.
   Backend(Origin origin, int rank, int size, std::chrono::milliseconds timeout);
-  ~Backend() override { Close(); }
+  ~Backend() override {
+    if (session_) session_->Close("");
+  }
 
   // Its calls, in backend.cc.
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
@@ -78,7 +80,10 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
   void setTimeout(std::chrono::milliseconds timeout) override { options_->timeout = timeout; }
   void setSequenceNumberForGroup() override {}
-  std::uint64_t getSequenceNumberForGroup() override { return session_ ? session_->calls() : 0; }
+  std::uint64_t getSequenceNumberForGroup() override {
+    const auto live = current();
+    return live ? live->calls() : 0;
+  }
   void enableCollectivesTiming() override {}
 
   // Its life, in membership.cc.
@@ -86,6 +91,7 @@ class Backend final : public c10d::Backend {
   // Group::Shrink. For a `world`, the process's other groups are closed first, as ranks may be
   // waiting in them.
   c10::intrusive_ptr<Backend> CarryOn(std::optional<std::chrono::milliseconds> timeout, bool world);
+  void UseStore(StorePtr store) { origin_.store = std::move(store); }
   int global_rank() const { return origin_.global_rank; }
   std::vector<int> global_ranks() const { return group().global_ranks(); }
 
@@ -117,10 +123,11 @@ class Backend final : public c10d::Backend {
     std::map<std::int64_t, std::function<void()>> by_id;
   };
 
-  Session& session() const;
-  const Group& group() const { return session().group(); }
+  // Reconfiguring replaces the session, so each call keeps its own. The second throws without one.
+  std::shared_ptr<Session> current() const;
+  std::shared_ptr<Session> session() const;
+  Group group() const { return session()->group(); }
   void Adopt(const Group& group);
-  void Close();
   Ptr Offspring(const StorePtr& store, const std::string& label, int rank, int size,
                 const c10::intrusive_ptr<Options>& options) const;
 
@@ -132,9 +139,10 @@ class Backend final : public c10d::Backend {
             std::move(outputs)};
   }
 
-  const Origin origin_;
+  Origin origin_;
   const std::string handle_;  // Tells this backend from any other, in any process.
   const std::shared_ptr<AbortHooks> abort_hooks_ = std::make_shared<AbortHooks>();
+  mutable std::mutex mutex_;  // Guards session_.
   std::shared_ptr<Session> session_;
   const c10::intrusive_ptr<Options> options_;
 };

@@ -15,13 +15,13 @@ using Tensors = std::vector<at::Tensor>;
 
 class Call {
  public:
-  Call(Session& session, c10d::OpType type, const char* name, bool async, Duration timeout,
-       const Tensors& inputs, Tensors outputs)
-      : session_(session),
+  Call(std::shared_ptr<Session> session, c10d::OpType type, const char* name, bool async,
+       Duration timeout, const Tensors& inputs, Tensors outputs)
+      : session_(std::move(session)),
         name_(name),
         async_(async),
         options_{.timeout = timeout},
-        work_(c10::make_intrusive<Work>(session, type, name, inputs, std::move(outputs))) {}
+        work_(c10::make_intrusive<Work>(*session_, type, name, inputs, std::move(outputs))) {}
 
   Tensor View(const at::Tensor& tensor) const { return c10d_adapter::View(tensor, async_); }
 
@@ -39,14 +39,14 @@ class Call {
       body();
     } catch (const StatusError& error) {
       if (!error_.ok()) throw;
-      throw StatusError(session_.group().Refuse(name_, error.status()));
+      throw StatusError(session_->group().Refuse(name_, error.status()));
     } catch (const c10::Error& error) {
       const Status cause(Code::kInvalidArgument, error.what_without_backtrace());
-      throw StatusError(session_.group().Refuse(name_, cause));
+      throw StatusError(session_->group().Refuse(name_, cause));
     }
     // They run in order, and one that fails takes all later ones with it.
     if (last_) {
-      session_.NoteInFlight(*last_);
+      session_->NoteInFlight(*last_);
       work_->Follow(*last_);
     } else {
       work_->Settle({});
@@ -60,27 +60,27 @@ class Call {
             Future<> (Group::*start)(Parameters...) const, const Arguments&... arguments) {
     if (!async_) return Block(block, arguments...);
     const python::WithoutGil released;
-    last_ = (session_.group().*start)(arguments..., options_);
+    last_ = (session_->group().*start)(arguments..., options_);
     if (last_->ready() && last_->Wait().code() == Code::kInvalidArgument) Throw(last_->Wait());
   }
 
   template <typename... Parameters, typename... Arguments>
   void Block(Status (Group::*block)(Parameters...) const, const Arguments&... arguments) {
     const python::WithoutGil released;
-    const Status status = (session_.group().*block)(arguments..., options_);
+    const Status status = (session_->group().*block)(arguments..., options_);
     if (!status.ok()) Throw(status);
   }
 
   // For an error that the other ranks have already.
   [[noreturn]] void Throw(const Status& error) {
     error_ = error;
-    session_.NoteFailure();
+    session_->NoteFailure();
     if (python::Interrupted()) ThrowInterruption();
     throw StatusError(error);
   }
 
  private:
-  Session& session_;
+  const std::shared_ptr<Session> session_;
   const char* name_;
   const bool async_;
   const CallOptions options_;

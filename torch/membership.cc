@@ -1,5 +1,7 @@
 // A backend's life: joining, ending, and the groups that come from it.
 
+#include <pybind11/pybind11.h>
+
 #include <algorithm>
 #include <random>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
@@ -23,8 +25,13 @@ Backend::Backend(Origin origin, int rank, int size, std::chrono::milliseconds ti
       handle_(DrawHandle()),
       options_(c10::make_intrusive<Options>("plait", timeout)) {}
 
-Session& Backend::session() const {
-  if (session_) return *session_;
+std::shared_ptr<Session> Backend::current() const {
+  const std::lock_guard lock(mutex_);
+  return session_;
+}
+
+std::shared_ptr<Session> Backend::session() const {
+  if (auto live = current()) return live;
   throw StatusError(
       {Code::kFailedPrecondition, "the group has no members until it is reconfigured"});
 }
@@ -39,7 +46,7 @@ void Backend::Join(const std::string& label) {
 }
 
 void Backend::Adopt(const Group& group) {
-  session_ = Session::Open(group, origin_.alias, [hooks = abort_hooks_] {
+  auto opened = Session::Open(group, origin_.alias, [hooks = abort_hooks_] {
     std::unique_lock lock(hooks->mutex);
     const auto all = hooks->by_id;
     lock.unlock();
@@ -51,6 +58,8 @@ void Backend::Adopt(const Group& group) {
       }
     }
   });
+  const std::lock_guard lock(mutex_);
+  session_.swap(opened);
 }
 
 c10::intrusive_ptr<Backend> Backend::CarryOn(std::optional<std::chrono::milliseconds> timeout,
@@ -60,7 +69,7 @@ c10::intrusive_ptr<Backend> Backend::CarryOn(std::optional<std::chrono::millisec
     const Status cause = group().failure();
     Session::CloseAll(
         c10::str("it is shrinking the world", cause.ok() ? "" : ", since ", cause.message()),
-        session_.get());
+        session().get());
   }
   const Result<Group> shrunk =
       group().Shrink({.timeout = ToDuration(timeout.value_or(options_->timeout))});
@@ -72,24 +81,27 @@ c10::intrusive_ptr<Backend> Backend::CarryOn(std::optional<std::chrono::millisec
 }
 
 void Backend::abort() {
-  if (!session_) return;
   const python::WithoutGil released;
-  group().Abort("");
-  session_->NoteFailure();
-}
-
-void Backend::Close() {
-  if (session_) session_->Close("");
+  if (const auto live = current()) {
+    live->group().Abort("");
+    live->NoteFailure();
+  }
 }
 
 void Backend::shutdown() {
-  Close();
+  std::string reason;
+  if (Py_IsInitialized() != 0) {
+    const pybind11::gil_scoped_acquire gil;
+    reason =
+        pybind11::module_::import("plait._exit").attr("reason_in_flight")().cast<std::string>();
+  }
+  if (const auto live = current()) live->Close(reason, true);
   ThrowIfFailed({});
 }
 
 c10d::ErrorType Backend::getError() {
   const python::WithoutGil released;
-  const Code code = session_ ? group().failure().code() : Code::kOk;
+  const Code code = current() ? group().failure().code() : Code::kOk;
   if (code == Code::kOk) return c10d::ErrorType::SUCCESS;
   return code == Code::kDeadlineExceeded ? c10d::ErrorType::TIMEOUT : c10d::ErrorType::COMM_ERROR;
 }
@@ -139,7 +151,7 @@ Backend::WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& options) {
   if (std::ranges::count(handles, handle_) != 1) {
     ThrowInvalid("the handles must have this rank's own, and only once");
   }
-  if (session_) std::exchange(session_, nullptr)->Close("it has reconfigured the group");
+  if (const auto live = current()) live->Close("it has reconfigured the group");
   rank_ = static_cast<int>(std::ranges::find(handles, handle_) - handles.begin());
   size_ = static_cast<int>(handles.size());
   Adopt(JoinThrough(origin_.store, c10::str("reconfigure/", options.uuid),
@@ -148,7 +160,7 @@ Backend::WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& options) {
                      .size = size_,
                      .name = origin_.name,
                      .global_rank = origin_.global_rank}));
-  auto work = c10::make_intrusive<Work>(*session_, c10d::OpType::UNKNOWN, "reconfigure", Tensors(),
+  auto work = c10::make_intrusive<Work>(*session(), c10d::OpType::UNKNOWN, "reconfigure", Tensors(),
                                         Tensors());
   work->Settle({});
   return work;

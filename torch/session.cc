@@ -63,17 +63,17 @@ std::optional<Future<>> Session::latest() {
 
 void Session::NoteFailure() {
   const python::WithoutGil released;
-  if (!group_.failure().ok()) std::call_once(failed_, on_failure_);
+  if (!group_.failure().ok() && !failed_.exchange(true)) on_failure_();
 }
 
-void Session::Close(const std::string& reason) {
+void Session::Close(const std::string& reason, bool orderly) {
   if (getpid() != pid_) return;
   // The progress thread may need the GIL to finish a callback.
   const python::WithoutGil released;
-  const std::optional<Future<>> last = reason.empty() ? latest() : std::nullopt;
+  const std::optional<Future<>> last = reason.empty() || orderly ? latest() : std::nullopt;
   const bool interrupted =
       last && python::Await(*last, std::chrono::seconds(60)) == python::Waited::kInterrupted;
-  group_.Close(interrupted ? "it was interrupted" : reason);
+  group_.Close(interrupted ? "it was interrupted" : reason, orderly && !interrupted);
 }
 
 }  // namespace plait::c10d_adapter

@@ -33,8 +33,8 @@ class Session : public std::enable_shared_from_this<Session> {
   // The collective that was started last, and so ends last.
   std::optional<Future<>> latest();
   void NoteFailure();
-  // Unless there is a reason to leave at once, collectives in flight get time to finish first.
-  void Close(const std::string& reason);
+  // Without a reason, or if `orderly`, calls in flight get time to finish first.
+  void Close(const std::string& reason, bool orderly = false);
 
  private:
   const Group group_;
@@ -42,8 +42,8 @@ class Session : public std::enable_shared_from_this<Session> {
   const std::function<void()> on_failure_;
   const int pid_;
   std::atomic<std::uint64_t> calls_{0};  // Publishes nothing.
-  std::once_flag failed_;
-  std::mutex mutex_;  // Guards latest_.
+  std::atomic<bool> failed_{false};      // Publishes nothing.
+  std::mutex mutex_;                     // Guards latest_.
   std::optional<Future<>> latest_;
 };
 

@@ -120,10 +120,10 @@ class Group {
   // Ends the group on every rank. Calls that this rank has finished may still finish elsewhere.
   void Abort(std::string_view reason) const;
 
-  // Unless there is a `reason`, waits for sends in flight, at most for PLAIT_PEER_TIMEOUT. Then it
-  // aborts the calls in flight, tells the other ranks that this one has left and, if given, why,
-  // and frees all threads and descriptors. Later calls fail.
-  void Close(std::string_view reason = {}) const;
+  // Without a `reason`, or with `finish_sends`, waits for sends in flight, at most for
+  // PLAIT_PEER_TIMEOUT. Then it aborts the calls in flight, tells the other ranks that this one has
+  // left and, if given, why, and frees all threads and descriptors. Later calls fail.
+  void Close(std::string_view reason = {}, bool finish_sends = false) const;
 
   struct Impl;
   explicit Group(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}

@@ -252,8 +252,8 @@ NB_MODULE(_core, module) {
   group.def("abort", [](const Group& self, std::string_view reason) {
     Unlocked([&] { self.Abort(reason); });
   });
-  group.def("close", [](const Group& self, std::string_view reason) {
-    Unlocked([&] { self.Close(reason); });
+  group.def("close", [](const Group& self, std::string_view reason, bool finish_sends) {
+    Unlocked([&] { self.Close(reason, finish_sends); });
     Check({});
   });
 }

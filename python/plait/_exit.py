@@ -15,6 +15,11 @@ def reason_for(error: BaseException | None) -> str:
     return text.encode(errors="replace").decode()
 
 
+def reason_in_flight() -> str:
+    """The same for a rank that closes its group in a `finally` or an `except` block."""
+    return reason_for(sys.exc_info()[1])
+
+
 def on_exit(leave: Callable[[str], None]) -> None:
     """Calls `leave` when the program ends, with the words for an exception that nobody caught."""
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from plait import _core
 from plait._arrays import rows_like
-from plait._exit import on_exit, reason_for
+from plait._exit import on_exit, reason_for, reason_in_flight
 from plait._future import Future
 
 Op = Literal["sum", "mean", "prod", "min", "max", "band", "bor", "bxor"]
@@ -57,7 +57,7 @@ class Group:
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         for group in list(self._lineage):
-            group._native.close(reason_for(error))
+            group._native.close(reason_for(error), False)
 
     def all_reduce(
         self,
@@ -260,7 +260,7 @@ class Group:
 
     def close(self) -> None:
         """Leaves the group, aborting calls in flight. It also happens at exit."""
-        self._native.close("")
+        self._native.close(reason_in_flight(), True)
 
     def _joined(self, rows: int, splits: Splits) -> int:
         return rows * self.size if splits is None else sum(splits)
@@ -297,4 +297,4 @@ def init_devices(devices: int, timeout: float = 1800) -> list[Group]:
 @on_exit
 def _close_groups(reason: str) -> None:
     for group in list(_open_groups):
-        group._native.close(reason)
+        group._native.close(reason, False)

@@ -23,7 +23,6 @@ constexpr Duration kBackgroundSpinTime = microseconds(20);
 constexpr unsigned kStepsPerClockRead = 32;
 
 constexpr Duration kInterruptPeriod = milliseconds(50);
-constexpr Duration kLingerTime = std::chrono::seconds(5);
 
 void NoteBlame(const Status& error, const GroupState& group) {
   if (!error.ranks().empty() && std::ranges::count(error.ranks(), group.rank) == 0) {
@@ -392,13 +391,13 @@ std::string Driver::Shutdown(std::string_view reason) {
   return farewell;
 }
 
-void Driver::Disconnect() {
+void Driver::Disconnect(Duration linger) {
   Lock lock = Enter();
   WakeSleeper();
   changed_.wait(lock, [&] { return !sleeping_; });
   // Closing a socket that has unread data resets it, and drops what the system has yet to send.
   const PeerTable& peers = executor_->peers();
-  const TimePoint until = SystemClock().Now() + kLingerTime;
+  const TimePoint until = SystemClock().Now() + linger;
   const auto draining = [&](int peer) {
     return std::ranges::count(peers.troubles(), peer, &PeerTable::Trouble::rank) == 0 &&
            peers.link(peer)->Draining();

@@ -54,7 +54,8 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
   void AwaitSends(Duration timeout);
   // Ends all calls and the progress thread, and returns the farewell. Once only, like Disconnect.
   std::string Shutdown(std::string_view reason);
-  void Disconnect();
+  // Waits up to `linger` for the system to deliver what has been sent.
+  void Disconnect(Duration linger);
 
  private:
   using Lock = std::unique_lock<std::mutex>;

@@ -189,6 +189,8 @@ void Group::Abort(std::string_view reason) const {
   if (!impl_->member->inherited()) impl_->member->Abort(reason);
 }
 
-void Group::Close(std::string_view reason) const { impl_->member->Close(reason); }
+void Group::Close(std::string_view reason, bool finish_sends) const {
+  impl_->member->Close(reason, finish_sends);
+}
 
 }  // namespace plait

@@ -65,10 +65,13 @@ Future<> Member::Greet() const {
   return driver_->Start(*world_, {.kind = Collective::kBarrier, .options = &defaults});
 }
 
+// In this order, or it could end a shrinking that another thread has begun because of it.
 void Member::Abort(std::string_view reason) {
+  if (const std::lock_guard lock(mutex_); shrinking_) {
+    shrink_abort_ = {Code::kCancelled,
+                     fmt::format("it was aborted{}{}", reason.empty() ? "" : ": ", reason)};
+  }
   driver_->Abort(*world_, reason);
-  GiveUpShrinking(
-      {Code::kCancelled, fmt::format("it was aborted{}{}", reason.empty() ? "" : ": ", reason)});
 }
 
 Future<Survivors> Member::BeginShrinking(Addresses next) {
@@ -82,21 +85,30 @@ Future<Survivors> Member::BeginShrinking(Addresses next) {
   return mesh().AgreeOnSurvivors(std::move(next));
 }
 
-void Member::GiveUpShrinking(const Status& why) {
+void Member::WithMesh(const std::function<void(Mesh&)>& use) {
   const std::lock_guard lock(mutex_);
-  if (shrinking_ && !closing_) mesh().GiveUpAgreeing(why);
+  if (!closing_) use(mesh());
 }
 
-void Member::End(std::string_view reason, Member* heir, bool retire) {
+Status Member::shrink_abort() {
+  const std::lock_guard lock(mutex_);
+  return shrink_abort_;
+}
+
+void Member::End(std::string_view reason, bool orderly, Member* heir, bool retire) {
+  using std::chrono::milliseconds;
   if (inherited()) return;
   if (const std::lock_guard lock(mutex_); std::exchange(closing_, true)) return;
   if (mesh_running_) {
-    if (reason.empty()) driver_->AwaitSends(settings_.peer_timeout);
+    if (orderly) driver_->AwaitSends(settings_.peer_timeout);
     // The goodbye goes before the links close, so that peers know why they did.
+    // A rank that is in a hurry, as after Ctrl-C, waits only briefly for one that is frozen.
     std::string farewell = driver_->Shutdown(reason);
-    (retire ? mesh().Retire() : mesh().Leave(std::move(farewell))).WaitFor(Duration::max());
+    (retire ? mesh().Retire()
+            : mesh().Leave(std::move(farewell), milliseconds(orderly ? 1000 : 250)))
+        .WaitFor(Duration::max());
     if (!retire) machinery_->loop->Stop();
-    driver_->Disconnect();
+    driver_->Disconnect(milliseconds(orderly ? 5000 : 250));
   }
   if (retire) retired_.push_back(std::move(machinery_));
   if (heir != nullptr) heir->retired_.swap(retired_);

@@ -42,12 +42,17 @@ class Member {
   void Abort(std::string_view reason);
   // Ends the group, and gives the outcome of the survivors' agreement. It fails if called again.
   Future<Survivors> BeginShrinking(Addresses next);
-  void GiveUpShrinking(const Status& why);
+  // Gives `use` the mesh, unless the member is closing.
+  void WithMesh(const std::function<void(Mesh&)>& use);
+  // Not good once Abort has been called since shrinking began.
+  Status shrink_abort();
 
   // Of these two only the first call does anything.
-  void Close(std::string_view reason) { End(reason, nullptr, false); }
+  void Close(std::string_view reason, bool finish_sends = false) {
+    End(reason, finish_sends || reason.empty(), nullptr, false);
+  }
   // Closes in favour of a new member, which keeps the mesh alive if it must `retire`.
-  void HandOver(Member& heir, bool retire) { End("it has shrunk the group", &heir, retire); }
+  void HandOver(Member& heir, bool retire) { End("it has shrunk the group", false, &heir, retire); }
 
  private:
   struct Machinery {
@@ -61,12 +66,13 @@ class Member {
   };
 
   explicit Member(std::unique_ptr<EventLoop> loop);
-  void End(std::string_view reason, Member* heir, bool retire);
+  void End(std::string_view reason, bool orderly, Member* heir, bool retire);
 
   const std::uint32_t fork_depth_;
-  std::mutex mutex_;  // Guards these two. The thread that sets closing_ then owns the machinery.
+  std::mutex mutex_;  // Guards these three. The thread that sets closing_ then owns the machinery.
   bool closing_ = false;
   bool shrinking_ = false;
+  Status shrink_abort_;
   std::unique_ptr<Machinery> machinery_;
   std::vector<std::unique_ptr<Machinery>> retired_;  // Of the groups that this one has shrunk from.
   bool mesh_running_ = false;

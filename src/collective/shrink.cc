@@ -7,30 +7,34 @@
 namespace plait {
 namespace {
 
-// Waits for `future`, and calls `give_up` once if there is a reason not to wait any longer.
-template <typename T, typename GiveUp>
-void Await(const Future<T>& future, const Member& member, const CallOptions& options,
-           GiveUp give_up) {
-  const Duration timeout = options.timeout.value_or(member.options().timeout);
-  const TimePoint deadline = Later(SystemClock().Now(), timeout);
-  const auto& interrupted = member.options().interrupted;
-  const int rank = member.world().rank;
-  Status why;
-  while (why.ok() && !future.WaitFor(std::chrono::milliseconds(20))) {
-    if (SystemClock().Now() >= deadline) {
-      why = {Code::kDeadlineExceeded,
-             fmt::format("rank {} reached its timeout of {:g} s", rank, Seconds(timeout))};
-    } else if (options.cancellation && options.cancellation->cancelled()) {
-      why = {Code::kCancelled, fmt::format("rank {} cancelled it", rank), {rank}};
-    } else if (interrupted && interrupted()) {
-      why = {Code::kCancelled, fmt::format("rank {} was interrupted", rank), {rank}};
+// Waits for `future`. Returns early only with a reason not to wait any longer.
+template <typename T>
+Status Await(const Future<T>& future, Member& old, const CallOptions& options, TimePoint start) {
+  const Duration timeout = options.timeout.value_or(old.options().timeout);
+  const Duration stall = old.settings().stall_warning;
+  const auto& interrupted = old.options().interrupted;
+  const int rank = old.world().rank;
+  for (bool warned = false; !future.WaitFor(std::chrono::milliseconds(20));) {
+    const Duration waited = SystemClock().Now() - start;
+    PLAIT_RETURN_IF_ERROR(old.shrink_abort());
+    if (waited >= timeout) {
+      return {Code::kDeadlineExceeded,
+              fmt::format("rank {} reached its timeout of {:g} s", rank, Seconds(timeout))};
+    }
+    if (options.cancellation && options.cancellation->cancelled()) {
+      return {Code::kCancelled, fmt::format("rank {} cancelled it", rank), {rank}};
+    }
+    if (interrupted && interrupted())
+      return {Code::kCancelled, fmt::format("rank {} was interrupted", rank), {rank}};
+    if (waited >= stall && !std::exchange(warned, true)) {
+      old.WithMesh([&](Mesh& mesh) { mesh.WarnOfWhoHasNotAgreed(stall); });
     }
   }
-  if (!why.ok()) give_up(why);
-  future.WaitFor(Duration::max());
+  return {};
 }
 
 Result<std::shared_ptr<Member>> Replace(Member& old, const CallOptions& options) {
+  const TimePoint start = SystemClock().Now();
   Result<std::shared_ptr<Member>> made = Member::Create();
   if (!made.ok()) return made;
   Member& heir = **made;
@@ -40,7 +44,9 @@ Result<std::shared_ptr<Member>> Replace(Member& old, const CallOptions& options)
   if (!next.ok()) return next.status();
 
   const Future<Survivors> agreement = old.BeginShrinking(*next);
-  Await(agreement, old, options, [&](const Status& why) { old.GiveUpShrinking(why); });
+  if (const Status why = Await(agreement, old, options, start); !why.ok()) {
+    old.WithMesh([&](Mesh& mesh) { mesh.GiveUpAgreeing(why); });
+  }
   const Result<Survivors> survivors = agreement.Wait();
   if (!survivors.ok()) return survivors.status();
   const Future<> started = heir.Start({survivors->roster, survivors->rank, meeting.cores_suffice},
@@ -50,7 +56,10 @@ Result<std::shared_ptr<Member>> Replace(Member& old, const CallOptions& options)
 
   // All must return the group that was agreed on, so a failure from here on is its first call's.
   const Future<> greeted = heir.Greet();
-  Await(greeted, heir, options, [&](const Status& /*why*/) { greeted.Cancel(); });
+  if (const Status why = Await(greeted, old, options, start); !why.ok()) {
+    heir.Abort(why.message());
+    greeted.WaitFor(Duration::max());
+  }
   Log(LogLevel::kInfo, "{} goes on in group \"{}\" of {}. To look inside, {}",
       heir.world().Describe(survivors->rank), heir.world().name, heir.world().size(),
       heir.mesh().HowToLookInside());

@@ -48,21 +48,29 @@ void Gate::NoteStranger(std::string_view address, std::string_view why) {
   Log(LogLevel::kWarning, "dropped a connection from {}: {}", address, why);
 }
 
-void Gate::Dial(std::string_view address, Introduction introduction, Handshake::Done done) {
+void Gate::Dial(std::string_view address, Introduction introduction, Handshake::Done done,
+                GoOn go_on) {
   const auto dialing = dialing_.emplace(dialing_.end(), platform_.scheduler);
   dialing->address = address;
   dialing->introduction = introduction;
   dialing->done = std::move(done);
+  dialing->go_on = std::move(go_on);
   Attempt(dialing);
 }
 
 // A gate that lives hangs up too, on a caller that is slow or lost in a crowd.
 void Gate::Attempt(std::list<Dialing>::iterator dialing) {
   const auto settle = [this, dialing](Result<Connection> connection) {
-    constexpr int kMostAttempts = 3;
+    constexpr int kMostHangUps = 3;
+    constexpr Duration kAfterHangUp = std::chrono::milliseconds(5);
+    constexpr Duration kAfterSetback = std::chrono::milliseconds(250);
     dialing->handshake.reset();
-    if (connection.status().code() == Code::kPeerFailed && ++dialing->attempts < kMostAttempts) {
-      return dialing->pause.Start(std::chrono::milliseconds(25),
+    const Code code = connection.status().code();
+    const bool setback = code == Code::kUnavailable || code == Code::kResourceExhausted;
+    if (setback ? dialing->go_on && ++dialing->setbacks * kAfterSetback < terms_.timeout &&
+                      dialing->go_on(connection.status())
+                : code == Code::kPeerFailed && ++dialing->hang_ups < kMostHangUps) {
+      return dialing->pause.Start(setback ? kAfterSetback : kAfterHangUp,
                                   [this, dialing] { Attempt(dialing); });
     }
     const Handshake::Done done = std::move(dialing->done);

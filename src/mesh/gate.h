@@ -29,8 +29,11 @@ class Gate {
   void Open(Handshake::Terms terms, OnAccept accept, int peers = 0);
 
   // `done` may run before this returns. The error is kPeerFailed only if the other side's system
-  // has hung up several times, and so has no such listener any more.
-  void Dial(std::string_view address, Introduction introduction, Handshake::Done done);
+  // has hung up several times, and so has no such listener any more. After a failure of the network
+  // or of this host, it tries again for as long as `go_on` says so, up to about the timeout.
+  using GoOn = std::function<bool(const Status&)>;
+  void Dial(std::string_view address, Introduction introduction, Handshake::Done done,
+            GoOn go_on = nullptr);
 
  private:
   struct Dialing {
@@ -38,7 +41,9 @@ class Gate {
     std::string address;
     Introduction introduction;
     Handshake::Done done;
-    int attempts = 0;
+    GoOn go_on;
+    int hang_ups = 0;
+    int setbacks = 0;
     std::unique_ptr<Handshake> handshake;
     Timer pause;
   };

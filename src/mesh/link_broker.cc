@@ -25,16 +25,20 @@ void LinkBroker::Request(int peer) {
     return Settle(peer, hub_->Take(rank_, peer));
   }
   const std::string& address = roster_.AddressOf(peer, rank_);
+  const auto outage = [](const Status& why) { return why.code() == Code::kUnavailable; };
   if (rank_ > peer) {
     // If the knock fails, the peer is dead, which the overlay reports, or will dial by itself.
-    return gate_.Dial(address, {Purpose::kKnock, rank_, peer}, [](const Result<Connection>&) {});
+    return gate_.Dial(
+        address, {Purpose::kKnock, rank_, peer}, [](const Result<Connection>&) {}, outage);
   }
   begun_[peer] = true;
-  gate_.Dial(address, {Purpose::kLink, rank_, peer},
-             [this, peer, &address](Result<Connection> connection) {
-               if (connection.ok()) return Upgrade(peer, std::move(connection->socket));
-               Settle(peer, connection.status().WithContext(address));
-             });
+  gate_.Dial(
+      address, {Purpose::kLink, rank_, peer},
+      [this, peer, &address](Result<Connection> connection) {
+        if (connection.ok()) return Upgrade(peer, std::move(connection->socket));
+        Settle(peer, connection.status().WithContext(address));
+      },
+      outage);
 }
 
 void LinkBroker::Accept(Connection connection) {

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include "base/wording.h"
+
 namespace plait {
 
 Future<> Mesh::Start(Options options) {
@@ -101,11 +103,21 @@ void Mesh::GiveUpAgreeing(Status why) {
   scheduler_.Post([this, why = std::move(why)] { regroup_->GiveUp(why); });
 }
 
-Future<> Mesh::Leave(std::string farewell) {
-  return Post<void>([this, farewell = std::move(farewell)](Promise<> heard) {
+void Mesh::WarnOfWhoHasNotAgreed(Duration waited) {
+  scheduler_.Post([this, waited] {
+    const std::vector<int> missing = regroup_->Missing();
+    if (missing.empty()) return;
+    Warn(fmt::format(
+        "rank {} has waited {:g} s to shrink group \"{}\", and the call is missing from {}",
+        options_.rank, Seconds(waited), options_.name, NameRanks(missing)));
+  });
+}
+
+Future<> Mesh::Leave(std::string farewell, Duration patience) {
+  return Post<void>([this, patience, farewell = std::move(farewell)](Promise<> heard) {
     ended_ = true;
     regroup_->GiveUp({Code::kCancelled, "the group was closed"});
-    overlay_->Leave(farewell, std::move(heard));
+    overlay_->Leave(farewell, patience, std::move(heard));
   });
 }
 

@@ -49,10 +49,11 @@ class Mesh {
   // At most once. See Regroup, to which `why` goes as well.
   Future<Survivors> AgreeOnSurvivors(Addresses next);
   void GiveUpAgreeing(Status why);
+  void WarnOfWhoHasNotAgreed(Duration waited);
 
   // One of these ends the events, and its future is ready when that is so.
   // Sends every other rank a Departure. It is then safe to stop.
-  Future<> Leave(std::string farewell);
+  Future<> Leave(std::string farewell, Duration patience);
   // Stays on, only so that a dropped rank that comes back learns its fate, and does not take the
   // others for dead.
   Future<> Retire();

@@ -15,7 +15,6 @@ using Topic = Notice::Topic;
 enum class Frame : std::uint8_t { kHeartbeat, kNotice, kDeparture };
 
 constexpr Duration kWarnAfter = std::chrono::seconds(5);
-constexpr Duration kGoodbyeTime = std::chrono::seconds(1);
 // At the end of a job all ranks leave within moments, and need no new neighbours.
 constexpr Duration kRepairDelay = std::chrono::milliseconds(20);
 
@@ -54,35 +53,52 @@ void Overlay::Connect() {
     bool replaced = false;
     for (int rank = (rank_ + distance) % size; rank != rank_; rank = (rank + 1) % size) {
       if (departed(rank)) continue;
-      if (!std::exchange(replaced, true) || !silent_[rank]) Dial(rank);
+      if ((!std::exchange(replaced, true) || !silent_[rank]) &&
+          std::ranges::count(neighbours_, rank, &Neighbour::rank) == 0) {
+        Dial(neighbours_.emplace_back(Neighbour{.rank = rank}));
+      }
       if (!silent_[rank]) break;
     }
   }
 }
 
-void Overlay::Dial(int rank) {
-  if (std::ranges::count(neighbours_, rank, &Neighbour::rank) > 0) return;
-  Neighbour& neighbour = neighbours_.emplace_back(Neighbour{.rank = rank, .dialed = true});
+// A network that fails at once is no worse than one that is silent, and gets as much time. Only
+// start-up does not wait for it.
+void Overlay::Dial(Neighbour& neighbour) {
+  const int rank = neighbour.rank;
   const std::string& address = roster_.AddressOf(rank, rank_);
-  gate_.Dial(address, {Purpose::kOverlay, rank_, rank},
-             [this, &neighbour, &address](Result<Connection> connection) {
-               if (connection.ok()) return Attach(neighbour, std::move(connection->socket));
-               OnFailure(neighbour, connection.status().WithContext(address));
-             });
+  const auto done = [this, &neighbour, &address](Result<Connection> connection) {
+    neighbour.dialing = false;
+    if (connection.ok()) return Attach(neighbour, std::move(connection->socket));
+    OnFailure(neighbour, connection.status().WithContext(address));
+  };
+  const auto go_on = [this, &neighbour, &address, rank](const Status& why) {
+    neighbour.setback = fmt::format(" ({})", why.message());
+    const std::string text = fmt::format("{} cannot be reached from rank {}: {}: {}",
+                                         roster_.Describe(rank), rank_, address, why.message());
+    Keep(connected_,
+         why.code() == Code::kResourceExhausted ? why : Status(Code::kPeerFailed, text, {rank}));
+    return Watched(neighbour);
+  };
+  neighbour.dialing = true;
+  gate_.Dial(address, {Purpose::kOverlay, rank_, rank}, done, go_on);
 }
 
 void Overlay::Accept(Connection connection) {
+  constexpr int kMostConnections = 8;
   const int rank = connection.introduction.from;
-  const auto known = [&](const Neighbour& n) { return n.rank == rank && !n.dialed; };
-  if (std::ranges::any_of(neighbours_, known)) return;
+  std::erase_if(neighbours_, [](const Neighbour& n) { return n.ended && !n.dialing; });
+  if (std::ranges::count(neighbours_, rank, &Neighbour::rank) >= kMostConnections) return;
   Attach(neighbours_.emplace_back(Neighbour{.rank = rank}), std::move(connection.socket));
 }
 
 void Overlay::Attach(Neighbour& neighbour, std::unique_ptr<Socket> socket) {
   if (neighbour.ended) return;
+  neighbour.was_connected = true;
+  neighbour.setback.clear();
   neighbour.channel = std::make_unique<Channel>(
       std::move(socket), [this, &neighbour](std::string_view frame) { OnFrame(neighbour, frame); },
-      [this, &neighbour](const Status& why) { OnFailure(neighbour, why); });
+      [this, &neighbour](const Status& why) { OnClosed(neighbour, why); });
   news_.Replay([&](std::string_view frame) { neighbour.channel->Queue(frame); });
   neighbour.channel->Write();
   if (std::ranges::all_of(neighbours_, [](const Neighbour& n) { return n.channel != nullptr; })) {
@@ -90,9 +106,25 @@ void Overlay::Attach(Neighbour& neighbour, std::unique_ptr<Socket> socket) {
   }
 }
 
+// A TCP connection can end while both its ranks live, as when one of their hosts has been paused
+// for long. Only a second call tells. A rank that was wrongly taken for exited would not count in a
+// vote.
+void Overlay::OnClosed(Neighbour& neighbour, const Status& why) {
+  const bool in_doubt = roster_.KindBetween(rank_, neighbour.rank) == LinkKind::kTcp &&
+                        why.code() != Code::kInternal && Watched(neighbour) && !departed(rank_);
+  if (!in_doubt) return OnFailure(neighbour, why);
+  const auto twin = [&](const Neighbour& other) {
+    return &other != &neighbour && other.rank == neighbour.rank && other.was_connected &&
+           !other.ended;
+  };
+  if (std::ranges::any_of(neighbours_, twin)) return End(neighbour);
+  neighbour.channel.reset();
+  Dial(neighbour);
+}
+
 void Overlay::OnFailure(Neighbour& neighbour, const Status& why) {
   const How how = why.code() != Code::kPeerFailed ? How::kLost
-                  : neighbour.channel             ? How::kDied
+                  : neighbour.was_connected       ? How::kDied
                                                   : How::kGone;
   Depart({neighbour.rank, how,
           fmt::format("cannot be reached from rank {}: {}", rank_, why.message())},
@@ -195,12 +227,12 @@ void Overlay::Depart(Departure departure, const Neighbour* from) {
   listeners_.emit(std::move(departure));
 }
 
-void Overlay::Leave(std::string farewell, Promise<> heard) {
+void Overlay::Leave(std::string farewell, Duration patience, Promise<> heard) {
   ending_ = true;
   if (departed(rank_)) return heard.Set({});
   if (std::ranges::none_of(neighbours_, [&](const Neighbour& n) { return Watched(n); })) Connect();
   Depart({rank_, How::kLeft, std::move(farewell)}, nullptr);
-  timer_.Start(kGoodbyeTime, [this] { Keep(heard_, {}); });
+  timer_.Start(patience, [this] { Keep(heard_, {}); });
   heard_.emplace(std::move(heard));
   CheckHeard();
 }
@@ -235,8 +267,8 @@ void Overlay::Tick() {
     if (before >= peer_timeout_ + (deaf ? 2 * tick_ : Duration())) {
       Depart({neighbour.rank, How::kLost,
               fmt::format("has not answered rank {} for {:g} s (PLAIT_PEER_TIMEOUT): it is frozen "
-                          "or its network is cut",
-                          rank_, Seconds(peer_timeout_))},
+                          "or its network is cut{}",
+                          rank_, Seconds(peer_timeout_), neighbour.setback)},
              nullptr);
     } else if (before >= kWarnAfter) {
       newly_silent.push_back(neighbour.rank);

@@ -40,8 +40,8 @@ class Overlay {
   void Accept(Connection connection);
   void Announce(Notice::Topic topic, std::string_view body);
 
-  // Says goodbye. `heard` is kept when the neighbours have hung up, or have had their time to.
-  void Leave(std::string farewell, Promise<> heard);
+  // Says goodbye. `heard` is kept when the neighbours have hung up, or after `patience`.
+  void Leave(std::string farewell, Duration patience, Promise<> heard);
   // Instead of leaving: stops watching and emitting, but still tells the news to whoever connects.
   void Retire();
 
@@ -54,8 +54,10 @@ class Overlay {
  private:
   struct Neighbour {
     int rank = 0;
-    bool dialed = false;
+    bool dialing = false;
+    bool was_connected = false;
     bool ended = false;
+    std::string setback;  // Why the last dial got nowhere.
     std::unique_ptr<Channel> channel;
     Duration silence{};
   };
@@ -65,8 +67,9 @@ class Overlay {
     return !neighbour.ended && !departed(neighbour.rank);
   }
   void Connect();
-  void Dial(int rank);
+  void Dial(Neighbour& neighbour);
   void Attach(Neighbour& neighbour, std::unique_ptr<Socket> socket);
+  void OnClosed(Neighbour& neighbour, const Status& why);
   void OnFailure(Neighbour& neighbour, const Status& why);
   void OnFrame(Neighbour& from, std::string_view frame);
   void Flood(std::string_view frame, bool lasting, const Neighbour* except);

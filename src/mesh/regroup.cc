@@ -14,14 +14,18 @@ void Regroup::Join(Addresses next, Promise<Survivors> promise) {
   Advance();
 }
 
-void Regroup::GiveUp(const Status& why) {
-  if (!promise_) return;
-  if (why.code() != Code::kDeadlineExceeded) return Finish(why);
+std::vector<int> Regroup::Missing() const {
   std::vector<int> missing;
-  for (int rank = 0; rank < roster_.size(); ++rank) {
+  for (int rank = 0; promise_ && rank < roster_.size(); ++rank) {
     if (votes_[rank].follows < 0 && overlay_.DepartureOf(rank) == nullptr) missing.push_back(rank);
   }
-  if (missing.empty()) return Finish(why);
+  return missing;
+}
+
+void Regroup::GiveUp(const Status& why) {
+  if (!promise_) return;
+  std::vector<int> missing = Missing();
+  if (why.code() != Code::kDeadlineExceeded || missing.empty()) return Finish(why);
   const std::string text = fmt::format("{}, and {} {} not made the call", why.message(),
                                        NameRanks(missing), missing.size() == 1 ? "has" : "have");
   Finish(Status(why.code(), text, std::move(missing)));

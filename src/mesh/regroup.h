@@ -45,6 +45,8 @@ class Regroup {
   void Join(Addresses next, Promise<Survivors> promise);
   // Fails the promise, unless it has been kept. A deadline gains the ranks that are missing.
   void GiveUp(const Status& why);
+  // The ranks for whose joining this one waits.
+  std::vector<int> Missing() const;
 
   void OnNotice(const Notice& notice);
   void OnDeparture() { Advance(); }

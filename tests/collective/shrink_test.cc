@@ -65,6 +65,21 @@ TEST_P(Shrinking, EndsTheCallsOfRanksThatHaveNoticedNothing) {
   });
 }
 
+TEST_P(Shrinking, IsNotEndedByTheAbortThatLedToIt) {
+  Run([](const Group& world) {
+    Group group = world;
+    for (int round = 0; round < 20; ++round) {
+      const std::jthread aborter([group] {
+        if (group.rank() == 0) group.Abort("again");
+      });
+      EXPECT_EQ(group.Barrier({.key = std::to_string(group.rank())}).code(), Code::kCancelled);
+      const Result<Group> next = group.Shrink();
+      ASSERT_OK(next.status());
+      group = *next;
+    }
+  });
+}
+
 TEST_P(Shrinking, GoesOnWithoutARankThatGivesUpInAnyWay) {
   for (const std::string_view way : {"deadline", "cancel", "abort", "close"}) {
     std::latch given_up(1);

@@ -125,7 +125,7 @@ def test_ctrl_c_in_start_up_tells_the_ranks_that_have_come(impatient):
     succeed(3, body, impatient)
 
 
-@pytest.mark.parametrize("how", ["with", "bare", "beside a thread"])
+@pytest.mark.parametrize("how", ["with", "finally", "bare", "beside a thread"])
 def test_an_uncaught_exception_reaches_the_others(link, how):
     def body(how):
         def stay():
@@ -137,6 +137,11 @@ def test_an_uncaught_exception_reaches_the_others(link, how):
         if world.rank == 0 and how == "with":
             with world:
                 raise KeyError("lost")
+        if world.rank == 0 and how == "finally":
+            try:
+                raise KeyError("lost")
+            finally:
+                world.close()
         if world.rank == 0:
             if how == "beside a thread":
                 threading.Thread(target=stay).start()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import plait
-from jobs import succeed
+from jobs import logged, succeed
 
 
 def die():
@@ -74,3 +74,13 @@ def test_of_two_ranks_only_the_lower_goes_on_without_a_silent_one(frozen):
                 world.shrink()
 
     succeed(2, body, frozen, env={"PLAIT_PEER_TIMEOUT": "2"}, wait_for=[1 - frozen])
+
+
+def test_a_rank_that_is_slow_to_shrink_is_warned_of():
+    def body():
+        with plait.init() as world:
+            if world.rank == 1:
+                logged(0, 'to shrink group "world", and the call is missing from rank 1')
+            assert world.shrink().size == 2
+
+    assert succeed(2, body, env={"PLAIT_STALL_WARNING": "1"})[0].err.count("to shrink") == 1

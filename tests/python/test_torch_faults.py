@@ -64,7 +64,10 @@ def test_each_fault_is_named_in_a_subgroup_which_then_shrinks(link):
             assert total(group := plait.torch.shrink(group)) == 6
         assert total(dist.new_group()) == 6
         if rank == 1:
-            raise KeyError("lost")
+            try:
+                raise KeyError("lost")
+            finally:
+                dist.destroy_process_group()
         if rank > 0:
             with pytest.raises(plait.PeerError, match=r"global rank 1, .* raised KeyError: 'lost'"):
                 total(group)
@@ -163,7 +166,9 @@ def test_pytorchs_own_reconfigure():
         if rank == 0:
             die()
         if rank == 1:
-            dist.group.WORLD.register_abort_hook(7, lambda: print("hooked"))
+            dist.group.WORLD.register_abort_hook(
+                7, lambda: print("hooked") or dist.group.WORLD.abort()
+            )
             with pytest.raises(plait.PeerError):
                 total()
         dist._reconfigure(2, handles[:0:-1]).wait()

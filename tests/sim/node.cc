@@ -76,7 +76,7 @@ void Node::Close(std::string_view reason, bool retire) {
   if (std::exchange(closed_, true)) return;
   std::string farewell = Shutdown(reason);
   leftovers_ = executor_->leftovers();
-  (retire ? mesh_.Retire() : mesh_.Leave(std::move(farewell)))
+  (retire ? mesh_.Retire() : mesh_.Leave(std::move(farewell), std::chrono::seconds(1)))
       .OnReady([this, retire](const Status& /*status*/) {
         host_.Post([this, retire] { retire ? executor_->Disconnect() : host_.Kill(); });
       });

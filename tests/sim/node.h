@@ -9,8 +9,8 @@
 
 namespace plait::sim {
 
-inline constexpr Duration kPeerTimeout = std::chrono::seconds(8);
-inline constexpr Duration kStallWarning = std::chrono::seconds(14);
+inline constexpr Duration kPeerTimeout = std::chrono::seconds(10);
+inline constexpr Duration kStallWarning = std::chrono::seconds(16);
 inline constexpr Duration kDeadline = std::chrono::seconds(90);
 
 class Node {

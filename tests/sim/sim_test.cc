@@ -3,7 +3,9 @@
 #include <cstdlib>
 
 #include "sim/cluster.h"
+#include "sim/recovery.h"
 #include "sim/scenario.h"
+#include "status_matchers.h"
 
 namespace plait::sim {
 namespace {
@@ -62,6 +64,27 @@ TEST(Simulator, ARankWhoseNeighboursHaveAllDiedStillHearsTheNews) {
   ASSERT_EQ(troubles.size(), 8U);
   ASSERT_NE(ninth, troubles.end());
   EXPECT_EQ(Farewell::Decode(ninth->departure->detail).reason, "it is tired");
+}
+
+TEST(Simulator, AHostThatResumesToClosedConnectionsDoesNotGoOnAlone) {
+  Recovery recovery;
+  Cluster cluster(1, 3);
+  ASSERT_TRUE(cluster.Join());
+  recovery.Prepare(3, -1);
+  World& world = cluster.world();
+  cluster.process(0).SetSide(1);
+  cluster.process(0).Freeze();
+  world.Cut();
+  for (const int rank : {1, 2}) recovery.Begin(cluster.process(rank), rank);
+  world.RunUntil([] { return false; }, 2 * kPeerTimeout);
+  EXPECT_EQ(recovery.course(1).members, (std::vector{1, 2}));
+  for (const int rank : {1, 2}) cluster.node(rank).host().CloseSockets();
+  world.RunUntil([] { return false; }, kPeerTimeout);
+  world.Heal();
+  cluster.process(0).Thaw();
+  recovery.Begin(cluster.process(0), 0);
+  ASSERT_TRUE(world.RunUntil([&] { return recovery.course(0).ended; }, kPeerTimeout));
+  EXPECT_TRUE(FailedWith(recovery.course(0).failure, Code::kPeerFailed, {"this rank was dropped"}));
 }
 
 TEST(Simulator, AnIdleJobBlamesNobody) {

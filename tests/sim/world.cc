@@ -204,6 +204,8 @@ Result<std::unique_ptr<Socket>> Host::Connect(std::string_view address) {
   const auto listener = world_.listeners.find(address);
   if (listener == world_.listeners.end()) return Status(Code::kUnavailable, "no such address");
   Host& target = *listener->second.first;
+  if (world_.Severed(*this, target) && world_.Draw(1) == 0)
+    return Status(Code::kUnavailable, "no route");
   const auto out = std::make_shared<Pipe>(*this, target);
   const auto in = std::make_shared<Pipe>(target, *this);
   const auto arrive = [&target, &accept = listener->second.second, in, out] {
@@ -228,6 +230,10 @@ std::string Host::Bytes(std::size_t count) {
 void Host::Kill() {
   killed_ = true;
   std::exchange(put_off_, {});
+  CloseSockets();
+}
+
+void Host::CloseSockets() {
   for (const std::weak_ptr<Pipe>& weak : pipes_) {
     if (const auto pipe = weak.lock()) pipe->Close();
   }

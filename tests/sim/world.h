@@ -81,6 +81,8 @@ class Host final : public Scheduler, public Network, public Random {
   void Thaw();
   // Runs no task any more, and its sockets close.
   void Kill();
+  // As the system does with connections on which it has long had no answer.
+  void CloseSockets();
 
   int side = 0;
 

@@ -1,16 +1,14 @@
 """Carrying on with the ranks of a process group that remain."""
 
-import os
-import socket
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from plait._errors import ArgumentError
 from plait.torch._backend import backend_of, handing_out
+from plait.torch._store import living_store
 
 c10d: Any = distributed_c10d
 
@@ -39,7 +37,8 @@ def shrink(
     c10d._abort_process_group(None if world else group)
     with handing_out(new):
         if world:
-            store = dist.PrefixStore("shrunk", store if 0 in ranks else _rehosted(store, new))
+            store = dist.PrefixStore("shrunk", living_store(store, new, keeper_gone=0 not in ranks))
+            new.use_store(store)
             dist.init_process_group(
                 name,
                 store=store,
@@ -62,30 +61,3 @@ def _subgroup(ranks: list[int], name: str, timeout: timedelta) -> Any:
     finally:
         # Groups are named by this count, which must stay equal to that of the ranks outside.
         c10d._world.group_count = count
-
-
-def _rehosted(store: dist.Store, backend: Any) -> dist.Store:
-    """A store for later groups, in place of one that has gone with rank 0."""
-    base: Any = store._underlying_non_prefix_store if isinstance(store, dist.PrefixStore) else store
-    if not isinstance(base, dist.TCPStore) or os.getenv("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return store
-    patience = timedelta(seconds=10)
-    address = torch.zeros(300, dtype=torch.uint8)
-    try:
-        if backend.rank() == 0:
-            local = base.host == "localhost" or base.host.startswith("127.")
-            listener = socket.create_server(("127.0.0.1" if local else "", 0))
-            host, port = "127.0.0.1" if local else socket.gethostname(), listener.getsockname()[1]
-            new = dist.TCPStore(
-                host, port, None, True, patience, False, master_listen_fd=listener.detach()
-            )
-            text = f"{host}:{port}".encode()
-            address[: len(text)] = torch.tensor(list(text))
-        backend.broadcast(address, 0).wait()
-        if backend.rank() != 0:
-            host, digits = bytes(address.tolist()).rstrip(b"\0").decode().split(":")
-            new = dist.TCPStore(host, int(digits), None, False, patience)
-    except RuntimeError:
-        return store  # Another rank has gone, which the group's first call will say.
-    new.set_timeout(base.timeout)
-    return new

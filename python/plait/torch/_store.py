@@ -1,0 +1,52 @@
+"""A store for the groups that are made after a shrink, if the old one has gone with rank 0."""
+
+import contextlib
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_PATIENCE = timedelta(seconds=10)
+_lost = False  # It outlasts a shrink in which another death spoilt the replacing.
+
+
+def living_store(store: dist.Store, backend: Any, keeper_gone: bool) -> dist.Store:
+    """A collective. If it fails, so has the group, whose next shrink tries again."""
+    global _lost
+    base: Any = store._underlying_non_prefix_store if isinstance(store, dist.PrefixStore) else store
+    if not isinstance(base, dist.TCPStore) or os.getenv("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return store
+    _lost |= keeper_gone
+    with contextlib.suppress(RuntimeError):
+        backend.allreduce(lost_anywhere := torch.tensor(_lost)).wait()
+        if lost_anywhere:
+            _lost = True
+            store = _replace(base, backend)
+            _lost = False
+    return store
+
+
+def _replace(old: dist.TCPStore, backend: Any) -> dist.Store:
+    new = None
+    address = torch.zeros(300, dtype=torch.uint8)
+    if backend.rank() == 0:
+        local = old.host == "localhost" or old.host.startswith("127.")
+        with contextlib.suppress(OSError, RuntimeError):
+            listener = socket.create_server(("127.0.0.1" if local else "", 0))
+            host, port = "127.0.0.1" if local else socket.gethostname(), listener.getsockname()[1]
+            new = dist.TCPStore(
+                host, port, None, True, _PATIENCE, False, master_listen_fd=listener.detach()
+            )
+            text = f"{host}:{port}".encode()
+            address[: len(text)] = torch.tensor(list(text))
+    backend.broadcast(address, 0).wait()
+    if not address.any():
+        raise RuntimeError("rank 0 could not open a store")
+    if new is None:
+        host, digits = bytes(address.tolist()).rstrip(b"\0").decode().split(":")
+        new = dist.TCPStore(host, int(digits), None, False, _PATIENCE)
+    new.set_timeout(old.timeout)
+    return new
