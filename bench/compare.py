@@ -77,7 +77,7 @@ def backends(ranks: int, script: str, *arguments: str, plain_gloo: bool = True) 
 
 
 def keeping_the_heap(contenders: Contenders) -> Contenders:
-    """Else glibc may return freed memory, whose page faults then depend on the luck of its layout."""
+    """Else page faults on freed memory depend on the luck of the heap's layout."""
     settings = ["env", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={1 << 34}"]
     return {name: [*settings, *command] for name, command in contenders.items()}
 
@@ -194,10 +194,17 @@ def faults(launches: int) -> None:
             *("env", f"PLAIT_TRANSPORT={link}", PLAIT, "run", "-n", str(ranks), "--keep-going"),
             *("--", sys.executable, str(HERE / "faults.py")),
         ]
-        for ranks in (3, 16)
+        for ranks in (4, 16)
         for link in ("shm", "tcp")
     }
-    print_head("the slowest rank (ms)", "Ctrl-C", "`abort()`", "SIGKILL", "then `shrink()`")
+    print_head(
+        "the slowest rank (ms)",
+        "Ctrl-C",
+        "`abort()`",
+        "SIGKILL",
+        "then `shrink()`",
+        "SIGKILL, with another rank late",
+    )
     for name, figures in by_turns("faults", jobs, launches, milliseconds).items():
         print_row(name, *map(rounded, figures))
     print()

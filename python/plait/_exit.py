@@ -26,7 +26,11 @@ def on_exit(leave: Callable[[str], None]) -> None:
     def reason() -> str:
         return reason_for(getattr(sys, "last_value", None))
 
+    def leave_if_failed() -> None:
+        if reason():
+            leave(reason())
+
     atexit.register(lambda: leave(reason()))
     # Exit handlers run only after all threads have ended, and those may be waiting in a call.
     with contextlib.suppress(AttributeError, RuntimeError):
-        threading._register_atexit(lambda: reason() and leave(reason()))  # type: ignore[attr-defined]
+        threading._register_atexit(leave_if_failed)  # type: ignore[attr-defined]

@@ -82,7 +82,7 @@ def _hide_shrunk_groups_from_casts() -> None:
 
 
 def _let_plait_wait_for_the_ranks(names: list[str]) -> None:
-    """PyTorch's store waits for them itself, deaf to Ctrl-C, and then only counts who is missing."""
+    """PyTorch's store waits for them itself, deaf to Ctrl-C, and only counts who is missing."""
     original: Callable[..., Any] = c10d.init_process_group
     rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
 

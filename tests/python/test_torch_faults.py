@@ -61,7 +61,8 @@ def test_each_fault_is_named_in_a_subgroup_which_then_shrinks(link):
                 group.abort()
             with pytest.raises(plait.CancelledError, match="rank 0 aborted"):
                 total(group)
-            assert total(group := plait.torch.shrink(group)) == 6
+            group = plait.torch.shrink(group)
+            assert total(group) == 6
         assert total(dist.new_group()) == 6
         if rank == 1:
             try:
@@ -71,7 +72,8 @@ def test_each_fault_is_named_in_a_subgroup_which_then_shrinks(link):
         if rank > 0:
             with pytest.raises(plait.PeerError, match=r"global rank 1, .* raised KeyError: 'lost'"):
                 total(group)
-            assert dist.get_process_group_ranks(group := plait.torch.shrink(group)) == [2, 3]
+            group = plait.torch.shrink(group)
+            assert dist.get_process_group_ranks(group) == [2, 3]
             assert total(group) == 5
 
     outcomes = launch(4, body, env={**link, "PLAIT_STALL_WARNING": "1"})

@@ -16,7 +16,7 @@ _lost = False  # It outlasts a shrink in which another death spoilt the replacin
 def living_store(store: dist.Store, backend: Any, keeper_gone: bool) -> dist.Store:
     """A collective. If it fails, so has the group, whose next shrink tries again."""
     global _lost
-    base: Any = store._underlying_non_prefix_store if isinstance(store, dist.PrefixStore) else store
+    base = getattr(store, "_underlying_non_prefix_store", store)
     if not isinstance(base, dist.TCPStore) or os.getenv("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return store
     _lost |= keeper_gone
@@ -29,7 +29,7 @@ def living_store(store: dist.Store, backend: Any, keeper_gone: bool) -> dist.Sto
     return store
 
 
-def _replace(old: dist.TCPStore, backend: Any) -> dist.Store:
+def _replace(old: Any, backend: Any) -> dist.Store:
     new = None
     address = torch.zeros(300, dtype=torch.uint8)
     if backend.rank() == 0:
