@@ -64,7 +64,9 @@ def test_when_the_network_is_cut_only_the_majority_goes_on(hosts):
             world.barrier()
         assert (caught.value.ranks[0] < 2) != (world.rank < 2)
         if world.rank < 2:
-            with pytest.raises(plait.PeerError, match="no majority: 2 of the 5"):
+            with pytest.raises(
+                plait.PeerError, match=r"no majority.* rank 2, rank 3 and rank 4 did"
+            ):
                 world.shrink()
         else:
             assert world.shrink().all_gather(np.array([world.rank])).tolist() == [2, 3, 4]

@@ -101,16 +101,15 @@ def test_a_late_rank_gets_one_warning_whose_command_shows_the_job(link):
 def test_a_deadline_names_the_late_rank_even_in_a_large_group(link, key):
     def body(key):
         with plait.init() as world:
-            others = [Path(f"{rank}.made") for rank in range(1, 10) if rank != 7]
             if world.rank == 7:
-                wait_until(Path("failed").exists)
-            elif world.rank == 0:
-                wait_until(lambda: all(file.exists() for file in others))
+                return wait_until(lambda: len(list(Path().glob("*.failed"))) == 9)
+            if world.rank == 0:
+                wait_until(lambda: len(list(Path().glob("*.made"))) == 8)
             call = world.barrier(key=key, wait=False, timeout=0.1 if world.rank == 0 else None)
             Path(f"{world.rank}.made").touch()
             with pytest.raises(plait.DeadlineError, match="and rank 7 has not made the call") as e:
                 call.wait()
-            Path("failed").touch()
+            Path(f"{world.rank}.failed").touch()
             assert e.value.ranks == [7]
             assert "rank 0 to rank 6, rank 8 and rank 9: in barrier" in str(e.value)
 
