@@ -12,7 +12,7 @@ foreach(area base tensor transport mesh collective sim)
   add_executable(${area}_test ${sources})
   target_link_libraries(${area}_test PRIVATE plait_testing)
   add_test(NAME ${area} COMMAND ${area}_test --gtest_brief=1)
-  set_tests_properties(${area} PROPERTIES TIMEOUT 1200 ENVIRONMENT RC_PARAMS=seed=1)
+  set_tests_properties(${area} PROPERTIES TIMEOUT 1800 ENVIRONMENT RC_PARAMS=seed=1)
 endforeach()
 
 target_compile_options(sim_test PRIVATE $<$<CONFIG:Release>:-O2>)

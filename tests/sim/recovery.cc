@@ -9,16 +9,20 @@
 
 namespace plait::sim {
 
-void Recovery::Prepare(int size, int victim) {
+void Recovery::Prepare(int size, int victim, bool cut_off) {
   courses_.resize(size);
   victim_ = victim;
+  cut_off_ = cut_off;
 }
 
 void Recovery::Begin(Process& process, int rank) {
   if (std::exchange(courses_[rank].begun, true)) return;
   courses_[rank].began_at = process.main().Now();
   World& world = process.main().world();
-  if (rank == victim_) {
+  if (rank == victim_ && cut_off_) {
+    process.SetSide(1);
+    world.At(world.now() + Duration(world.Draw(200'000)), [&world] { world.Cut(); });
+  } else if (rank == victim_) {
     if (world.Draw(4) == 0) return process.Kill();
     world.At(world.now() + Duration(world.Draw(500'000)), [&process] { process.Kill(); });
   }
@@ -64,7 +68,7 @@ void Recovery::Sum(Process& process, int rank, Node& node) {
           if (course.sum[0] != std::reduce(course.members.begin(), course.members.end())) {
             violation_ = fmt::format("rank {} got a wrong sum after shrinking", rank);
           }
-          // The victim is about to die, and the others will need this rank then.
+          // The victim is about to go, and the others will need this rank then.
           if (std::ranges::count(course.members, victim_) > 0) return Sum(process, rank, node);
           End(process, rank, {});
         });

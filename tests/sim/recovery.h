@@ -23,8 +23,8 @@ class Recovery {
     TimePoint ended_at;
   };
 
-  // `victim`, unless negative, is killed at about the time that it begins.
-  void Prepare(int size, int victim);
+  // `victim`, unless negative, is killed or cut off at about the time that it begins.
+  void Prepare(int size, int victim, bool cut_off = false);
   // Does nothing the second time.
   void Begin(Process& process, int rank);
 
@@ -38,6 +38,7 @@ class Recovery {
   void End(Process& process, int rank, Status failure);
 
   int victim_ = -1;
+  bool cut_off_ = false;
   std::vector<Course> courses_;
   std::map<int, std::vector<int>> groups_;  // By the number of shrinks that led to it.
   std::string violation_;

@@ -38,7 +38,8 @@ class Scenario {
       victim_ = world_.Draw(1) == 0 ? 0 : static_cast<int>(world_.Draw(size - 1));
       if (victim_ == culprit_) victim_ = (culprit_ + 1) % size;
     }
-    recovery_.Prepare(size, victim_);
+    victim_cut_off_ = victim_ >= 0 && fault_ < Fault::kLeave && polite_;
+    recovery_.Prepare(size, victim_, victim_cut_off_);
   }
 
   Report Run() {
@@ -146,9 +147,10 @@ class Scenario {
     for (rank = 0; rank < size_; ++rank) {
       const bool wins = fault_ == Fault::kCut      ? apart_[rank] == apart_wins
                         : fault_ == Fault::kFreeze ? rank != culprit_ && !apart_wins
-                                                   : true;
+                                                   : rank != victim_;
       if (wins && takes_part(rank)) winners.push_back(rank);
-      if (wins) last_began = std::max(last_began, recovery_.course(rank).began_at);
+      if (wins || rank == victim_)
+        last_began = std::max(last_began, recovery_.course(rank).began_at);
     }
     // A second death, unlike a freeze, is known at once.
     const TimePoint due =
@@ -162,7 +164,7 @@ class Scenario {
       } else if (!course.failure.ok() || course.members != winners) {
         Complain(rank, fmt::format("shrinking gave [{}], {}", fmt::join(course.members, " "),
                                    course.failure.ToString()));
-      } else if (fault_ != Fault::kCut && course.ended_at > due + seconds(1)) {
+      } else if (fault_ != Fault::kCut && !victim_cut_off_ && course.ended_at > due + seconds(1)) {
         Complain(rank, "shrinking took more than a second");
       } else {
         ++report_.recoveries;
@@ -202,7 +204,7 @@ class Scenario {
       if (right != 1) Complain(rank, "there is not one warning of the frozen rank");
     } else if (fault_ == Fault::kStall && !cuts_) {
       right = count(who + " has not answered");
-    } else if (cuts_) {
+    } else if (cuts_ || victim_cut_off_) {
       return;
     }
     if (right != std::ssize(warnings)) Complain(rank, "a wrong warning: " + warnings.back());
@@ -243,6 +245,7 @@ class Scenario {
   int victim_ = -1;      // Is killed while the others recover.
   bool polite_ = false;  // Picks the gentler form of the fault.
   bool cuts_ = false;
+  bool victim_cut_off_ = false;  // Instead of killed.
   TimePoint struck_at_;
   std::vector<bool> through_;
   std::vector<bool> apart_;  // The culprit's side of a cut.

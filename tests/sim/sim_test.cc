@@ -87,6 +87,19 @@ TEST(Simulator, AHostThatResumesToClosedConnectionsDoesNotGoOnAlone) {
   EXPECT_TRUE(FailedWith(recovery.course(0).failure, Code::kPeerFailed, {"this rank was dropped"}));
 }
 
+// It is long enough for ranks to dial past their silent neighbours, and to find no route.
+TEST(Simulator, AnOutageShorterThanThePeerTimeoutDropsNoNeighbour) {
+  Cluster cluster(1, 16);
+  ASSERT_TRUE(cluster.Join());
+  for (const int rank : {4, 5, 6}) cluster.process(rank).SetSide(1);
+  cluster.world().Cut();
+  cluster.world().RunUntil([] { return false; }, kPeerTimeout - std::chrono::seconds(2));
+  cluster.world().Heal();
+  cluster.world().RunUntil([] { return false; }, 3 * kPeerTimeout);
+  for (int rank = 0; rank < 16; ++rank)
+    EXPECT_OK(cluster.node(rank).executor().FailureOf(cluster.node(rank).group()));
+}
+
 TEST(Simulator, AnIdleJobBlamesNobody) {
   Cluster cluster(1, 5);
   ASSERT_TRUE(cluster.Join());
