@@ -97,8 +97,8 @@ def test_returning_without_destroying_is_quiet_and_finishes_what_was_dropped():
             dist.recv(x, 0)
             assert (x == 7).all()
 
-    outcomes = succeed(2, body, int(os.environ.get("EXIT_RUNS", "20")))
-    assert [outcome.out + outcome.err for outcome in outcomes] == ["", ""]
+    for _ in range(0, int(os.environ.get("EXIT_RUNS", "20")), 20):
+        assert [outcome.out + outcome.err for outcome in succeed(2, body, 20)] == ["", ""]
 
 
 def test_a_loader_process_does_not_keep_its_dead_parent_looking_alive():
