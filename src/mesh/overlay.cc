@@ -46,18 +46,23 @@ void Overlay::Start(Promise<> connected) {
   Connect();
 }
 
-// It also looks past silent ranks: behind them may be others, which only they were watching.
+// It also looks past silent ranks: behind them may be others, which only they were watching. It
+// looks one further for each that it has tried itself, so a rank that is cut off doubles its reach
+// at every step, and soon knows that it has no majority.
 void Overlay::Connect() {
   const int size = roster_.size();
   for (int distance = 1; distance < size && !departed(rank_); distance *= 2) {
     bool replaced = false;
-    for (int rank = (rank_ + distance) % size; rank != rank_; rank = (rank + 1) % size) {
+    int wanted = 1;
+    for (int rank = (rank_ + distance) % size; rank != rank_ && wanted > 0;
+         rank = (rank + 1) % size) {
+      const bool tried = std::ranges::count(neighbours_, rank, &Neighbour::rank) > 0;
+      if (silent_[rank] && tried) ++wanted;
       if (departed(rank)) continue;
-      if ((!std::exchange(replaced, true) || !silent_[rank]) &&
-          std::ranges::count(neighbours_, rank, &Neighbour::rank) == 0) {
+      if ((!std::exchange(replaced, true) || !silent_[rank]) && !tried) {
         Dial(neighbours_.emplace_back(Neighbour{.rank = rank}));
       }
-      if (!silent_[rank]) break;
+      if (!silent_[rank]) --wanted;
     }
   }
 }

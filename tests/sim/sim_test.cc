@@ -100,6 +100,18 @@ TEST(Simulator, AnOutageShorterThanThePeerTimeoutDropsNoNeighbour) {
     EXPECT_OK(cluster.node(rank).executor().FailureOf(cluster.node(rank).group()));
 }
 
+TEST(Simulator, ARankThatIsCutOffFromALargeJobSoonKnowsThatItHasNoMajority) {
+  Recovery recovery;
+  Cluster cluster(1, 130);
+  ASSERT_TRUE(cluster.Join());
+  recovery.Prepare(cluster.size(), -1);
+  cluster.process(0).SetSide(1);
+  cluster.world().Cut();
+  recovery.Begin(cluster.process(0), 0);
+  ASSERT_TRUE(cluster.world().RunUntil([&] { return recovery.course(0).ended; }, 4 * kPeerTimeout));
+  EXPECT_TRUE(FailedWith(recovery.course(0).failure, Code::kPeerFailed, {"no majority"}));
+}
+
 TEST(Simulator, AnIdleJobBlamesNobody) {
   Cluster cluster(1, 5);
   ASSERT_TRUE(cluster.Join());
