@@ -74,7 +74,7 @@ def test_a_late_rank_gets_one_warning_whose_command_shows_the_job(link):
             world.barrier()
             if world.rank == 0:
                 os.environ.pop("PLAIT_TOKEN")
-                for rank in (2, 1):
+                for rank in (1, 2):  # The first may warn of either group.
                     command = logged(rank, r"run: plait (status \S+)\n")[1]
                 print(run(PLAIT, *command.split()).out)
             elif world.rank == 1:

@@ -76,7 +76,7 @@ def test_each_fault_is_named_in_a_subgroup_which_then_shrinks(link):
             assert dist.get_process_group_ranks(group) == [2, 3]
             assert total(group) == 5
 
-    outcomes = launch(4, body, env={**link, "PLAIT_STALL_WARNING": "1"})
+    outcomes = launch(4, body, env={**link, "PLAIT_STALL_WARNING": "3"})
     assert [o.code for o in outcomes] == [0, 1, 0, 0], "".join(o.err for o in outcomes)
 
 
