@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -109,3 +110,19 @@ def wait_until(condition):
 def logged(rank, pattern):
     """Inside a job: waits until a rank's standard error has a match, and returns that."""
     return wait_until(lambda: re.search(pattern, Path(f"{rank}.err").read_text()))
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def resources():
+    """This process's count of descriptors, and whether it maps the memory of a link."""
+    return len(os.listdir("/proc/self/fd")), "plait-links" in Path("/proc/self/maps").read_text()
+
+
+def listening_addresses():
+    sockets = {os.path.realpath(fd).rsplit("/")[-1] for fd in Path("/proc/self/fd").iterdir()}
+    tables = [Path("/proc/net", name) for name in ("tcp", "tcp6")]
+    rows = [line.split() for t in tables if t.exists() for line in t.read_text().splitlines()[1:]]
+    return [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]

@@ -3,13 +3,12 @@
 import os
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import plait
-from jobs import succeed
+from jobs import listening_addresses, resources, succeed
 
 
 @pytest.mark.parametrize("ranks", [2, 5])
@@ -87,20 +86,8 @@ def test_a_forked_child_gets_an_error_and_keeps_nobody_alive():
     succeed(2, body)
 
 
-def listening_addresses():
-    sockets = {os.path.realpath(fd).rsplit("/")[-1] for fd in Path("/proc/self/fd").iterdir()}
-    tables = [Path("/proc/net", name) for name in ("tcp", "tcp6")]
-    rows = [line.split() for t in tables if t.exists() for line in t.read_text().splitlines()[1:]]
-    return [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]
-
-
 def test_a_job_on_one_host_listens_on_loopback_only_and_leaves_nothing(link):
     def body():
-        def resources():
-            return len(os.listdir("/proc/self/fd")), "plait-links" in Path(
-                "/proc/self/maps"
-            ).read_text()
-
         plait.empty(1)  # The heap's descriptor stays.
         before = resources()
         for _ in range(20):

@@ -2,17 +2,12 @@
 
 import os
 import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import plait
-from jobs import logged, succeed
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
+from jobs import die, logged, resources, succeed
 
 
 @pytest.mark.parametrize(("first", "second"), [(0, 1), (3, 0)])
@@ -39,11 +34,6 @@ def test_survivors_agree_though_a_second_rank_dies_meanwhile(link, first, second
 
 def test_the_last_rank_may_go_on_alone_and_leaves_nothing_behind(link):
     def body():
-        def resources():
-            return len(os.listdir("/proc/self/fd")), "plait-links" in Path(
-                "/proc/self/maps"
-            ).read_text()
-
         plait.empty(1)  # The heap's descriptor stays.
         before = resources()
         with plait.init() as world:

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 import plait
-from jobs import succeed
-from test_processes import listening_addresses
+from jobs import listening_addresses, succeed
 
 MAGIC = b"plait\r\n\x1a"
 

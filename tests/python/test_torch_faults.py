@@ -13,11 +13,7 @@ from torch import nn
 
 import plait
 import plait.torch
-from jobs import launch, logged, succeed, wait_until
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
+from jobs import die, launch, logged, succeed, wait_until
 
 
 def total(group=None):
