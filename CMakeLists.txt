@@ -42,17 +42,22 @@ plait_require(fmt libfmt-dev)
 plait_require(spdlog libspdlog-dev)
 plait_require(hwy libhwy-dev)
 plait_require(OpenSSL libssl-dev)
+plait_require(Eigen3 libeigen3-dev)
 plait_require(CLI11 libcli11-dev)
 plait_require(nlohmann_json nlohmann-json3-dev)
 
 file(GLOB core_sources CONFIGURE_DEPENDS
-     src/base/*.cc src/tensor/*.cc src/transport/*.cc src/mesh/*.cc src/collective/*.cc)
+     src/base/*.cc src/tensor/*.cc src/transport/*.cc src/mesh/*.cc src/collective/*.cc
+     src/rendezvous/*.cc src/kernels/*.cc src/graph/*.cc src/executor/*.cc src/eager/*.cc)
 add_library(plait_core SHARED ${core_sources})
 add_library(plait::core ALIAS plait_core)
 target_include_directories(plait_core PUBLIC include PRIVATE src)
 target_compile_features(plait_core PUBLIC cxx_std_20)
 target_link_libraries(plait_core PUBLIC Threads::Threads
-                      PRIVATE fmt::fmt spdlog::spdlog hwy::hwy OpenSSL::Crypto)
+                      PRIVATE fmt::fmt spdlog::spdlog hwy::hwy OpenSSL::Crypto Eigen3::Eigen
+                              nlohmann_json::nlohmann_json)
+# Eigen's quick square root is wrong for infinity and for the smallest numbers.
+target_compile_definitions(plait_core PRIVATE EIGEN_FAST_MATH=0)
 # Fused multiply-adds would make results depend on the instruction set. Calls inside the library
 # bind to it directly, which a small collective feels.
 target_compile_options(plait_core PRIVATE ${PLAIT_WARNINGS} -ffp-contract=off
@@ -65,6 +70,16 @@ set_target_properties(plait_core PROPERTIES
 set_source_files_properties(src/base/version.cc PROPERTIES
                             COMPILE_DEFINITIONS PLAIT_VERSION="${PROJECT_VERSION}")
 
+add_subdirectory(proto)
+file(GLOB rpc_sources CONFIGURE_DEPENDS src/rpc/*.cc)
+add_library(plait_rpc SHARED ${rpc_sources})
+add_library(plait::rpc ALIAS plait_rpc)
+target_include_directories(plait_rpc PRIVATE src)
+target_link_libraries(plait_rpc PUBLIC plait::core PRIVATE plait_proto fmt::fmt OpenSSL::Crypto)
+target_compile_options(plait_rpc PRIVATE ${PLAIT_WARNINGS} -fno-semantic-interposition)
+target_link_options(plait_rpc PRIVATE -Wl,-Bsymbolic-functions)
+set_target_properties(plait_rpc PROPERTIES INSTALL_RPATH "$ORIGIN")
+
 # For the programs of this project, which also use what is not public.
 add_library(plait_internal INTERFACE)
 target_include_directories(plait_internal INTERFACE src)
@@ -74,9 +89,10 @@ target_compile_options(plait_internal INTERFACE ${PLAIT_WARNINGS})
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cc)
 add_executable(plait_cli ${cli_sources})
 set_target_properties(plait_cli PROPERTIES OUTPUT_NAME plait INSTALL_RPATH "$ORIGIN/../lib")
-target_link_libraries(plait_cli PRIVATE plait_internal CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_link_libraries(plait_cli PRIVATE plait_internal plait::rpc CLI11::CLI11
+                      nlohmann_json::nlohmann_json)
 
-install(TARGETS plait_core LIBRARY DESTINATION lib)
+install(TARGETS plait_core plait_rpc LIBRARY DESTINATION lib)
 install(TARGETS plait_cli RUNTIME DESTINATION bin)
 install(DIRECTORY include/plait DESTINATION include)
 

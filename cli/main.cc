@@ -8,8 +8,9 @@
 
 #include "bench.h"
 #include "launch.h"
-#include "mesh/status_desk.h"
 #include "plait/plait.h"
+#include "status.h"
+#include "worker.h"
 
 namespace plait::cli {
 namespace {
@@ -66,14 +67,29 @@ int Bench(const BenchOptions& options, int ranks, std::vector<std::string> argum
   return code;
 }
 
-int ShowStatus(const std::string& address) {
-  const Result<std::string> table = AskForStatus(address);
-  if (table.ok()) {
-    fmt::print("{}", *table);
-    return 0;
-  }
-  fmt::print(stderr, "plait status: {}\n", table.status().message());
-  return table.status().code() == Code::kInvalidArgument ? kUsageError : 1;
+void AddWorker(CLI::App& worker, WorkerCommand& command) {
+  WorkerOptions& options = command.server.worker;
+  worker.add_option("--cluster", command.cluster, "The cluster's JSON file (default: $TF_CONFIG)");
+  worker.add_option("--job", command.job, "This worker's job (default: worker)");
+  worker.add_option("--task", command.task, "Its number in that job (default: 0)")
+      ->check(CLI::NonNegativeNumber);
+  worker.add_option("--listen", command.listen,
+                    "HOST:PORT (default: its address in the cluster, or a free port on loopback)");
+  worker.add_option("--devices", options.devices,
+                    "How many CPU devices, each a thread (default: 1)");
+  worker.add_option("--memory-limit", options.memory_limit, "For tensors, like 4G (default: all)")
+      ->transform(CLI::AsSizeValue(false));
+  worker.add_option("--plugin", options.plugins, "A shared library that adds ops");
+  // For a process that starts workers of its own.
+  worker.add_option("--parent", command.parent)->group("");
+  worker.add_option("--ready-fd", command.ready_fd)->group("");
+  worker.footer("Anywhere but on loopback it needs PLAIT_TOKEN. SIGTERM stops it.");
+}
+
+int Report(const char* command, const Status& status) {
+  if (status.ok()) return 0;
+  fmt::print(stderr, "plait {}: {}\n", command, status.message());
+  return status.code() == Code::kInvalidArgument ? kUsageError : 1;
 }
 
 int Main(int argc, char** argv) {
@@ -87,9 +103,15 @@ int Main(int argc, char** argv) {
   int bench_ranks = 0;
   AddBench(*app.add_subcommand("bench", "Time a collective"), bench, bench_ranks);
   std::string address;
-  CLI::App& status = *app.add_subcommand("status", "Show what each rank of a running job is doing");
-  status.add_option("address", address, "From a warning, or from start-up under PLAIT_LOG=info")
+  CLI::App& status = *app.add_subcommand("status", "Show what ranks or workers are doing");
+  status
+      .add_option("address", address,
+                  "A rank's, from a warning or from start-up under PLAIT_LOG=info; a worker's "
+                  "HOST:PORT; or a cluster file")
       ->required();
+  WorkerCommand worker_command;
+  CLI::App& worker = *app.add_subcommand("worker", "Serve ops and functions to clients");
+  AddWorker(worker, worker_command);
 
   // What follows "--" is the ranks' own, and must reach them without being parsed at all.
   const std::vector<std::string> arguments(argv, argv + argc);
@@ -109,7 +131,8 @@ int Main(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }
-  if (status.parsed()) return ShowStatus(address);
+  if (status.parsed()) return Report("status", ShowStatus(address));
+  if (worker.parsed()) return Report("worker", RunWorker(worker_command));
   return run.parsed() ? Launch(launch) : Bench(bench, bench_ranks, arguments);
 }
 

@@ -7,7 +7,7 @@ target_include_directories(plait_testing PUBLIC .)
 target_link_libraries(plait_testing PUBLIC plait_internal GTest::gmock rapidcheck hwy::hwy)
 target_compile_options(plait_testing PUBLIC -O1 -Wno-dangling-else)
 
-foreach(area base tensor transport mesh collective sim)
+foreach(area base tensor transport mesh collective rendezvous graph eager sim)
   file(GLOB sources CONFIGURE_DEPENDS ${area}/*.cc)
   add_executable(${area}_test ${sources})
   target_link_libraries(${area}_test PRIVATE plait_testing)
@@ -23,5 +23,16 @@ add_test(NAME example COMMAND plait_cli run -n 3 -- $<TARGET_FILE:example_all_re
 set_tests_properties(example PROPERTIES TIMEOUT 120
                      PASS_REGULAR_EXPRESSION "rank 2. mean 1, highest rank 2, step size 0.25"
                      FAIL_REGULAR_EXPRESSION "plait run:")
+
+add_executable(example_remote ../examples/remote.cc)
+target_link_libraries(example_remote PRIVATE plait::rpc)
+add_dependencies(example_remote plait_cli)
+add_test(NAME example_remote COMMAND example_remote)
+set_tests_properties(example_remote PROPERTIES TIMEOUT 120 PASS_REGULAR_EXPRESSION
+                     "task:1/device:CPU:0: 2047\n/job:ps/task:0/device:CPU:0: 4083\ngather .*remote.cc:[0-9]+, failed")
+
+# The Python tests compile these against the installed package. Here they are listed for the linter.
+add_library(plugins OBJECT EXCLUDE_FROM_ALL ../examples/plugin.cc python/testing_ops.cc)
+target_link_libraries(plugins PRIVATE plait::core)
 
 add_subdirectory(fuzz)

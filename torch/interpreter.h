@@ -56,21 +56,28 @@ inline bool Interrupted() {
 
 enum class Waited : std::uint8_t { kReady, kTimedOut, kInterrupted };
 
-// Call it without the GIL. An interruption cancels the work, which tells the other ranks.
+// Call it without the GIL.
 template <typename T>
-Waited Await(const Future<T>& future, Duration timeout) {
+Waited AwaitOnly(const Future<T>& future, Duration timeout) {
   constexpr Duration kSlice = std::chrono::milliseconds(50);
   const auto start = std::chrono::steady_clock::now();
   for (Duration left = timeout; !future.WaitFor(std::min(left, kSlice));) {
-    if (Interrupted()) {
-      future.Cancel();
-      future.WaitFor(Duration::max());
-      return Waited::kInterrupted;
-    }
+    if (Interrupted()) return Waited::kInterrupted;
     left = timeout - (std::chrono::steady_clock::now() - start);
     if (left <= Duration::zero()) return Waited::kTimedOut;
   }
   return Waited::kReady;
+}
+
+// The same, but an interruption cancels the work, which tells the other ranks.
+template <typename T>
+Waited Await(const Future<T>& future, Duration timeout) {
+  const Waited waited = AwaitOnly(future, timeout);
+  if (waited == Waited::kInterrupted) {
+    future.Cancel();
+    future.WaitFor(Duration::max());
+  }
+  return waited;
 }
 
 }  // namespace plait::python

@@ -1,8 +1,11 @@
-// The whole public API. A good order to read it in: init.h, group.h, tensor.h, status.h, future.h.
+// The API of plait::core. A good order to read it in: init.h, group.h, tensor.h, status.h and
+// future.h; then, for workers, cluster.h, function.h and kernel.h. plait::rpc adds rpc.h.
 #pragma once
 
 #include "plait/call_options.h"
 #include "plait/cancellation.h"
+#include "plait/cluster.h"
+#include "plait/cluster_spec.h"
 #include "plait/dtype.h"
 #include "plait/future.h"
 #include "plait/group.h"

@@ -39,11 +39,15 @@ class [[nodiscard]] Status {
   Code code() const { return ok() ? Code::kOk : error_->code; }
   std::string_view message() const { return ok() ? std::string_view() : error_->message; }
   std::span<const int> ranks() const { return ok() ? std::span<const int>() : error_->ranks; }
+  // The worker at fault, like "/job:ps/task:0", if one is.
+  std::string_view task() const { return ok() ? std::string_view() : error_->task; }
   // Whether this only reports an abort or cancellation whose cause lies elsewhere.
   bool derived() const { return !ok() && error_->derived; }
 
   // The same error with "`context`: " before its message.
   Status WithContext(std::string_view context) const;
+  // The same error, laid at a worker's door.
+  Status WithTask(std::string_view task) const;
   std::string ToString() const;
 
  private:
@@ -52,6 +56,7 @@ class [[nodiscard]] Status {
     std::string message;
     std::vector<int> ranks;
     bool derived;
+    std::string task;
   };
   std::shared_ptr<const Error> error_;
 };

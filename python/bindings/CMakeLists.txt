@@ -7,6 +7,7 @@ file(GLOB binding_sources CONFIGURE_DEPENDS *.cc)
 nanobind_add_module(plait_python NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
 set_target_properties(plait_python PROPERTIES OUTPUT_NAME _core INSTALL_RPATH "$ORIGIN/lib")
 target_link_libraries(plait_python PRIVATE plait::core fmt::fmt)
+target_include_directories(plait_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(plait_python PRIVATE ${PLAIT_WARNINGS})
 install(TARGETS plait_python LIBRARY DESTINATION .)
 

@@ -7,32 +7,16 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "../../torch/interpreter.h"
 #include "arguments.h"
 #include "arrays.h"
+#include "calls.h"
+#include "remote.h"
 
 namespace plait::python {
 namespace {
 
 namespace nb = nanobind;
 using nb::handle;
-
-// An exception from a signal handler goes before the cancellation that it caused.
-void Check(const Status& status) {
-  if (PyErr_Occurred() != nullptr) throw nb::python_error();
-  ReleaseArrays();
-  if (status.ok()) return;
-  nb::module_::import_("plait._errors")
-      .attr("raise_error")(
-          Name(status.code()), nb::bytes(status.message().data(), status.message().size()),
-          std::vector<int>(status.ranks().begin(), status.ranks().end()), status.derived());
-}
-
-template <typename Work>
-auto Unlocked(Work work) {
-  const WithoutGil released;
-  return work();
-}
 
 Status StatusOf(const Status& status) { return status; }
 Status StatusOf(const Result<int>& result) { return result.status(); }
@@ -197,12 +181,6 @@ nb::ndarray<nb::numpy, std::uint8_t> MappedBytes(std::int64_t bytes) {
   return {tensor->data(), {tensor->bytes()}, owner};
 }
 
-// Binds a method whose arguments may all be None.
-template <typename Result, typename Self, typename... Rest>
-void Bind(nb::class_<Self>& type, const char* name, Result (*method)(const Self&, Rest...)) {
-  type.def(name, method, ((void)sizeof(Rest), nb::arg().none())...);
-}
-
 template <typename T>
 nb::class_<Future<T>> BindFuture(nb::module_& module, const char* name) {
   nb::class_<Future<T>> future(module, name);
@@ -225,6 +203,8 @@ NB_MODULE(_core, module) {
   module.attr("version") = Version();
   module.def("join", Join, nb::arg().none(), nb::arg().none());
   module.def("mapped_bytes", MappedBytes);
+  BindCluster(module);
+  BindBuilder(module);
 
   BindFuture<void>(module, "Future");
   BindFuture<int>(module, "Receive").def("source", [](const Future<int>& self) {

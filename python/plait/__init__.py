@@ -4,7 +4,10 @@ with plait.init() as world:
     world.all_reduce(x)
 """
 
+from plait import ops
 from plait._arrays import empty
+from plait._cluster import Cluster, connect, in_process, local_cluster
+from plait._control_flow import cond, while_loop
 from plait._core import version as __version__
 from plait._errors import (
     ArgumentError,
@@ -14,24 +17,45 @@ from plait._errors import (
     MismatchError,
     OpError,
     PeerError,
+    TraceError,
     WaitTimeoutError,
 )
+from plait._function import Function, function
 from plait._future import Future
 from plait._group import Group, init, init_devices
+from plait._handle import Handle, Variable, tensor
+from plait._operand import Operand
+from plait._scope import deadline, device
 
 __all__ = [
     "ArgumentError",
     "CancelledError",
+    "Cluster",
     "DeadlineError",
     "Error",
+    "Function",
     "Future",
     "Group",
+    "Handle",
     "MismatchError",
     "OpError",
+    "Operand",
     "PeerError",
+    "TraceError",
+    "Variable",
     "WaitTimeoutError",
     "__version__",
+    "cond",
+    "connect",
+    "deadline",
+    "device",
     "empty",
+    "function",
+    "in_process",
     "init",
     "init_devices",
+    "local_cluster",
+    "ops",
+    "tensor",
+    "while_loop",
 ]

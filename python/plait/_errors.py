@@ -7,10 +7,11 @@ from typing import NoReturn
 class Error(RuntimeError):
     """The base of all of Plait's errors.
 
-    `ranks` lists the ranks at fault, if any are. `derived` says that the error only reports an
-    abort whose cause lies elsewhere.
+    `ranks` lists the ranks at fault, if any are, and `task` names the worker, like "/job:ps/task:0".
+    `derived` says that the error only reports an abort whose cause lies elsewhere.
     """
 
+    task: str | None = None
     __module__ = "plait"
 
     def __init__(self, message: str = "", ranks: Iterable[int] = (), derived: bool = False) -> None:
@@ -28,7 +29,7 @@ class ArgumentError(Error, ValueError):
 
 
 class PeerError(Error):
-    """Another rank died, left or went silent."""
+    """Another rank or a worker died, left or went silent."""
 
 
 class MismatchError(Error):
@@ -48,7 +49,11 @@ class CancelledError(Error):
 
 
 class OpError(Error):
-    """An operation failed on the rank that ran it, as for want of memory."""
+    """An op failed, as for its shapes or for want of memory."""
+
+
+class TraceError(ArgumentError, TypeError):
+    """A function cannot be turned into a graph."""
 
 
 _BY_CODE: dict[str, type[Error]] = {
@@ -61,6 +66,20 @@ _BY_CODE: dict[str, type[Error]] = {
 }
 
 
-def raise_error(code: str, message: bytes, ranks: list[int], derived: bool) -> NoReturn:
+# What is not the fault of a peer or the clock, by what the caller was doing.
+_OTHERWISE: dict[str, type[Error]] = {"op": OpError, "trace": TraceError}
+
+
+def raise_error(
+    code: str, message: bytes, ranks: list[int], derived: bool, task: str, doing: str
+) -> NoReturn:
     """Raises the exception for a status of the C++ library."""
-    raise _BY_CODE.get(code, Error)(message.decode(errors="replace"), ranks, derived)
+    kind = _BY_CODE.get(code, Error)
+    if kind in (ArgumentError, Error) and code != "failed precondition":
+        kind = _OTHERWISE.get(doing, kind)
+    error = kind(message.decode(errors="replace"), ranks, derived)
+    error.task = task or None
+    try:
+        raise error
+    finally:
+        del error  # It would keep the caller's frames, and so its handles, until a collection.

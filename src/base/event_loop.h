@@ -35,6 +35,11 @@ class EventLoop final : public Scheduler {
   // Runs what is due, after waiting at most `timeout` for something to be.
   void RunOnce(Duration timeout);
 
+  // For a caller that sleeps by itself: RunOnce has work when this is readable or that time is
+  // past.
+  int fd() const { return epoll_.get(); }
+  TimePoint next_due() const { return timers_.empty() ? kNever : timers_.begin()->first.first; }
+
   Status Start(const char* thread_name);
   // Runs what was posted, then ends the thread. The caller may then use the loop as its own.
   void Stop();

@@ -39,7 +39,18 @@ Status::Status(Code code, std::string message, std::vector<int> ranks, bool deri
 
 Status Status::WithContext(std::string_view context) const {
   if (ok()) return {};
-  return {code(), fmt::format("{}: {}", context, message()), error_->ranks, derived()};
+  Status wider;
+  wider.error_ = std::make_shared<Error>(Error{code(), fmt::format("{}: {}", context, message()),
+                                               error_->ranks, derived(), error_->task});
+  return wider;
+}
+
+Status Status::WithTask(std::string_view task) const {
+  if (ok()) return {};
+  Status blamed;
+  blamed.error_ = std::make_shared<Error>(
+      Error{code(), error_->message, error_->ranks, derived(), std::string(task)});
+  return blamed;
 }
 
 std::string Status::ToString() const {

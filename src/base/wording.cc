@@ -2,9 +2,36 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <numeric>
 #include <vector>
 
 namespace plait {
+namespace {
+
+std::size_t EditDistance(std::string_view a, std::string_view b) {
+  std::vector<std::size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : a) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t j = 1; j < row.size(); ++j) {
+      const std::size_t changed = diagonal + (letter == b[j - 1] ? 0 : 1);
+      diagonal = std::exchange(row[j], std::min({changed, row[j] + 1, row[j - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::string SuggestNearest(std::string_view given, std::span<const std::string_view> names) {
+  constexpr std::size_t kLongestCompared = 256;
+  if (names.empty()) return "";
+  const auto distance = [&](std::string_view name) {
+    return EditDistance(given.substr(0, kLongestCompared), name);
+  };
+  return fmt::format("; did you mean \"{}\"?", *std::ranges::min_element(names, {}, distance));
+}
 
 std::string NameRanks(std::span<const int> ranks) {
   constexpr std::size_t kShortestRun = 5;

@@ -1,6 +1,8 @@
 // Pieces of error messages.
 #pragma once
 
+#include <fmt/core.h>
+
 #include <cstddef>
 #include <span>
 #include <string>
@@ -12,6 +14,14 @@ namespace plait {
 
 // "rank 2", "rank 0 and rank 3", "rank 1 to rank 6 and rank 9". `ranks` must ascend.
 std::string NameRanks(std::span<const int> ranks);
+
+// "; did you mean \"matmul\"?", with the nearest of `names`. Empty if there are none.
+std::string SuggestNearest(std::string_view given, std::span<const std::string_view> names);
+
+template <typename... Args>
+[[gnu::cold]] Status Invalid(fmt::format_string<Args...> format, Args&&... args) {
+  return {Code::kInvalidArgument, fmt::format(format, std::forward<Args>(args)...)};
+}
 
 Status NotOneOf(std::string_view what, std::string_view given,
                 std::span<const std::string_view> names);

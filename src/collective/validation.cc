@@ -12,11 +12,6 @@ namespace {
 
 constexpr int kMostSubdivisions = 64;
 
-template <typename... Args>
-[[gnu::cold]] Status Invalid(fmt::format_string<Args...> format, Args&&... args) {
-  return {Code::kInvalidArgument, fmt::format(format, std::forward<Args>(args)...)};
-}
-
 Status ValidateSubdivisions(const Call& call) {
   const CallOptions& options = *call.options;
   const auto offsets = std::ssize(options.subdivision_offsets);

@@ -28,7 +28,9 @@ enum class Purpose : std::uint8_t {
   kLink,
   kKnock,  // Asks the acceptor to dial a link, which is always the lower rank's job.
   kStore,
-  kStatus,  // Needs no secret on a Unix socket, which has checked that the user is the same.
+  kStatus,   // Needs no secret on a Unix socket, which has checked that the user is the same.
+  kCourier,  // A link of the rendezvous. `from` and `to` are the halves of the dialer's
+             // incarnation.
 };
 
 struct Introduction {

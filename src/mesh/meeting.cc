@@ -1,15 +1,14 @@
 #include "mesh/meeting.h"
 
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <bit>
-#include <fstream>
 #include <map>
 
 #include "base/cores.h"
 #include "base/wire.h"
+#include "mesh/host.h"
 #include "transport/socket_address.h"
 
 namespace plait {
@@ -61,25 +60,14 @@ struct Card {
   std::string salt;  // That of task 0 goes into the secret.
 };
 
-// Equal where Unix sockets can connect: one kernel, one network namespace and one user.
-std::string HostId(std::string_view host_name) {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  struct stat network = {};
-  stat("/proc/self/ns/net", &network);
-  return fmt::format("{}/{}/{}", boot.empty() ? host_name : boot, network.st_ino, geteuid());
-}
-
 Card OwnCard(int tasks, int devices, int global_rank, const Settings& settings) {
-  char host_name[256] = {};
-  gethostname(host_name, sizeof host_name - 1);
   return {tasks,
           devices,
           getpid(),
           global_rank,
           settings.transport,
-          host_name,
-          HostId(host_name),
+          HostName(),
+          HostId(),
           AffinityMask(),
           Hex(SystemRandom().Bytes(12)),
           SystemRandom().Bytes(16)};
@@ -130,15 +118,7 @@ bool CoresSuffice(const std::vector<Card>& cards, const Card& own) {
 }
 
 Result<std::string> ListenOnTcp(Mesh& mesh, std::string_view host, const Settings& settings) {
-  for (int port = settings.first_port;; ++port) {
-    Result<std::string> address = mesh.Listen(fmt::format("tcp:{}:{}", host, port));
-    if (address.ok() || port == 0) return address;
-    if (port == settings.last_port) {
-      return Status(Code::kResourceExhausted,
-                    fmt::format("no port of PLAIT_PORTS ({}-{}) is free: {}", settings.first_port,
-                                settings.last_port, address.status().message()));
-    }
-  }
+  return ListenOnFreePort(host, settings, [&](std::string_view at) { return mesh.Listen(at); });
 }
 
 Status ShareTcpAddresses(const RollCall& roll_call, std::span<Mesh* const> meshes,

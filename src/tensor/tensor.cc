@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "tensor/mapped_heap.h"
+#include "tensor/shape.h"
 
 namespace plait {
 namespace {
@@ -12,6 +13,17 @@ namespace {
 // Far above any machine's memory, and low enough that sizes times ranks cannot overflow unseen.
 constexpr std::uint64_t kMostBytes = std::uint64_t{1} << 46;
 constexpr std::size_t kMostAxes = 65;  // NumPy's 64, and one for the bytes of an opaque type.
+
+bool RowMajor(DType dtype, const Dims& shape, const Dims& strides) {
+  auto expected = static_cast<std::int64_t>(SizeOf(dtype));
+  for (std::size_t axis = shape.size(); axis-- > 0;) {
+    if (shape[axis] != 1 && strides[axis] != expected) return false;
+    expected *= shape[axis];
+  }
+  return true;
+}
+
+}  // namespace
 
 Result<std::size_t> CountElements(DType dtype, const Dims& shape) {
   const auto invalid = [&](std::string_view why) {
@@ -36,17 +48,6 @@ Result<std::size_t> CountElements(DType dtype, const Dims& shape) {
   }
   return count;
 }
-
-bool RowMajor(DType dtype, const Dims& shape, const Dims& strides) {
-  auto expected = static_cast<std::int64_t>(SizeOf(dtype));
-  for (std::size_t axis = shape.size(); axis-- > 0;) {
-    if (shape[axis] != 1 && strides[axis] != expected) return false;
-    expected *= shape[axis];
-  }
-  return true;
-}
-
-}  // namespace
 
 Dims::Dims(std::span<const std::int64_t> values) {
   for (const std::int64_t value : values) push_back(value);

@@ -1,5 +1,10 @@
+from contextlib import ExitStack
+
 import pytest
 from hypothesis import settings
+
+import plait
+from workers import Fleet, Latch, becomes_empty, plugin
 
 settings.register_profile("plait", derandomize=True, deadline=None, database=None)
 settings.load_profile("plait")
@@ -9,3 +14,34 @@ settings.load_profile("plait")
 def link(request):
     """The environment that selects each kind of link between processes."""
     return {"PLAIT_TRANSPORT": request.param}
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as opened:
+        yield opened
+
+
+@pytest.fixture
+def latch(tmp_path):
+    made = Latch(tmp_path / "latch")
+    yield made
+    made.open()
+
+
+@pytest.fixture
+def fleet(tmp_path, stack):
+    return Fleet(tmp_path, stack)
+
+
+@pytest.fixture(params=["shm", "tcp", "threads"])
+def cluster(request, monkeypatch):
+    """Two workers and a parameter server with two devices each, which must be empty in the end."""
+    monkeypatch.setenv("PLAIT_TRANSPORT", "auto" if request.param == "threads" else request.param)
+    start = plait.in_process if request.param == "threads" else plait.local_cluster
+    with start(worker=2, ps=1, devices=2, plugins=[plugin()]) as started:
+        failures = request.session.testsfailed
+        yield started
+        # The traceback of a failed test keeps its handles.
+        if request.session.testsfailed == failures:
+            becomes_empty(started, but="live_functions")  # It keeps those of its collectives.

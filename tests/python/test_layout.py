@@ -5,6 +5,7 @@ import re
 from jobs import ROOT
 
 LAYERS = ["base", "tensor", "transport", "mesh", "collective"]
+LAYERS += ["rendezvous", "kernels", "graph", "executor", "eager", "rpc"]
 
 
 def includes(path):
@@ -23,3 +24,9 @@ def test_public_headers_need_only_the_standard_library():
     for path in (ROOT / "include/plait").iterdir():
         for _, name in includes(path):
             assert re.fullmatch(r"plait/\w+\.h|\w+", name), path
+
+
+def test_only_the_rpc_folder_sees_grpc_and_protobuf():
+    for path in [*(ROOT / "src").glob("*/*"), *(ROOT / "cli").iterdir()]:
+        wire = [name for _, name in includes(path) if re.search(r"grpc|protobuf|\.pb\.h", name)]
+        assert path.parent.name == "rpc" or not wire, path

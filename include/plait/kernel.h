@@ -1,0 +1,94 @@
+// Adding ops to a worker.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "plait/attributes.h"
+#include "plait/cancellation.h"
+#include "plait/future.h"
+#include "plait/tensor.h"
+
+namespace plait {
+
+// What is known of a value before it exists.
+struct Spec {
+  DType dtype = DType::kFloat32;
+  std::optional<Dims> shape;
+  bool variable = false;
+
+  std::string ToString() const;  // "float32 (2, 3)"
+  bool operator==(const Spec&) const = default;
+};
+
+// One run of a kernel. It and its tensors are valid until the kernel has ended, and one thread at a
+// time may use it.
+class KernelContext {
+ public:
+  virtual int inputs() const = 0;
+  // Row-major. Others may hold it too, so it must not be written.
+  virtual const Tensor& input(int index) const = 0;
+  virtual const Attributes& attributes() const = 0;
+  virtual std::string_view device() const = 0;
+  // Differs from run to run, and repeats after Cluster::Seed.
+  virtual std::uint64_t seed() const = 0;
+  // Cancelled when nobody wants the result any more. Its callbacks must not block.
+  virtual CancellationScope cancellation() const = 0;
+
+  // A kernel that succeeds must have set each output with one of these.
+
+  // Uninitialised. It fails above the worker's memory limit.
+  virtual Result<const Tensor*> Allocate(int output, DType dtype, const Dims& shape) = 0;
+  // Makes an input the output, without a copy.
+  virtual Status Forward(int output, int input) = 0;
+
+ protected:
+  ~KernelContext() = default;
+};
+
+// The element type of an output, in a form that a client can apply without the op's code.
+struct OutputType {
+  static OutputType LikeInput(int input) { return {input, DType::kBytes}; }
+  static OutputType Always(DType dtype) { return {-1, dtype}; }
+  static OutputType FromAttribute() { return {-1, DType::kBytes}; }  // The one named "dtype".
+
+  int input;
+  DType dtype;
+};
+
+struct OpSignature {
+  std::string name;
+  int least_inputs = 1;
+  int most_inputs = 1;
+  std::vector<OutputType> outputs = {OutputType::LikeInput(0)};
+  // The names that it takes. Any other is refused.
+  std::vector<std::string> attributes;
+  // It has effects, so it runs in program order with its like, and even if its outputs are unused.
+  bool stateful = false;
+};
+
+// An op has one of the two kernels. Either is called on its device's thread, possibly on several
+// devices at once. An exception fails the op.
+struct OpDefinition {
+  OpSignature signature;
+  std::function<Status(KernelContext&)> compute;
+  // Returns at once, and ends when the future does. Meanwhile the device runs other ops.
+  std::function<Future<>(KernelContext&)> start;
+};
+
+}  // namespace plait
+
+// Defines the entry point of a shared library that `plait worker --plugin` can load:
+//
+//   PLAIT_PLUGIN(ops) { ops.push_back({.signature = {.name = "mine"}, .compute = Mine}); }
+//
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a parameter.
+#define PLAIT_PLUGIN(ops)                                            \
+  extern "C" __attribute__((visibility("default"))) void PlaitOpsV1( \
+      std::vector<::plait::OpDefinition>& ops)
+// NOLINTEND(bugprone-macro-parentheses)

@@ -1,0 +1,93 @@
+#include "remote.h"
+
+#include <fmt/core.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <unordered_map>
+
+#include "arguments.h"
+
+namespace plait::python {
+namespace {
+
+namespace nb = nanobind;
+
+// A name that lasts as long as the process, or null for a file of the package.
+const char* Intern(nb::handle file) {
+  static auto* const known = new std::unordered_map<std::string, bool>;
+  static PyObject* recent[16] = {};  // Each is held, so that its address stays its own.
+  static const char* recent_names[16] = {};
+  const std::size_t slot = (reinterpret_cast<std::uintptr_t>(file.ptr()) >> 4) % 13;
+  if (recent[slot] == file.ptr()) return recent_names[slot];
+  static const auto* const package = [] {
+    const nb::object path = nb::module_::import_("plait").attr("__path__")[0];
+    return new std::string(nb::bytes(nb::module_::import_("os").attr("fsencode")(path)).c_str());
+  }();
+  const std::string name = nb::bytes(file.attr("encode")("utf-8", "surrogateescape")).c_str();
+  const auto& [kept, ours] = *known->try_emplace(name, name.starts_with(*package + "/")).first;
+  Py_XDECREF(std::exchange(recent[slot], file.inc_ref().ptr()));
+  return recent_names[slot] = ours ? nullptr : kept.c_str();
+}
+
+Attribute ReadAttribute(const std::string& name, nb::handle value) {
+  std::int64_t whole = 0;
+  double real = 0;
+  std::string text;
+  Ints ints;
+  if (PyBool_Check(value.ptr())) return value.ptr() == Py_True;
+  if (nb::try_cast(value, whole, false)) return whole;
+  if (PyFloat_Check(value.ptr()) && nb::try_cast(value, real)) return real;
+  if (nb::try_cast(value, text, false)) return text;
+  if (nb::try_cast(value, ints, false)) return ints;
+  Check({Code::kInvalidArgument,
+         fmt::format(
+             "{} must be a number, a string, a type or a list of 64-bit whole numbers, not {}",
+             name, nb::repr(value).c_str())});
+  return {};
+}
+
+}  // namespace
+
+Site CallerSite() {
+  for (nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+       frame.is_valid();) {
+    auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
+    PyCodeObject* code = PyFrame_GetCode(raw);
+    const nb::object held = nb::steal(reinterpret_cast<PyObject*>(code));
+    if (const char* file = Intern(code->co_filename)) return {file, PyFrame_GetLineNumber(raw)};
+    frame = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
+  }
+  return {};
+}
+
+Attributes ReadAttributes(nb::handle attributes) {
+  Attributes read;
+  if (attributes.is_none()) return read;
+  for (const auto [key, value] : nb::cast<nb::dict>(attributes)) {
+    const auto name = nb::cast<std::string>(key);
+    read.Add(name, ReadAttribute(name, value));
+  }
+  return read;
+}
+
+ReduceOp ReadOperator(nb::handle name) {
+  Arguments in;
+  const ReduceOp op = in.Operator(name);
+  Check(in.error());
+  return op;
+}
+
+nb::tuple ToPython(const Dims& shape) {
+  nb::list sizes;
+  for (const std::int64_t size : shape) sizes.append(size);
+  return nb::tuple(sizes);
+}
+
+nb::tuple ToPython(const Spec& spec) {
+  const std::string_view name = Name(spec.dtype);
+  return nb::make_tuple(nb::str(name.data(), name.size()),
+                        spec.shape ? nb::object(ToPython(*spec.shape)) : nb::none(), spec.variable);
+}
+
+}  // namespace plait::python

@@ -1,0 +1,173 @@
+"""Starting, joining and closing clusters of workers."""
+
+import atexit
+import json
+import os
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from types import TracebackType
+from typing import Any
+
+from plait import _core
+from plait._errors import ArgumentError, Error, WaitTimeoutError
+
+_Path = str | os.PathLike[str]
+
+_open: list["Cluster"] = []
+_lock = threading.Lock()  # Held while the implicit cluster is made.
+
+
+class Cluster:
+    """Workers that this program drives. Ops go to the one that was opened last."""
+
+    __module__ = "plait"
+
+    def __init__(self, native: _core.Cluster, implicit: bool = False) -> None:
+        self._native = native
+        _open.insert(0 if implicit else len(_open), self)
+
+    @property
+    def devices(self) -> list[str]:
+        return self._native.devices()
+
+    def stats(self) -> dict[str, dict[str, Any]]:
+        """By task: address, host, pid, and counts over all of that worker's clients.
+
+        They are live_tensors, live_bytes, live_steps, live_functions, queue_depth, contexts,
+        messages_sent and memory_limit. A worker that is lost has `error` instead.
+        """
+        return self._native.stats()
+
+    def sync(self, timeout: float | None = None) -> None:
+        """Waits for all ops so far, and raises the first failure of one with effects, if any."""
+        if not self._native.sync(timeout):
+            raise WaitTimeoutError(f"ops are still running after {timeout} s")
+
+    def seed(self, seed: int) -> None:
+        """Makes the random ops that follow repeatable."""
+        self._native.seed(seed % 2**64)
+
+    def add_worker(self, job: str, task: int, address: str = "") -> None:
+        """Joins a running worker. Without an address, a local cluster starts one."""
+        self._native.add_worker(job, task, address)
+
+    def close(self) -> None:
+        """Fails what is outstanding, frees all on the workers, and ends those that it started."""
+        _open[:] = [cluster for cluster in _open if cluster is not self]
+        self._native.close()
+
+    @property
+    def closed(self) -> bool:
+        return self not in _open
+
+    def __enter__(self) -> "Cluster":
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+
+def _refuse_beside_tensorflow() -> None:
+    if "tensorflow" in sys.modules:
+        raise Error(
+            "TensorFlow is loaded, and its protobuf would crash beside the one that Plait's workers "
+            "need. Use them in separate processes, or use plait.in_process()"
+        )
+
+
+def _options(
+    op_timeout: float | None,
+    timeout: float | None = None,
+    lease: float | None = None,
+    token: str | None = None,
+) -> dict[str, object]:
+    return {"op_timeout": op_timeout, "timeout": timeout, "lease": lease, "token": token}
+
+
+def _workers(devices: int, memory_limit: int | None, plugins: Sequence[_Path]) -> dict[str, object]:
+    if memory_limit is not None and not (
+        isinstance(memory_limit, int) and 0 < memory_limit < 2**63
+    ):
+        raise ArgumentError(f"memory_limit must be a number of bytes, not {memory_limit!r}")
+    listed = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
+    paths = [os.path.abspath(plugin) for plugin in listed]
+    return {"devices": devices, "memory_limit": memory_limit or 0, "plugins": paths}
+
+
+def connect(
+    cluster: _Path | Mapping[str, Any] | None = None,
+    *,
+    op_timeout: float | None = None,
+    timeout: float | None = None,
+    lease: float | None = None,
+    token: str | None = None,
+) -> Cluster:
+    """Joins running workers, which a JSON file, a mapping or by default TF_CONFIG lists.
+
+    `op_timeout` is each op's deadline, by default 1800 s. `timeout` is how long to wait for workers
+    that do not listen yet. A worker frees what it holds for this program after `lease` seconds
+    without a word from it, or never if that is 0. Those two default to PLAIT_PEER_TIMEOUT.
+    """
+    _refuse_beside_tensorflow()
+    if cluster is None and not (cluster := os.environ.get("TF_CONFIG")):
+        raise ArgumentError("connect() needs a cluster file, a mapping, or TF_CONFIG")
+    try:
+        text = json.dumps(dict(cluster)) if isinstance(cluster, Mapping) else os.fspath(cluster)
+    except TypeError as error:
+        raise ArgumentError(f"the cluster must be a path or a mapping of jobs: {error}") from None
+    is_path = not text.lstrip("\ufeff \t\r\n").startswith("{")
+    options = _options(op_timeout, timeout, lease, token)
+    return Cluster(_core.connect(os.fsencode(text), is_path, options))
+
+
+def local_cluster(
+    *,
+    devices: int = 1,
+    memory_limit: int | None = None,
+    plugins: Sequence[_Path] = (),
+    op_timeout: float | None = None,
+    **jobs: int,
+) -> Cluster:
+    """Starts so many worker processes for each job, as in `local_cluster(worker=2, ps=1)`.
+
+    They listen on loopback, have a token, and never outlive this process. `devices` and
+    `memory_limit`, in bytes, are for each.
+    """
+    _refuse_beside_tensorflow()
+    workers = _workers(devices, memory_limit, plugins)
+    return Cluster(_core.start(jobs or {"worker": 1}, False, workers, _options(op_timeout)))
+
+
+def in_process(
+    *,
+    devices: int = 1,
+    memory_limit: int | None = None,
+    plugins: Sequence[_Path] = (),
+    op_timeout: float | None = None,
+    **jobs: int,
+) -> Cluster:
+    """Like `local_cluster`, but the workers are threads of this process."""
+    workers = _workers(devices, memory_limit, plugins)
+    return Cluster(_core.start(jobs or {"localhost": 1}, True, workers, _options(op_timeout)))
+
+
+def current_cluster() -> Cluster:
+    """Where none is open, this makes one in this process."""
+    if not _open:
+        with _lock:
+            if not _open:
+                native = _core.start({"localhost": 1}, True, _workers(1, None, ()), _options(None))
+                return Cluster(native, implicit=True)
+    return _open[-1]
+
+
+@atexit.register
+def _close_all() -> None:
+    for cluster in _open[::-1]:
+        cluster.close()
+
+
+os.register_at_fork(after_in_child=_open.clear)

@@ -1,0 +1,210 @@
+"""Python functions that run on a cluster as one step."""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from plait import _core, _scope
+from plait._cluster import Cluster, current_cluster
+from plait._errors import TraceError
+from plait._handle import Handle, literal, lowered
+from plait._operand import Operand
+from plait._trace import Symbol, Trace, spec_of
+from plait._tree import Layout, flatten, rebuild
+
+_MOST_TRACES = 256  # Of one function. The oldest goes first.
+
+
+class NodeStats(NamedTuple):
+    """One run of one op. `start` is like `time.time()` on its worker, and `bytes` of its outputs."""
+
+    node: str
+    device: str
+    start: float
+    duration: float
+    bytes: int
+
+
+class CallStats(NamedTuple):
+    nodes: list[NodeStats]
+    messages: int  # Transfers between workers.
+
+
+@dataclass
+class _Traced:
+    native: _core.Function
+    results: Layout
+    captured: list[Operand]
+    lowered: list[object]  # Those, where all are handles.
+    cluster: Cluster | None  # Theirs.
+    outers: list[Trace]  # Of those that are traced values.
+
+    def stale(self) -> bool:
+        closed = self.cluster is not None and self.cluster.closed
+        return closed or any(outer.finished for outer in self.outers)
+
+
+class Function:
+    """Traced once for each signature, and placed and shipped once for each set of devices.
+
+    The signature is the type and shape of each tensor or array among the arguments, and the value
+    of anything else, Python's numbers included.
+    """
+
+    __module__ = "plait"
+
+    def __init__(self, body: Callable[..., Any], fuse: bool = True) -> None:
+        functools.update_wrapper(self, body, updated=())
+        self._body = body
+        self._name: str = getattr(body, "__name__", type(body).__name__)
+        self._fuse = bool(fuse)
+        self._traces: dict[Hashable, _Traced] = {}
+        self._own_variables: set[Operand] = set()  # Those that it uses without being given them.
+        self._lock = threading.RLock()  # Held while it is traced.
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Function":
+        if instance is None:
+            return self
+        bound = Function(self._body.__get__(instance), self._fuse)
+        return vars(instance).setdefault(f"_plait_{id(self)}", bound)  # type: ignore[no-any-return]
+
+    def _sort(self, leaves: list[Any]) -> tuple[tuple[Hashable, ...], list[Any]]:
+        """Each leaf's part of the signature, and the leaves that become arguments."""
+        signature: list[Hashable] = []
+        given: list[Any] = []
+        variables: dict[Operand, int] = {}
+        for leaf in leaves:
+            if isinstance(leaf, Operand):
+                spec = spec_of(leaf)
+                if spec[2] and leaf in self._own_variables:
+                    signature.append(("same", id(leaf)))
+                    continue
+                # Under two names, a variable's uses would not be in order.
+                if spec[2] and variables.setdefault(leaf, len(signature)) != len(signature):
+                    signature.append(("again", variables[leaf]))
+                    continue
+            elif isinstance(leaf, np.ndarray | np.generic) or hasattr(leaf, "__dlpack__"):
+                leaf = literal(leaf)
+                spec = (str(leaf.dtype).removeprefix("torch."), tuple(leaf.shape), False)
+            else:
+                signature.append(("same", type(leaf), repr(leaf) if type(leaf) is float else leaf))
+                continue
+            signature.append(("new", spec))
+            given.append(leaf)
+        return tuple(signature), given
+
+    def _trace(self, layout: Layout, leaves: list[Any], signature: tuple[Any, ...]) -> _Traced:
+        outer = _scope.current.get().trace
+        handles = (leaf._cluster for leaf in leaves if isinstance(leaf, Handle))
+        cluster = outer.cluster if outer else next(handles, None) or current_cluster()
+        trace = Trace(self._name, cluster, outer)
+        symbols: list[Any] = []
+        for leaf, (kind, detail, *_) in zip(leaves, signature, strict=True):
+            if kind == "new":
+                symbols += trace.wrap([trace.builder.argument(detail)])
+            else:
+                symbols.append(symbols[detail] if kind == "again" else leaf)
+        args, kwargs = rebuild(layout, iter(symbols))
+        try:
+            with _scope.entered(_scope.Scope(trace=trace)):
+                results: list[Any] = []
+                result_layout = flatten(self._body(*args, **kwargs), results)
+            native = trace.builder.finish(trace.lower_all(results))
+        finally:
+            trace.finished = True
+        captured = list(trace.captured)
+        own = [it for it in captured if isinstance(it, Handle)]
+        outers = [it._trace for it in captured if isinstance(it, Symbol)]
+        natives: list[object] = [it._native for it in own]
+        return _Traced(
+            native, result_layout, captured, natives, own[0]._cluster if own else None, outers
+        )
+
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Traced, list[Any]]:
+        leaves: list[Any] = []
+        layout = flatten((args, kwargs), leaves)
+        while True:
+            signature, given = self._sort(leaves)
+            key = (layout, signature)
+            try:
+                traced = self._traces.get(key)
+            except TypeError as error:
+                raise TraceError(
+                    f'function "{self._name}": an argument is neither a tensor nor hashable: {error}'
+                ) from None
+            if traced is not None and not traced.stale():
+                return traced, given
+            with self._lock:
+                if self._traces.get(key) is not traced:
+                    continue
+                made = self._trace(layout, leaves, signature)
+                self._traces = {k: it for k, it in self._traces.items() if not it.stale()}
+                if len(self._traces) == _MOST_TRACES:
+                    del self._traces[next(iter(self._traces))]
+                self._traces[key] = made
+                self._own_variables = {
+                    it for each in self._traces.values() for it in each.captured if it._spec()[2]
+                }
+            # A variable that it has turned out to use by itself must not be an argument too.
+            if self._sort(leaves)[0] == signature:
+                return made, given
+
+    def _bind(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Cluster, _Traced, list[object]]:
+        if _scope.current.get().trace is not None:
+            raise TraceError(f'function "{self._name}" can only be called inside another')
+        traced, given = self._prepare(args, kwargs)
+        cluster, natives = lowered(given) if given else (traced.cluster or current_cluster(), [])
+        return traced.cluster or cluster, traced, natives + traced.lowered
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        device, deadline, outer = _scope.current.get()
+        if outer is not None:
+            traced, given = self._prepare(args, kwargs)
+            arguments = outer.lower_all(given + traced.captured)
+            symbols = outer.wrap(outer.builder.call(traced.native, arguments, device))
+            return rebuild(traced.results, iter(symbols))
+        cluster, traced, natives = self._bind(args, kwargs)
+        made = cluster._native.call(traced.native, natives, device, deadline, self._fuse)
+        return rebuild(traced.results, (Handle(cluster, native) for native in made))
+
+    def profile(self, *args: Any, **kwargs: Any) -> tuple[Any, CallStats]:
+        """Calls it, waits for the whole call, and gives the results and what each node did."""
+        device, deadline, _ = _scope.current.get()
+        cluster, traced, natives = self._bind(args, kwargs)
+        made, nodes, messages = cluster._native.profile(
+            traced.native, natives, device, deadline, self._fuse
+        )
+        results = rebuild(traced.results, (Handle(cluster, native) for native in made))
+        return results, CallStats([NodeStats(*node) for node in nodes], messages)
+
+    def _explain(self, graphviz: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        cluster, traced, natives = self._bind(args, kwargs)
+        device = _scope.current.get().device
+        text = cluster._native.explain(traced.native, natives, device, self._fuse, graphviz)
+        return text.decode(errors="replace")
+
+    def explain(self, *args: Any, **kwargs: Any) -> str:
+        """The partitions, transfers and fused groups of a call with these arguments."""
+        return self._explain(False, args, kwargs)
+
+    def graphviz(self, *args: Any, **kwargs: Any) -> str:
+        """The same as input for `dot`."""
+        return self._explain(True, args, kwargs)
+
+
+@overload
+def function(body: Callable[..., Any], /, *, fuse: bool = True) -> Function: ...
+@overload
+def function(*, fuse: bool = True) -> Callable[[Callable[..., Any]], Function]: ...
+def function(body: Callable[..., Any] | None = None, /, *, fuse: bool = True) -> Any:
+    """A decorator: the function's ops are placed, cut and run as one step.
+
+    With `fuse`, values that go from one device to another at about the same time share a message.
+    """
+    return functools.partial(Function, fuse=fuse) if body is None else Function(body, fuse)

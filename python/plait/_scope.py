@@ -1,0 +1,50 @@
+"""What `with` blocks say about the ops inside them. Each thread and asyncio task has its own."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, NamedTuple
+
+from plait import _core
+from plait._errors import ArgumentError
+
+if TYPE_CHECKING:
+    from plait._trace import Trace
+
+
+class Scope(NamedTuple):
+    device: str = ""
+    deadline: float | None = None
+    trace: "Trace | None" = None
+
+
+_NONE = Scope()
+current = ContextVar("plait scope", default=_NONE)
+
+
+@contextmanager
+def entered(scope: Scope) -> Iterator[None]:
+    token = current.set(scope)
+    try:
+        yield
+    finally:
+        current.reset(token)
+
+
+@contextmanager
+def device(name: str) -> Iterator[None]:
+    """Puts the ops inside on a device, like "/job:worker/task:1/device:CPU:0".
+
+    What a name leaves out comes from the enclosing block, then from the op's first input, and then
+    from the first device that matches. An op that uses a variable runs where that is.
+    """
+    scope = current.get()
+    with entered(scope._replace(device=_core.within(name, scope.device))):
+        yield
+
+
+def deadline(seconds: float) -> AbstractContextManager[None]:
+    """Gives each op inside so long from when it is issued, instead of the cluster's `op_timeout`."""
+    if not isinstance(seconds, int | float) or not seconds > 0:
+        raise ArgumentError(f"a deadline must be a number of seconds above zero, not {seconds!r}")
+    return entered(current.get()._replace(deadline=seconds))

@@ -1,0 +1,86 @@
+#include "eager/worker.h"
+
+namespace plait::eager {
+namespace {
+
+Status Stopping() { return {Code::kUnavailable, "the worker was stopped"}; }
+
+}  // namespace
+
+Worker::Worker(Platform platform, kernels::Compute& compute, const Settings& settings,
+               Identity identity, std::shared_ptr<const kernels::Registry> registry,
+               std::function<void()> wake)
+    : scheduler_(platform.scheduler),
+      compute_(compute),
+      identity_(std::move(identity)),
+      registry_(std::move(registry)),
+      ledger_(std::make_shared<Ledger>(identity_.memory_limit)),
+      courier_(platform, settings, identity_.host_id,
+               {ledger_,
+                [this](rendezvous::StepId id) {
+                  const auto context = contexts_.find(id.context);
+                  return context == contexts_.end() ? nullptr : context->second->FindTable(id.step);
+                },
+                std::move(wake)},
+               [this](std::uint64_t peer, const Status& cause) {
+                 for (const auto& [id, context] : contexts_) context->OnBrokenLink(peer, cause);
+               }) {
+  for (int index = 0; index < identity_.devices; ++index) {
+    devices_.push_back({fmt::format("{}/device:CPU:{}", identity_.task, index), index, ledger_});
+  }
+}
+
+std::shared_ptr<Context> Worker::Accept(Outlet& outlet) {
+  return std::make_shared<Context>(*this, outlet);
+}
+
+Status Worker::Enrol(const Opening& opening, const std::shared_ptr<Context>& context) {
+  if (stopped_) return Stopping();
+  if (const auto old = contexts_.find(opening.context); old != contexts_.end()) {
+    if (opening.view < old->second->view()) {
+      return Invalid("the context exists with view {}, which is newer than {}", old->second->view(),
+                     opening.view);
+    }
+    old->second->End({Code::kFailedPrecondition, "the context was replaced"});
+  }
+  contexts_[opening.context] = context;
+  return {};
+}
+
+void Worker::Strike(std::uint64_t id, const Context& context) {
+  const auto known = contexts_.find(id);
+  if (known != contexts_.end() && known->second.get() == &context) contexts_.erase(known);
+}
+
+Welcome Worker::Greeting() const {
+  return {identity_.task,    identity_.host,      identity_.pid,
+          identity_.devices, courier_.endpoint(), registry_->Added()};
+}
+
+Result<std::uint64_t> Worker::KeepAlive(std::uint64_t context) {
+  const auto known = contexts_.find(context);
+  if (known == contexts_.end()) {
+    return Status(Code::kFailedPrecondition, "the context expired, or the worker restarted");
+  }
+  known->second->Renew();
+  return known->second->view();
+}
+
+WorkerStats Worker::Stats() const {
+  WorkerStats stats = {.task = identity_.task,
+                       .host = identity_.host,
+                       .pid = identity_.pid,
+                       .live_bytes = ledger_->bytes(),
+                       .contexts = contexts_.size(),
+                       .messages_sent = courier_.bundles_sent(),
+                       .memory_limit = ledger_->limit()};
+  for (const auto& [id, context] : contexts_) context->Count(stats);
+  return stats;
+}
+
+void Worker::Stop() {
+  stopped_ = true;
+  while (!contexts_.empty()) contexts_.begin()->second->End(Stopping());
+}
+
+}  // namespace plait::eager

@@ -1,0 +1,123 @@
+#include "graph/fusion.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "graph/placement.h"
+#include "kernels/rules.h"
+#include "rendezvous/line.h"
+
+namespace plait::graph {
+namespace {
+
+// Work is counted in elements touched. This much takes about as long as a message does.
+constexpr double kSlow = 64 << 10;
+constexpr double kPerNode = 128;
+constexpr double kMostWorkInGroup = 16 * kSlow;
+constexpr double kMostBytesInGroup = 0.875 * rendezvous::kLargestPush;
+
+double Elements(const Spec& spec) {
+  if (!spec.shape) return kMostWorkInGroup;
+  return static_cast<double>(kernels::Product(*spec.shape, 0, spec.shape->size()));
+}
+
+double Work(const Draft& draft, int index) {
+  const Node& node = draft.graph.nodes[index];
+  if (node.kind == Kind::kExit) return kMostWorkInGroup;
+  if (node.kind != Kind::kOp || node.op == "read" || node.op == "reshape") return kPerNode;
+  double elements = Elements(draft.notes[index].outputs[0]);
+  if (node.op == "matmul") {
+    const std::optional<Dims>& left = draft.SpecOf(node.inputs[0]).shape;
+    if (left) elements *= 1 + static_cast<double>((*left)[left->size() - 1]) / 8;
+  }
+  // These three touch only the rows that they pick.
+  const bool picks = node.op == "gather" || node.op == "slice" || node.op == "scatter_add";
+  for (const Edge edge : std::span(node.inputs).subspan(picks ? 1 : 0)) {
+    elements = std::max(elements, Elements(draft.SpecOf(edge)));
+  }
+  return kPerNode + elements;
+}
+
+struct Timing {
+  void Follow(const Timing& earlier, bool crosses) {
+    stage = std::max(stage, earlier.stage + (crosses ? 1 : 0));
+    may_block |= earlier.may_block;
+    if (std::tie(earlier.last_slow, earlier.work_since) > std::tie(last_slow, work_since)) {
+      last_slow = earlier.last_slow;
+      work_since = earlier.work_since;
+    }
+  }
+
+  int stage = 0;
+  int last_slow = 0;  // The latest slow work that it follows, as a count in the draft's order.
+  double work_since = 0;
+  bool may_block = false;
+};
+
+std::vector<Timing> Time(const Draft& draft, std::span<const int> placed) {
+  const Graph& graph = draft.graph;
+  std::vector<Timing> timings(graph.nodes.size());
+  std::vector<Timing> of_frame(graph.frames.size());
+  int slow_nodes = 0;
+  for (const int index : draft.order) {
+    if (placed[index] == kPruned) continue;
+    const Node& node = graph.nodes[index];
+    Timing& timing = timings[index];
+    ForEachEdge(node, [&](Edge edge) {
+      if (graph.IsBackEdge(edge)) return;
+      const bool constant = placed[edge.node] == kFloating && graph.nodes[edge.node].inputs.empty();
+      timing.Follow(timings[edge.node], !constant && placed[edge.node] != placed[index]);
+    });
+    if (node.kind == Kind::kExit) timing.Follow(of_frame[node.frame], true);
+    timing.may_block |= node.kind == Kind::kOp && !kernels::Registry::Builtin().Has(node.op);
+    timing.work_since += Work(draft, index);
+    if (timing.work_since > kSlow) {
+      timing.last_slow = ++slow_nodes;
+      timing.work_since = 0;
+    }
+    of_frame[graph.FrameAfter(index)].Follow(timing, false);
+  }
+  return timings;
+}
+
+}  // namespace
+
+std::vector<Transfer> Fuse(const Draft& draft, std::span<const int> placed,
+                           std::vector<Transfer> singles) {
+  struct Open {
+    std::size_t transfer;
+    double bytes;
+    double work;
+  };
+  const std::vector<Timing> timings = Time(draft, placed);
+  std::map<std::tuple<int, int, int, int>, Open> open;
+  std::vector<Transfer> fused;
+  for (Transfer& single : singles) {
+    const Edge edge = single.edges[0];
+    const Timing& timing = timings[edge.node];
+    double bytes = 0;
+    if (edge.output != kControl) {
+      bytes = Elements(draft.SpecOf(edge)) * static_cast<double>(SizeOf(draft.SpecOf(edge).dtype));
+    }
+    if (draft.graph.FrameAfter(edge.node) == 0 && !timing.may_block && bytes <= kSlow) {
+      // Slow work of its own is what all members of its group wait for anyway.
+      const double work = timing.work_since == 0 ? 0 : Work(draft, edge.node);
+      const Open alone = {fused.size(), bytes, work};
+      const auto [entry, first] =
+          open.try_emplace({single.from, single.to, timing.stage, timing.last_slow}, alone);
+      Open& group = entry->second;
+      if (!first && fused[group.transfer].edges.size() < rendezvous::kLargestBundle &&
+          group.bytes + bytes <= kMostBytesInGroup && group.work + work <= kMostWorkInGroup) {
+        fused[group.transfer].edges.push_back(edge);
+        group.bytes += bytes;
+        group.work += work;
+        continue;
+      }
+      group = alone;
+    }
+    fused.push_back(std::move(single));
+  }
+  return fused;
+}
+
+}  // namespace plait::graph

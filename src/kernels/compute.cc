@@ -1,0 +1,99 @@
+#include "kernels/compute.h"
+
+namespace plait::kernels {
+
+void Launch(Compute& compute, const std::shared_ptr<Job>& job,
+            std::function<void(const Status&)> done, Task freed) {
+  struct Running {
+    Running(const std::shared_ptr<Job>& owned, std::function<void(const Status&)> then)
+        : job(owned),
+          invocation(*job->op, job->attributes, job->device, job->inputs, job->outputs, job->seed),
+          done(std::move(then)) {}
+
+    void End(const Status& outcome) {
+      const Status status = invocation.Finish(outcome);
+      job->inputs.clear();
+      std::exchange(done, nullptr)(status);
+    }
+
+    std::shared_ptr<Job> job;
+    Invocation invocation;
+    std::function<void(const Status&)> done;
+    std::optional<Future<>> future;
+  };
+  const auto running = std::make_shared<Running>(job, std::move(done));
+  const auto work = [running] {
+    Job& own = *running->job;
+    own.began = SystemClock().Now();
+    running->future = own.scope.cancelled()
+                          ? Future<>::Ready({Code::kCancelled, "it was cancelled", {}, true})
+                          : running->invocation.Start(own.scope);
+    own.ended = SystemClock().Now();
+  };
+  compute.Run(job->device.index, work, [running, &compute, freed = std::move(freed)] {
+    const Future<> future = *std::exchange(running->future, std::nullopt);
+    if (future.ready()) {
+      running->End(future.Wait());
+    } else {
+      future.OnReady([running, post = compute.Poster()](const Status& outcome) {
+        running->job->ended = SystemClock().Now();
+        post([running, outcome] { running->End(outcome); });
+      });
+    }
+    if (freed) freed();
+  });
+}
+
+Status DeviceThreads::Start(int devices) {
+  for (int device = 0; device < devices; ++device) {
+    Lane& lane = lanes_.emplace_back();
+    PLAIT_TRY(lane.thread, StartThread("plait-device", [this, &lane] { Serve(lane); }));
+  }
+  return {};
+}
+
+void DeviceThreads::Stop() {
+  for (Lane& lane : lanes_) {
+    const std::lock_guard lock(lane.mutex);
+    lane.stopping = true;
+    lane.changed.notify_one();
+  }
+  for (Lane& lane : lanes_) {
+    if (lane.thread.joinable()) lane.thread.join();
+  }
+  const std::lock_guard lock(door_->mutex);
+  door_->reactor = nullptr;
+}
+
+void DeviceThreads::Run(int device, Task work, Task done) {
+  Lane& lane = lanes_[device];
+  {
+    const std::lock_guard lock(lane.mutex);
+    lane.queue.emplace_back(std::move(work), std::move(done));
+  }
+  lane.changed.notify_one();
+}
+
+std::function<void(Task)> DeviceThreads::Poster() {
+  return [door = door_](Task task) {
+    const std::lock_guard lock(door->mutex);
+    if (door->reactor != nullptr) door->reactor->Post(std::move(task));
+  };
+}
+
+void DeviceThreads::Serve(Lane& lane) {
+  while (true) {
+    std::unique_lock lock(lane.mutex);
+    lane.changed.wait(lock, [&] { return lane.stopping || !lane.queue.empty(); });
+    if (lane.stopping) return;
+    std::pair<Task, Task> next = std::move(lane.queue.front());
+    lane.queue.pop_front();
+    lock.unlock();
+    next.first();
+    const Reactor::Turn turn(reactor_);
+    next.second();
+    next = {};  // What they hold belongs to the scheduler.
+  }
+}
+
+}  // namespace plait::kernels

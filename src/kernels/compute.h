@@ -1,0 +1,78 @@
+// Where kernels run that are too slow for the thread that schedules them.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+
+#include "base/reactor.h"
+#include "kernels/invocation.h"
+
+namespace plait::kernels {
+
+using Task = std::function<void()>;
+
+class Compute {
+ public:
+  // Runs `work` after the device's earlier work, and then `done` as a task of the scheduler.
+  virtual void Run(int device, Task work, Task done) = 0;
+  // Posts to the scheduler from any thread, and does nothing once that has gone.
+  virtual std::function<void(Task)> Poster() = 0;
+
+ protected:
+  ~Compute() = default;
+};
+
+// An invocation that owns what it uses.
+struct Job {
+  const Op* op;
+  Attributes attributes;
+  Device device;
+  std::vector<Value> inputs;
+  std::vector<Value> outputs;
+  std::uint64_t seed;
+  CancellationScope scope;  // If it is cancelled in time, the kernel is not run.
+  TimePoint began;
+  TimePoint ended;
+};
+
+// Both callbacks are tasks of the scheduler: `freed` when the device can take other work, after
+// `done` unless the kernel is asynchronous. By `done` the inputs have been dropped.
+void Launch(Compute& compute, const std::shared_ptr<Job>& job,
+            std::function<void(const Status&)> done, Task freed = nullptr);
+
+// One thread for each device.
+class DeviceThreads final : public Compute {
+ public:
+  explicit DeviceThreads(Reactor& reactor)
+      : reactor_(reactor), door_(std::make_shared<Door>(&reactor)) {}
+  ~DeviceThreads() { Stop(); }
+
+  Status Start(int devices);
+  // Waits for the work that is running, and drops the rest.
+  void Stop();
+
+  void Run(int device, Task work, Task done) override;
+  std::function<void(Task)> Poster() override;
+
+ private:
+  struct Lane {
+    std::mutex mutex;  // Guards the next two.
+    std::deque<std::pair<Task, Task>> queue;
+    bool stopping = false;
+    std::condition_variable changed;
+    std::thread thread;
+  };
+  struct Door {
+    explicit Door(Reactor* open) : reactor(open) {}
+    std::mutex mutex;  // Guards `reactor`.
+    Reactor* reactor;
+  };
+
+  void Serve(Lane& lane);
+
+  Reactor& reactor_;
+  const std::shared_ptr<Door> door_;
+  std::deque<Lane> lanes_;
+};
+
+}  // namespace plait::kernels

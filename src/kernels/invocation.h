@@ -1,0 +1,96 @@
+// One run of one kernel.
+//
+// A built-in kernel is first tried in a hurry, on the thread that schedules. If it finds that its
+// work is large it gives up, before any effect, and is run again on its device's thread.
+#pragma once
+
+#include "base/try.h"
+#include "base/wording.h"
+#include "kernels/op.h"
+#include "tensor/value.h"
+
+namespace plait::kernels {
+
+// In elements touched. This much takes about as long as handing the work to another thread.
+inline constexpr std::size_t kSmallWork = 32 << 10;
+
+struct Device {
+  std::string name;
+  int index = 0;  // In its worker.
+  std::shared_ptr<Ledger> ledger;
+};
+
+class Invocation final : public KernelContext {
+ public:
+  // The op's use must have been checked, and every input must be live.
+  Invocation(const Op& op, const Attributes& attributes, const Device& device,
+             std::span<Value> inputs, std::span<Value> outputs, std::uint64_t seed)
+      : op_(op),
+        attributes_(attributes),
+        device_(device),
+        inputs_(inputs),
+        outputs_(outputs),
+        seed_(seed) {}
+
+  // Returns whether the kernel ran, and then `status` is its outcome.
+  bool TryInHurry(Status& status);
+  // For the device's thread. Finish takes the future's outcome, and checks the kernel's outputs.
+  Future<> Start(const CancellationScope& scope);
+  Status Finish(const Status& outcome) const;
+
+  int inputs() const override { return static_cast<int>(inputs_.size()); }
+  const Tensor& input(int index) const override { return *inputs_[index]; }
+  const Attributes& attributes() const override { return attributes_; }
+  std::string_view device() const override { return device_.name; }
+  std::uint64_t seed() const override { return seed_; }
+  CancellationScope cancellation() const override { return *scope_; }
+  Result<const Tensor*> Allocate(int output, DType dtype, const Dims& shape) override;
+  Status Forward(int output, int input) override;
+
+  // The rest is for built-in kernels.
+
+  Value& value(int input) { return inputs_[input]; }
+  std::span<Value> outputs() { return outputs_; }
+  // Checks the inputs as they really are, and gives the one output's type and shape.
+  Result<Spec> Infer() const;
+  // Both that and Allocate.
+  Result<const Tensor*> AllocateInferred();
+  // An error to return at once, if the kernel is in a hurry and the work is large.
+  Status Expect(std::size_t work) { return hurried_ && work > kSmallWork ? GiveUp() : Status(); }
+  Result<Value> Scratch(DType dtype, const Dims& shape);
+  // Like Scratch, but takes one of `spare` if it fits and nobody else holds it. The kernel can no
+  // longer give up afterwards.
+  Result<Value> Reuse(std::span<Value> spare, DType dtype, const Dims& shape);
+  // `value` itself if it has that type.
+  Result<Value> Convert(const Value& value, DType dtype);
+  Status Yield(Value value, DType dtype) {
+    if (value->dtype() != dtype) {
+      PLAIT_TRY(value, Convert(value, dtype));
+    }
+    outputs_[0] = std::move(value);
+    return {};
+  }
+
+ private:
+  Status GiveUp();
+  Status CheckVariables() const;
+  Result<std::vector<Spec>> InferAll() const;
+
+  const Op& op_;
+  const Attributes& attributes_;
+  const Device& device_;
+  const std::span<Value> inputs_;
+  const std::span<Value> outputs_;
+  const std::uint64_t seed_;
+  const CancellationScope* scope_ = nullptr;
+  bool hurried_ = false;
+  bool gave_up_ = false;
+};
+
+inline Spec SpecOf(const Value& value) {
+  if (value.variable() == nullptr) return {value->dtype(), value->shape()};
+  const Value current = value.variable()->Read();
+  return {current->dtype(), current->shape(), true};
+}
+
+}  // namespace plait::kernels

@@ -1,0 +1,69 @@
+#include "rpc/plumbing.h"
+
+#include <grpc/grpc.h>
+
+#include <algorithm>
+
+namespace plait::rpc {
+
+void StartGrpc() {
+  static std::once_flag once;
+  std::call_once(once, grpc_init);
+}
+
+Status CheckToken(std::string_view token) {
+  if (token.size() <= 1024 &&
+      std::ranges::all_of(token, [](char c) { return c > ' ' && c <= '~'; })) {
+    return {};
+  }
+  return Invalid(
+      "a worker's token must be at most 1,024 printable ASCII characters, without spaces");
+}
+
+grpc::Status ToGrpc(const Status& status) {
+  const std::string message(status.message());
+  switch (status.code()) {
+    case Code::kOk:
+      return grpc::Status::OK;
+    case Code::kUnavailable:
+      return {grpc::UNAVAILABLE, message};
+    case Code::kFailedPrecondition:
+      return {grpc::FAILED_PRECONDITION, message};
+    case Code::kResourceExhausted:
+      return {grpc::RESOURCE_EXHAUSTED, message};
+    default:
+      return {grpc::INVALID_ARGUMENT, message};
+  }
+}
+
+Status FromGrpc(const grpc::Status& status) {
+  const std::string& message = status.error_message();
+  const auto says = [&](const char* words) { return message.find(words) != std::string::npos; };
+  switch (status.error_code()) {
+    case grpc::OK:
+      return {};
+    case grpc::FAILED_PRECONDITION:
+      return {Code::kFailedPrecondition, message};
+    case grpc::UNIMPLEMENTED:
+      return {Code::kMismatch, "the server there is not a Plait worker"};
+    case grpc::UNAUTHENTICATED:
+    case grpc::INVALID_ARGUMENT:
+      return {Code::kMismatch, message};
+    default:
+      if (says("Connection refused")) return {Code::kUnavailable, "nothing listens there"};
+      if (says("Socket closed") || says("Connection reset") || says("Broken pipe")) {
+        return {Code::kUnavailable, "its connection closed, as when it exits or is killed"};
+      }
+      return {Code::kUnavailable, message};
+  }
+}
+
+grpc::CompletionQueue::NextStatus DispatchIfAny(grpc::CompletionQueue& queue) {
+  void* tag = nullptr;
+  bool ok = false;
+  const auto next = queue.AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC));
+  if (next == grpc::CompletionQueue::GOT_EVENT) Tag::Dispatch(tag, ok);
+  return next;
+}
+
+}  // namespace plait::rpc

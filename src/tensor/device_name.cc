@@ -1,0 +1,79 @@
+#include "tensor/device_name.h"
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+
+#include "base/wording.h"
+
+namespace plait {
+namespace {
+
+bool ReadNumber(std::string_view text, int& number) {
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  return error == std::errc() && end == text.end() && number >= 0;
+}
+
+bool ReadPart(std::string_view part, DeviceName& name) {
+  if (part.starts_with("job:")) {
+    return name.job.empty() && IsJobName(name.job = part.substr(4));
+  }
+  if (part.starts_with("task:")) return name.task < 0 && ReadNumber(part.substr(5), name.task);
+  if (part == "replica:0") return true;
+  const bool spelled_out = part.starts_with("device:");
+  if (spelled_out) part.remove_prefix(7);
+  const std::size_t colon = part.find(':');
+  if (!name.type.empty() || !IsJobName(name.type = part.substr(0, colon))) return false;
+  for (char& letter : name.type) letter = static_cast<char>(std::toupper(letter));
+  if (!spelled_out && name.type != "CPU" && name.type != "GPU") return false;
+  return colon == std::string_view::npos || ReadNumber(part.substr(colon + 1), name.index);
+}
+
+}  // namespace
+
+bool IsJobName(std::string_view name) {
+  return !name.empty() && std::ranges::all_of(name, [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || letter == '_' || letter == '-' || letter == '.';
+  });
+}
+
+Result<DeviceName> DeviceName::Parse(std::string_view text) {
+  DeviceName name;
+  for (std::string_view rest = text; !rest.empty();) {
+    const std::string_view part = rest.substr(0, rest.find('/'));
+    rest.remove_prefix(std::min(rest.size(), part.size() + 1));
+    if (!part.empty() && !ReadPart(part, name)) {
+      return Invalid(
+          "\"{}\" is not a device name, because of \"{}\". A name reads "
+          "\"/job:worker/task:0/device:CPU:0\", and any part may be left out",
+          text, part);
+    }
+  }
+  return name;
+}
+
+bool DeviceName::Matches(const DeviceName& full) const {
+  return (task < 0 || task == full.task) && (index < 0 || index == full.index) &&
+         (job.empty() || job == full.job) && (type.empty() || type == full.type);
+}
+
+DeviceName DeviceName::Within(const DeviceName& outer) const {
+  return {job.empty() ? outer.job : job, task < 0 ? outer.task : task,
+          type.empty() ? outer.type : type, index < 0 ? outer.index : index};
+}
+
+std::optional<DeviceName> DeviceName::And(const DeviceName& other) const {
+  DeviceName both = Within(other);
+  return other.Matches(both) ? std::optional(std::move(both)) : std::nullopt;
+}
+
+std::string DeviceName::ToString() const {
+  std::string text;
+  if (!job.empty()) text += "/job:" + job;
+  if (task >= 0) text += fmt::format("/task:{}", task);
+  if (!type.empty()) text += "/device:" + type;
+  if (index >= 0) text += fmt::format(":{}", index);
+  return text;
+}
+
+}  // namespace plait

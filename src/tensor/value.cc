@@ -1,0 +1,116 @@
+#include "tensor/value.h"
+
+#include <sys/mman.h>
+#include <sys/sysinfo.h>
+
+#include <cstdlib>
+#include <fstream>
+
+#include "base/wording.h"
+#include "tensor/shape.h"
+#include "tensor/strided.h"
+
+namespace plait {
+namespace {
+
+constexpr std::size_t kHugePage = 2 << 20;
+
+// A fault for every small page would cost more than filling the tensor.
+bool WantsHugePages(std::size_t bytes) { return bytes >= 2 * kHugePage; }
+
+void* AllocateHugePages(std::size_t bytes) {
+  void* data = nullptr;
+  if (posix_memalign(&data, kHugePage, bytes) != 0) return nullptr;
+  madvise(data, bytes, MADV_HUGEPAGE);
+  return data;
+}
+
+}  // namespace
+
+Status Ledger::Charge(std::size_t bytes) {
+  std::size_t used = bytes_.load(std::memory_order_relaxed);
+  do {
+    if (bytes > limit_ - used) {
+      return {Code::kResourceExhausted,
+              fmt::format("cannot allocate {} bytes: the worker's memory limit is {}, and {} are "
+                          "in use",
+                          bytes, limit_, used)};
+    }
+  } while (!bytes_.compare_exchange_weak(used, used + bytes, std::memory_order_relaxed));
+  return {};
+}
+
+std::size_t AvailableMemory() {
+  struct sysinfo system = {};
+  sysinfo(&system);
+  std::size_t bytes = system.totalram * system.mem_unit;
+  for (const char* file :
+       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (std::size_t limit = 0; std::ifstream(file) >> limit) bytes = std::min(bytes, limit);
+  }
+  return bytes;
+}
+
+Result<Value> Value::Allocate(const std::shared_ptr<Ledger>& ledger, DType dtype,
+                              const Dims& shape) {
+  const Result<std::size_t> count = CountElements(dtype, shape);
+  if (!count.ok()) return count.status();
+  if (dtype == DType::kBytes) return Invalid("a worker holds only bool and numbers");
+  const std::size_t bytes = *count * SizeOf(dtype);
+  if (ledger) PLAIT_RETURN_IF_ERROR(ledger->Charge(bytes));
+  const bool apart = WantsHugePages(bytes);
+  void* memory = std::malloc(sizeof(Block) + (apart ? 0 : bytes));
+  void* data = nullptr;
+  if (memory != nullptr) data = apart ? AllocateHugePages(bytes) : static_cast<Block*>(memory) + 1;
+  if (data == nullptr) {
+    std::free(memory);
+    if (ledger) ledger->Refund(bytes);
+    return Status(Code::kResourceExhausted, fmt::format("the system refused {} bytes", bytes));
+  }
+  return Value(new (memory) Block{.tensor = Tensor(data, dtype, shape), .ledger = ledger});
+}
+
+Result<Value> Value::Copy(const std::shared_ptr<Ledger>& ledger, const Tensor& tensor) {
+  PLAIT_RETURN_IF_ERROR(tensor.status());
+  if (tensor.dtype() == DType::kBytes) {
+    return Invalid("a worker holds only bool and numbers, not {}", tensor.type_name());
+  }
+  Result<Value> copy = Allocate(ledger, tensor.dtype(), tensor.shape());
+  if (copy.ok()) Pack(tensor, (*copy)->data());
+  return copy;
+}
+
+Value Value::Variable(Value initial) {
+  return Value(new Block{.cell = new Cell{.current = std::move(initial)}});
+}
+
+Value Value::View(std::size_t first, const Dims& shape) const {
+  const Tensor& whole = block_->tensor;
+  Block* base = block_->base != nullptr ? block_->base : block_;
+  Value view(new Block{
+      .tensor = Tensor(whole.data() + first * SizeOf(whole.dtype()), whole.dtype(), shape),
+      .base = base});
+  base->references.fetch_add(1, std::memory_order_relaxed);
+  return view;
+}
+
+Tensor Value::Share() const {
+  const Tensor& tensor = block_->tensor;
+  return {tensor.data(), tensor.dtype(), tensor.shape(), {}, std::make_shared<Value>(*this)};
+}
+
+void Value::Destroy(Block* block) {
+  if (block->base != nullptr || block->cell != nullptr) {
+    const Value base(block->base);
+    delete block->cell;
+    delete block;
+    return;
+  }
+  const std::size_t bytes = block->tensor.bytes();
+  if (WantsHugePages(bytes)) std::free(block->tensor.data());
+  if (block->ledger) block->ledger->Refund(bytes);
+  block->~Block();
+  std::free(block);
+}
+
+}  // namespace plait

@@ -1,0 +1,105 @@
+// What flows between ops: a counted reference to a row-major tensor, or to a variable.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+#include "plait/tensor.h"
+
+namespace plait {
+
+// How much memory a task's values take, against a limit. Thread-safe.
+class Ledger {
+ public:
+  explicit Ledger(std::size_t limit) : limit_(limit) {}
+
+  Status Charge(std::size_t bytes);
+  void Refund(std::size_t bytes) { bytes_.fetch_sub(bytes, std::memory_order_relaxed); }
+  std::size_t bytes() const { return bytes_.load(std::memory_order_relaxed); }
+  std::size_t limit() const { return limit_; }
+
+ private:
+  const std::size_t limit_;
+  std::atomic<std::size_t> bytes_{0};  // Publishes nothing.
+};
+
+// The memory of the host, or of this process's control group if that has less.
+std::size_t AvailableMemory();
+
+struct Cell;
+
+// The elements never change while anybody else holds them, so a copy is a snapshot. An empty value
+// is a dead one. Copies may be used on different threads.
+class Value {
+ public:
+  Value() = default;
+  Value(const Value& other) noexcept : block_(other.block_) {
+    if (block_ != nullptr) block_->references.fetch_add(1, std::memory_order_relaxed);
+  }
+  Value(Value&& other) noexcept : block_(std::exchange(other.block_, nullptr)) {}
+  Value& operator=(Value other) noexcept {
+    std::swap(block_, other.block_);
+    return *this;
+  }
+  ~Value() {
+    if (block_ != nullptr && block_->references.fetch_sub(1, std::memory_order_acq_rel) == 1) {
+      Destroy(block_);
+    }
+  }
+
+  // `ledger` may be null. The elements are uninitialised, and aligned to 16 bytes.
+  static Result<Value> Allocate(const std::shared_ptr<Ledger>& ledger, DType dtype,
+                                const Dims& shape);
+  static Result<Value> Copy(const std::shared_ptr<Ledger>& ledger, const Tensor& tensor);
+  static Value Variable(Value initial);
+
+  // The elements from `first` on, in another shape, which must fit.
+  Value View(std::size_t first, const Dims& shape) const;
+  // A tensor that keeps the elements alive.
+  Tensor Share() const;
+
+  explicit operator bool() const { return block_ != nullptr; }
+  // Those of a variable have no elements.
+  const Tensor& operator*() const { return block_->tensor; }
+  const Tensor* operator->() const { return &block_->tensor; }
+  Cell* variable() const { return block_->cell; }
+
+  // Whether the holder of this reference may overwrite the elements.
+  bool unique() const {
+    return block_->references.load(std::memory_order_acquire) == 1 && block_->base == nullptr;
+  }
+  bool charged() const {
+    return (block_->base != nullptr ? block_->base : block_)->ledger != nullptr;
+  }
+
+ private:
+  struct alignas(16) Block {
+    Tensor tensor;
+    std::atomic<std::uint32_t> references{1};  // The last release publishes all uses.
+    Block* base = nullptr;                     // Of a view, which holds one reference to it.
+    Cell* cell = nullptr;
+    std::shared_ptr<Ledger> ledger;
+  };
+
+  explicit Value(Block* block) : block_(block) {}
+  static void Destroy(Block* block);
+
+  Block* block_ = nullptr;
+};
+
+// A variable. Its type and shape never change.
+struct Cell {
+  Value Read() {
+    const std::lock_guard lock(mutex);
+    return current;
+  }
+
+  // Guards `current`. Uses are ordered before they run, so it is contended only by a graph that
+  // leaves two of them unordered.
+  std::mutex mutex;
+  Value current;
+};
+
+}  // namespace plait
