@@ -1,4 +1,4 @@
-"""Compares Plait with Open MPI, MPICH and Gloo, and prints Markdown tables.
+"""Compares Plait with Open MPI, MPICH, Gloo, torch RPC and TensorFlow, and prints Markdown tables.
 
 The contenders are launched by turns, and each checks its results. A figure is the median, over the
 launches, of a launch's median call; a ratio is the fastest peer's figure over Plait's.
@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import peers
+import remote
 from launches import (
     Command,
     by_turns,
@@ -20,6 +21,7 @@ from launches import (
     output_of,
     print_head,
     print_row,
+    print_times,
     ratios_of,
     rounded,
     rows_of,
@@ -80,14 +82,6 @@ def keeping_the_heap(contenders: Contenders) -> Contenders:
     """Else page faults on freed memory depend on the luck of the heap's layout."""
     settings = ["env", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={1 << 34}"]
     return {name: [*settings, *command] for name, command in contenders.items()}
-
-
-def print_times(title: str, columns: list[str], times: dict[str, list[float]]) -> None:
-    print_head(title, *columns)
-    for name, figures in times.items():
-        print_row(name, *map(rounded, figures))
-    print_row("**ratio**", *(f"**{ratio:.2f}**" for ratio in ratios_of(times)))
-    print()
 
 
 def all_reduce(
@@ -230,6 +224,8 @@ CASES: dict[str, Callable[[int], None]] = {
     "generation": generation,
     "faults": faults,
     "footprint": footprint,
+    "eager": remote.eager,
+    "functions": remote.functions,
 }
 
 

@@ -61,3 +61,11 @@ def print_row(*cells: str) -> None:
 def print_head(*cells: str) -> None:
     print_row(*cells)
     print_row("---", *["---:"] * (len(cells) - 1))
+
+
+def print_times(title: str, columns: list[str], times: dict[str, list[float]]) -> None:
+    print_head(title, *columns)
+    for name, figures in times.items():
+        print_row(name, *map(rounded, figures))
+    print_row("**ratio**", *(f"**{ratio:.2f}**" for ratio in ratios_of(times)))
+    print()

@@ -1,4 +1,4 @@
-"""Installs Open MPI and MPICH, and says how to launch each at its best."""
+"""Installs Open MPI, MPICH and TensorFlow, and says how to launch each at its best."""
 
 import os
 import shutil
@@ -65,3 +65,13 @@ def install(name: str) -> Mpi:
         build = [compiler, "-std=c++20", "-O3", str(SOURCES[0]), *flags, "-o", str(program)]
         subprocess.run(build, check=True)
     return Mpi(name, launcher, program)
+
+
+def tensorflow_python() -> str:
+    """In an environment of its own, since its protobuf cannot share a process with Plait's."""
+    prefix = FOLDER / "tensorflow"
+    if not list(prefix.glob("lib/*/site-packages/tensorflow")):
+        print("installing tensorflow-cpu", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", prefix], check=True)
+        subprocess.run([prefix / "bin" / "pip", "install", "-q", "tensorflow-cpu"], check=True)
+    return str(prefix / "bin" / "python")

@@ -35,4 +35,7 @@ set_tests_properties(example_remote PROPERTIES TIMEOUT 120 PASS_REGULAR_EXPRESSI
 add_library(plugins OBJECT EXCLUDE_FROM_ALL ../examples/plugin.cc python/testing_ops.cc)
 target_link_libraries(plugins PRIVATE plait::core)
 
+add_executable(remote_chain EXCLUDE_FROM_ALL ../bench/remote_chain.cc)
+target_link_libraries(remote_chain PRIVATE plait::rpc fmt::fmt)
+
 add_subdirectory(fuzz)

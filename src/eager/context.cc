@@ -23,8 +23,7 @@ std::size_t ConstantBytes(const Item& item) {
 
 }  // namespace
 
-Context::Context(Worker& worker, Outlet& outlet)
-    : worker_(worker), outlet_(&outlet), lease_(worker.scheduler()) {}
+Context::Context(Worker& worker, Outlet& outlet) : worker_(worker), outlet_(&outlet) {}
 
 Status Context::Open(const Opening& opening) {
   if (opening_.context != 0) return Invalid("the stream has been opened already");
@@ -38,6 +37,7 @@ Status Context::Open(const Opening& opening) {
   opening_ = opening;
   members_[opening.client] = {opening.client};
   reply_.welcome = worker_.Greeting();
+  lease_.emplace(worker_.scheduler());
   if (opening.lease > Duration::zero()) Tick();
   return {};
 }
@@ -45,7 +45,7 @@ Status Context::Open(const Opening& opening) {
 // Counting ticks, not time, spares the client when it is this process that was suspended.
 void Context::Tick() {
   if (silent_ticks_++ <= kTicksPerLease) {
-    return lease_.Start(opening_.lease / kTicksPerLease, [this] { Tick(); });
+    return lease_->Start(opening_.lease / kTicksPerLease, [this] { Tick(); });
   }
   End({Code::kFailedPrecondition,
        fmt::format("the context expired, as the client was silent for its lease of {:g} s",
@@ -325,7 +325,7 @@ void Context::End(const Status& why, bool silently) {
   if (outlet == nullptr) return;
   const auto self = shared_from_this();
   worker_.Strike(opening_.context, *this);
-  lease_.Stop();
+  lease_.reset();
   const Status cause(Code::kCancelled, "the context has ended", {}, true);
   for (const auto& [id, task] : std::exchange(unfinished_, {})) {
     if (task->abort) std::exchange(task->abort, nullptr)(cause);

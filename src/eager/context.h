@@ -74,7 +74,7 @@ class Context : public std::enable_shared_from_this<Context> {
   Outlet* outlet_;  // Null once it has ended, when the worker may be gone too.
   Opening opening_;
   std::map<std::uint64_t, rendezvous::Endpoint> members_;  // By incarnation, with the client.
-  Timer lease_;
+  std::optional<Timer> lease_;  // None once it has ended: it may then be dropped on any thread.
   int silent_ticks_ = 0;
 
   std::unordered_map<HandleId, SlotPtr, HashId> slots_;

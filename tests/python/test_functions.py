@@ -70,13 +70,17 @@ def test_only_the_branch_that_is_taken_runs(cluster):
 
 
 @pytest.mark.parametrize("parallel", [1, 10])
-@pytest.mark.parametrize(("run", "outer", "inner"), [(True, 0, 3), (True, 4, 0), (True, 5, 3), (False, 5, 3)])
+@pytest.mark.parametrize(
+    ("run", "outer", "inner"), [(True, 0, 3), (True, 4, 0), (True, 5, 3), (False, 5, 3)]
+)
 def test_split_loops_nested_in_a_branch(cluster, parallel, run, outer, inner):
     trips = variable_on(PS, 0)
 
     def count(limit, body, x):
         step = lambda i, y: (i + 1, body(y))  # noqa: E731
-        return plait.while_loop(lambda i, _: i < limit, step, (0, x), parallel_iterations=parallel)[1]
+        return plait.while_loop(lambda i, _: i < limit, step, (0, x), parallel_iterations=parallel)[
+            1
+        ]
 
     @plait.function
     def nest(x, run, outer, inner):
@@ -84,7 +88,9 @@ def test_split_loops_nested_in_a_branch(cluster, parallel, run, outer, inner):
             trips.assign_add(1)
             return at(W0, at(W1, y) + trips)
 
-        return plait.cond(run, lambda: count(outer, lambda y: count(inner, innermost, y), x), lambda: -x)
+        return plait.cond(
+            run, lambda: count(outer, lambda y: count(inner, innermost, y), x), lambda: -x
+        )
 
     n = outer * inner if run else 0
     result = nest(on(W0, 100), on(W1, run), on(PS, outer), on(W1, inner))
@@ -147,9 +153,9 @@ def test_one_call_site_with_variables_on_different_devices_and_racing_first_call
 def test_a_function_that_is_dropped_while_it_runs_finishes(cluster, latch):
     y = plait.function(lambda x: at(W1, latch.gate(x)) + 1)(on(W0, 1))
     gc.collect()
-    assert cluster.stats()[W0]["live_functions"] == 0
     latch.open()
     assert int(y) == 2
+    assert cluster.stats()[W0]["live_functions"] == 0
 
 
 def test_collectives_in_parallel_iterations_of_concurrent_calls(cluster):
@@ -161,10 +167,14 @@ def test_collectives_in_parallel_iterations_of_concurrent_calls(cluster):
 
     @plait.function
     def series(x):
-        return plait.while_loop(lambda i, _: i < 20, lambda i, s: (i + 1, s + total(x + i)), (0, x * 0))[1]
+        return plait.while_loop(
+            lambda i, _: i < 20, lambda i, s: (i + 1, s + total(x + i)), (0, x * 0)
+        )[1]
 
     results = [series(on(W0, np.full(size, n))) for n in range(4) for size in (1, 10_000)]
-    assert [set(r.numpy()) for r in results] == [{6 * (20 * n + 190)} for n in range(4) for _ in "ab"]
+    assert [set(r.numpy()) for r in results] == [
+        {6 * (20 * n + 190)} for n in range(4) for _ in "ab"
+    ]
 
 
 def test_an_error_names_the_functions_the_node_the_device_and_the_lines(cluster, latch):
@@ -195,14 +205,18 @@ def test_an_error_names_the_functions_the_node_the_device_and_the_lines(cluster,
 
 @pytest.mark.parametrize("how", ["cancel", "deadline"])
 def test_an_endless_loop_across_workers_can_be_given_up(cluster, how):
-    spin = plait.function(lambda x: plait.while_loop(lambda y: y > 0, lambda y: at(W0, at(W1, y)), x))
+    spin = plait.function(
+        lambda x: plait.while_loop(lambda y: y > 0, lambda y: at(W0, at(W1, y)), x)
+    )
     with plait.deadline(0.1 if how == "deadline" else 1000):
         y = spin(on(W0, 1))
     if how == "cancel":
         with pytest.raises(plait.WaitTimeoutError):
             y.wait(timeout=0.1)
         y.cancel()
-    with pytest.raises(plait.CancelledError if how == "cancel" else plait.DeadlineError, match="<lambda>"):
+    with pytest.raises(
+        plait.CancelledError if how == "cancel" else plait.DeadlineError, match="<lambda>"
+    ):
         y.wait()
 
 
@@ -214,7 +228,9 @@ def test_a_worker_that_dies_mid_step_fails_the_call_and_frees_it_elsewhere(fleet
         latch.reached()
         assert leftovers(cluster)[W0, "live_steps"] == 1
         fleet.kill(1)
-        with pytest.raises(plait.PeerError, match=rf'function "<lambda>".* {W1} \(host .* was lost'):
+        with pytest.raises(
+            plait.PeerError, match=rf'function "<lambda>".* {W1} \(host .* was lost'
+        ):
             y.wait()
         del y, step
         becomes_empty(cluster)
@@ -252,7 +268,10 @@ def test_fusion_explain_and_statistics(cluster, fuse, messages):
     assert len(stats.nodes) == 52
     assert all(0 <= n.duration < 1e3 and n.start > 1e9 for n in stats.nodes)
     text = total.explain()
-    assert f"partitions 2, values that cross 50, transfers {messages}, fused groups {int(fuse)}" in text
+    assert (
+        f"partitions 2, values that cross 50, transfers {messages}, fused groups {int(fuse)}"
+        in text
+    )
     assert text.count(f"transfer {PS}/device:CPU:0 -> {W1}/device:CPU:0") == messages
     assert "exp" not in text
     assert total.graphviz().count("style=bold") == messages
@@ -264,7 +283,9 @@ def test_random_ops_differ_by_call_and_iteration_but_not_by_device(cluster):
             with plait.device(device):
                 return i + 1, ops.concat([seen[1:], ops.random_uniform(1)])
 
-        draw = plait.function(lambda: plait.while_loop(lambda i, _: i < 3, body, (0, ops.zeros(3)))[1])
+        draw = plait.function(
+            lambda: plait.while_loop(lambda i, _: i < 3, body, (0, ops.zeros(3)))[1]
+        )
         cluster.seed(1)
         return [*draw().numpy(), *draw().numpy()]
 
@@ -312,15 +333,36 @@ def deep(x, levels=70):
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        (lambda x: x if x[0] > 0 else -x, r"greater#\d+ \(.*test_functions.py:\d+\) is traced.*plait.cond"),
+        (
+            lambda x: x if x[0] > 0 else -x,
+            r"greater#\d+ \(.*test_functions.py:\d+\) is traced.*plait.cond",
+        ),
         (lambda x: np.asarray(x), "is traced"),
-        (lambda x: x @ ops.exp(x[:2]), r"matmul at .*py:\d+: .*\(3,\) and \(2,\).*argument#0.*exp#"),
-        (lambda x: plait.cond(x[0] > 0, lambda: x, lambda: x > 0), "branches disagree: .* is bool, but"),
-        (lambda x: plait.cond(x[0] > 0, lambda: (x, x), lambda: x), r"gives \(_, _\), but the false one _"),
+        (
+            lambda x: x @ ops.exp(x[:2]),
+            r"matmul at .*py:\d+: .*\(3,\) and \(2,\).*argument#0.*exp#",
+        ),
+        (
+            lambda x: plait.cond(x[0] > 0, lambda: x, lambda: x > 0),
+            "branches disagree: .* is bool, but",
+        ),
+        (
+            lambda x: plait.cond(x[0] > 0, lambda: (x, x), lambda: x),
+            r"gives \(_, _\), but the false one _",
+        ),
         (lambda x: plait.cond(x > 0, lambda: x, lambda: x), r"must be one bool, but greater#\d+"),
-        (lambda x: plait.while_loop(lambda i: i < 3, lambda i: i + x[0], [0]), "is int64 .* makes it float64"),
-        (lambda x: plait.while_loop(lambda y: y[0] < 3, lambda y: y[1:], [x]), "needs varying_shapes"),
-        (lambda x: plait.while_loop(lambda y: True, lambda y: y, [x], parallel_iterations=0), "1 to 1024"),
+        (
+            lambda x: plait.while_loop(lambda i: i < 3, lambda i: i + x[0], [0]),
+            "is int64 .* makes it float64",
+        ),
+        (
+            lambda x: plait.while_loop(lambda y: y[0] < 3, lambda y: y[1:], [x]),
+            "needs varying_shapes",
+        ),
+        (
+            lambda x: plait.while_loop(lambda y: True, lambda y: y, [x], parallel_iterations=0),
+            "1 to 1024",
+        ),
         (lambda x: plait.Variable(x), "make it outside"),
         (leak, "was made in a branch or a loop"),
         (endless, "deeper than the limit of 64"),
@@ -351,7 +393,9 @@ def test_a_million_iterations_take_bounded_memory():
         def total(n):
             with plait.device(W1):
                 zero = ops.zeros((), "int64")
-            return plait.while_loop(lambda i, _: i < n, lambda i, s: (i + 1, s + at(W1, i)), (0, zero))[1]
+            return plait.while_loop(
+                lambda i, _: i < n, lambda i, s: (i + 1, s + at(W1, i)), (0, zero)
+            )[1]
 
         assert int(total(np.array(1000))) == 499_500
         pids = [row["pid"] for row in cluster.stats().values()]

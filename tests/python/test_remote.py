@@ -361,6 +361,7 @@ def test_closing_fails_what_is_outstanding_and_leaves_nothing(latch):
     for start in (plait.local_cluster, plait.in_process):
         with start(worker=2, plugins=[plugin()]) as cluster:
             done = on(W0, np.zeros(100_000))
+            done.wait()
             pending = latch.gate(done).to(W1)
             pid = cluster.stats()[W0]["pid"]
         with pytest.raises(plait.CancelledError, match="the cluster was closed"):

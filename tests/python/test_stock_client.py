@@ -20,7 +20,14 @@ TOKEN = [("authorization", "Bearer secret")]
 def stubs():
     with tempfile.TemporaryDirectory() as folder:
         outputs = [f"--python_out={folder}", f"--grpc_python_out={folder}"]
-        made = run(sys.executable, "-m", "grpc_tools.protoc", f"-I{PACKAGE}/proto/plait", *outputs, "worker.proto")
+        made = run(
+            sys.executable,
+            "-m",
+            "grpc_tools.protoc",
+            f"-I{PACKAGE}/proto/plait",
+            *outputs,
+            "worker.proto",
+        )
         assert made.code == 0, made.err
         sys.path.insert(0, folder)
         yield importlib.import_module("worker_pb2"), importlib.import_module("worker_pb2_grpc")
@@ -49,7 +56,9 @@ class Session:
 @pytest.fixture
 def worker(stubs, fleet, stack):
     fleet.start(0, env={"PLAIT_TOKEN": "secret"})
-    channel = stack.enter_context(grpc.insecure_channel(fleet.addresses[0], [("grpc.enable_http_proxy", 0)]))
+    channel = stack.enter_context(
+        grpc.insecure_channel(fleet.addresses[0], [("grpc.enable_http_proxy", 0)])
+    )
     return stubs[0], stubs[1].WorkerStub(channel), channel
 
 
@@ -58,7 +67,12 @@ def tensor(array):
 
 
 def op(id_, name, *inputs, **more):
-    return {"id": id_, "outputs": 1, "run": {"op": name, "inputs": [{"item": i} for i in inputs]}, **more}
+    return {
+        "id": id_,
+        "outputs": 1,
+        "run": {"op": name, "inputs": [{"item": i} for i in inputs]},
+        **more,
+    }
 
 
 def fetch(id_, item):
@@ -76,7 +90,12 @@ def test_upload_compute_fetch_and_release(worker):
     session = Session(pb, stub)
     assert (session.welcome.task, session.welcome.devices) == (W0, 1)
     *_, product, _, fetched, _, report = session.ask(
-        UPLOAD, op(2, "matmul", 1, 1), {"release": {"item": 1}}, fetch(3, 2), {"id": 4, "wait": {}}, {"id": 5, "report": {}}
+        UPLOAD,
+        op(2, "matmul", 1, 1),
+        {"release": {"item": 1}},
+        fetch(3, 2),
+        {"id": 4, "wait": {}},
+        {"id": 5, "report": {}},
     )
     assert list(product.outputs[0].shape) == [300, 300]
     np.testing.assert_array_equal(np.frombuffer(fetched.outputs[0].data).reshape(300, 300), A @ A)
@@ -92,7 +111,9 @@ def test_every_call_checks_the_token(worker):
         for call in (
             lambda m: stub.GetStats(pb.Empty(), metadata=m),
             lambda m: stub.KeepAlive(pb.KeepAliveRequest(context=7), metadata=m),
-            lambda m: next(stub.Session(iter([pb.Request(open={"version": 1, "context": 7})]), metadata=m)),
+            lambda m: next(
+                stub.Session(iter([pb.Request(open={"version": 1, "context": 7})]), metadata=m)
+            ),
         ):
             with pytest.raises(grpc.RpcError) as caught:
                 call(metadata)
@@ -126,7 +147,10 @@ def test_a_malformed_item_fails_and_nothing_else(worker):
             ({"send": {"handle": {"item": 1}, "to": 12345}}, "has left or restarted"),
             ({"view": {"id": 2}}, "view 2 cannot follow view 0"),
             ({"call": {"function": 1}}, "is not a function"),
-            (graph({**passing, "inputs": [1, 0]}, {**passing, "inputs": [0, 0]}), "a cycle of 2 nodes"),
+            (
+                graph({**passing, "inputs": [1, 0]}, {**passing, "inputs": [0, 0]}),
+                "a cycle of 2 nodes",
+            ),
             (graph({**passing, "inputs": [7, 0]}), "does not exist"),
             (graph({"kind": "EXIT", "outputs": 1, "inputs": [0, 0]}), "not in a loop"),
             (graph({"op": "exec", "outputs": 1}), 'no op "exec"'),
@@ -134,7 +158,9 @@ def test_a_malformed_item_fails_and_nothing_else(worker):
         ],
         start=1,
     ):
-        failed, fine = session.ask({**item, "id": 10 * number}, op(10 * number + 1, "sum", 1, peek=True))
+        failed, fine = session.ask(
+            {**item, "id": 10 * number}, op(10 * number + 1, "sum", 1, peek=True)
+        )
         assert words in failed.error.message.decode(), item
         assert np.frombuffer(fine.outputs[0].data) == A.sum()
     repeated, poisoned = session.ask(op(11, "exp", 1), op(1000, "exp", 10))
@@ -150,7 +176,10 @@ def test_a_malformed_stream_ends_alone(worker):
         (b"\xff\xff\xff", "is not a plait.v1.Request"),
         (pb.Request().SerializeToString(), "must open a context"),
         (pb.Request(open={"version": 9, "context": 8}).SerializeToString(), "protocol version 9"),
-        (pb.Request(open={"version": 1, "context": 7, "view": 4}).SerializeToString(), "newer than 4"),
+        (
+            pb.Request(open={"version": 1, "context": 7, "view": 4}).SerializeToString(),
+            "newer than 4",
+        ),
     ]:
         with pytest.raises(grpc.RpcError, match=words):
             list(raw(iter([first]), metadata=TOKEN))

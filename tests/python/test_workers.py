@@ -64,7 +64,9 @@ def test_a_killed_worker_is_named_and_a_restarted_one_recognised(fleet, latch, l
         pid = fleet.processes[1].pid
         fleet.kill(1)
         for handle in (waiting, old, old + 1, on(W1, 1), safe.to(W1), double(safe)):
-            with pytest.raises(plait.PeerError, match=rf"{W1} \(host .*, pid {pid}\) was lost") as caught:
+            with pytest.raises(
+                plait.PeerError, match=rf"{W1} \(host .*, pid {pid}\) was lost"
+            ) as caught:
                 handle.numpy()
             assert caught.value.task == W1
         assert "was lost" in cluster.stats()[W1]["error"]

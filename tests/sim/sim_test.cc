@@ -1,19 +1,13 @@
 #include <gtest/gtest.h>
 
-#include <cstdlib>
-
 #include "sim/cluster.h"
 #include "sim/recovery.h"
 #include "sim/scenario.h"
+#include "sim/seeds.h"
 #include "status_matchers.h"
 
 namespace plait::sim {
 namespace {
-
-std::uint64_t Setting(const char* name, std::uint64_t otherwise) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? otherwise : std::stoull(value);
-}
 
 TEST(Simulator, RandomProgramsEndRightOrNameTheCulprit) {
   const std::uint64_t first = Setting("SIM_FIRST_SEED", 1);

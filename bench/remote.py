@@ -1,0 +1,64 @@
+"""The cases of compare.py that have workers. remote_work.py says what is measured."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import peers
+from launches import Command, by_turns, print_head, print_row, print_times, rounded, rows_of
+
+HERE = Path(__file__).parent
+BUILD = HERE.parent / "build" / "release"
+
+
+def contender(name: str, group: str, *settings: str) -> Command:
+    python = peers.tensorflow_python() if name == "tensorflow" else sys.executable
+    quiet = ["env", "TF_CPP_MIN_LOG_LEVEL=3", "OMP_NUM_THREADS=1", *settings]
+    return [*quiet, python, str(HERE / "remote_work.py"), name, group]
+
+
+def timed(
+    title: str, contenders: dict[str, Command], launches: int
+) -> tuple[list[str], dict[str, list[float]]]:
+    """The names of the pieces of work, and each contender's times."""
+    names: list[str] = []
+
+    def times(command: Command) -> list[float]:
+        rows = rows_of(command)
+        names[:] = [row["work"] for row in rows]
+        return [row["median_us"] for row in rows]
+
+    return names, by_turns(title, contenders, launches, times)
+
+
+def alone(title: str, command: Command, launches: int) -> None:
+    names, times = timed(title, {"Plait": command}, launches)
+    print_head(f"{title} (µs)", *names)
+    print_row("Plait", *map(rounded, times["Plait"]))
+    print()
+
+
+def eager(launches: int) -> None:
+    tcp = "PLAIT_TRANSPORT=tcp"
+    contenders = {
+        "Plait": contender("plait", "eager"),
+        "Plait, TCP": contender("plait", "eager", tcp),
+        "torch RPC": contender("torch", "eager"),
+        "TensorFlow": contender("tensorflow", "eager"),
+    }
+    names, times = timed("remote ops", contenders, launches)
+    forced = times.pop("Plait, TCP")
+    print_times("remote ops (µs)", names, times)
+    print_times("the same with Plait on TCP (µs)", names, {**times, "Plait": forced})
+    subprocess.run(["cmake", "--build", BUILD, "-t", "remote_chain"], check=True, stdout=sys.stderr)
+    alone("from C++", [str(BUILD / "tests" / "remote_chain")], launches)
+
+
+def functions(launches: int) -> None:
+    contenders = {
+        "Plait": contender("plait", "functions"),
+        "TensorFlow": contender("tensorflow", "functions"),
+    }
+    print_times("functions (µs)", *timed("functions", contenders, launches))
+    alone("500 tensors, fused and not", contender("plait", "fusion"), launches)
+    alone("a first call", contender("plait", "instantiation"), launches)
