@@ -11,8 +11,8 @@ HERE = Path(__file__).parent
 BUILD = HERE.parent / "build" / "release"
 
 
-def contender(name: str, group: str, *settings: str) -> Command:
-    python = peers.tensorflow_python() if name == "tensorflow" else sys.executable
+def contender(name: str, group: str, *settings: str, python: str = sys.executable) -> Command:
+    python = peers.tensorflow_python() if name == "tensorflow" else python
     quiet = ["env", "TF_CPP_MIN_LOG_LEVEL=3", "OMP_NUM_THREADS=1", *settings]
     return [*quiet, python, str(HERE / "remote_work.py"), name, group]
 
@@ -46,6 +46,10 @@ def eager(launches: int) -> None:
         "torch RPC": contender("torch", "eager"),
         "TensorFlow": contender("tensorflow", "eager"),
     }
+    # `./dev test` installs this release, whose TorchScript makes small calls quicker.
+    for oldest in BUILD.parent.glob("torch-*/bin/python"):
+        title = f"torch RPC, {oldest.parts[-3].removeprefix('torch-')} with TorchScript"
+        contenders[title] = contender("torch", "eager", python=str(oldest))
     names, times = timed("remote ops", contenders, launches)
     forced = times.pop("Plait, TCP")
     print_times("remote ops (µs)", names, times)

@@ -1,13 +1,14 @@
 """torch.distributed.rpc's side of remote_work.py.
 
-Its remote functions are TorchScript, which runs without the GIL. TensorPipe picks its quickest
-transport, unless PLAIT_TRANSPORT is tcp.
+Where the release still has TorchScript, the remote functions use it, and so run without the GIL.
+TensorPipe picks its quickest transport.
 """
 
 import multiprocessing
 import os
 import socket
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,36 +17,34 @@ from torch.distributed import rpc
 from remote_work import CHAIN, LARGE, Works
 
 warnings.simplefilter("ignore")
+script: Callable[[Callable[..., Any]], Any] = getattr(torch.jit, "script", lambda plain: plain)
 
 
-@torch.jit.script
+@script
 def increment(x: rpc.RRef[torch.Tensor]) -> torch.Tensor:
     return x.local_value() + 1.0  # type: ignore[no-any-return]
 
 
-@torch.jit.script
+@script
 def last_of(x: torch.Tensor) -> torch.Tensor:
     return x[-1].clone()
 
 
-@torch.jit.script
+@script
 def last_of_copy(x: rpc.RRef[torch.Tensor]) -> torch.Tensor:
     return x.to_here()[-1].clone()  # type: ignore[no-any-return]
 
 
-@torch.jit.script
+@script
 def same(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
 def join(rank: int, port: int) -> None:
     torch.set_num_threads(1)
-    tcp = os.environ.get("PLAIT_TRANSPORT") == "tcp"
     options = rpc.TensorPipeRpcBackendOptions(
         num_worker_threads=4,
         init_method=f"tcp://127.0.0.1:{port}",
-        _transports=["uv"] if tcp else None,
-        _channels=["mpt_uv", "basic"] if tcp else None,
     )
     rpc.init_rpc(str(rank), rank=rank, world_size=3, rpc_backend_options=options)
 

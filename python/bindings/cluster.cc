@@ -150,6 +150,55 @@ Handles Run(const Cluster& self, std::string_view op, const nb::list& inputs, ha
   return Issued([&](Site site) { return self.RunMany(op, operands, attributes, options, site); });
 }
 
+// What plait._handle.apply does, for the usual case of handles and floats outside a trace. Python's
+// own calls would take as long as all the rest of a small op.
+class QuickApply {
+ public:
+  QuickApply(handle scope, handle type, handle general)
+      : scope_(nb::borrow(scope)), type_(nb::borrow(type)), general_(nb::borrow(general)) {}
+
+  nb::object operator()(const nb::str& op, const nb::tuple& inputs, handle attributes) const {
+    PyObject* found = nullptr;
+    if (PyContextVar_Get(scope_.ptr(), nullptr, &found) != 0) throw nb::python_error();
+    const auto scope = nb::steal<nb::tuple>(found);  // The device, the deadline and the trace.
+    nb::object cluster;
+    Operands operands;
+    operands.reserve(inputs.size());
+    for (const handle input : inputs) {
+      if (PyFloat_CheckExact(input.ptr()) || PyLong_CheckExact(input.ptr())) {
+        std::int64_t whole = 0;
+        if (!PyFloat_CheckExact(input.ptr()) && !nb::try_cast(input, whole)) break;
+        operands.push_back(ReadOperand<Handle>(input));
+      } else if (input.type().is(type_)) {
+        if (!cluster.is_valid()) cluster = nb::getattr(input, cluster_);
+        operands.emplace_back(nb::cast<const Handle&>(nb::getattr(input, native_)));
+      }
+    }
+    if (operands.size() != inputs.size() || !cluster.is_valid() || !scope[2].is_none()) {
+      return general_(op, inputs, attributes);
+    }
+    const auto& self = nb::cast<const Cluster&>(nb::getattr(cluster, native_));
+    const Attributes read = ReadAttributes(attributes);
+    const OpOptions options = Where(nb::cast<std::string_view>(scope[0]), scope[1]);
+    const std::string_view name = op.c_str();
+    nb::object made =
+        nb::steal(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type_.ptr()), 0));
+    if (!made.is_valid()) throw nb::python_error();
+    nb::setattr(made, cluster_, cluster);
+    nb::setattr(
+        made, native_,
+        nb::cast(Issued([&](Site site) { return self.Run(name, operands, read, options, site); })));
+    return made;
+  }
+
+ private:
+  const nb::object scope_;
+  const nb::object type_;
+  const nb::object general_;
+  const nb::object cluster_ = nb::steal(PyUnicode_InternFromString("_cluster"));
+  const nb::object native_ = nb::steal(PyUnicode_InternFromString("_native"));
+};
+
 Handle Copy(const Cluster& self, const Handle& source, std::string_view device, handle timeout) {
   const OpOptions options = Where(device, timeout);
   return Issued([&](Site site) { return self.Copy(source, options, site); });
@@ -236,6 +285,13 @@ void BindCluster(nb::module_& module) {
   module.def("within", Within, nb::arg().none(), nb::arg());
   module.def("suggest", [](std::string_view name, const std::vector<std::string_view>& names) {
     return SuggestNearest(name, names);
+  });
+  module.def("quicken", [](handle scope, handle type, handle general) {
+    // It is never freed, since the interpreter may be gone by then.
+    return nb::cpp_function([apply = new QuickApply(scope, type, general)](
+                                const nb::str& op, const nb::tuple& inputs,
+                                handle attributes) { return (*apply)(op, inputs, attributes); },
+                            nb::arg(), nb::arg(), nb::arg("attributes") = nb::none());
   });
   module.def("connect", ConnectTo);
   module.def("start", Start);

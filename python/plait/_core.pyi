@@ -1,3 +1,5 @@
+from typing import TypeVar
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -57,11 +59,14 @@ class Group:
     def abort(self, reason: str, /) -> None: ...
     def close(self, reason: str, finish_sends: bool, /) -> None: ...
 
+_Apply = TypeVar("_Apply")
+
 # A type's name, a shape if it is known, and whether it is a variable.
 _Spec = tuple[str, tuple[int, ...] | None, bool]
 _Attributes = dict[str, object] | None
 
 def within(device: object, outer: str, /) -> str: ...
+def quicken(scope: object, handle: type, general: _Apply, /) -> _Apply: ...
 def suggest(name: str, names: list[str], /) -> str: ...
 def connect(cluster: bytes, is_path: bool, options: object, /) -> Cluster: ...
 def start(

@@ -68,7 +68,6 @@ class Handle(Operand):
 
     __module__ = "plait"
     __slots__ = ("__weakref__", "_cluster", "_native")
-    _apply = staticmethod(apply)
 
     def __init__(self, cluster: Cluster, native: _core.Handle) -> None:
         self._cluster = cluster
@@ -147,6 +146,11 @@ class Handle(Operand):
         dtype, shape, _ = self._spec()
         known = "" if shape is None else f" {shape}"
         return f"<plait.{type(self).__name__} {dtype}{known} on {self.device or 'no device'}>"
+
+
+# The same as `apply`, for a tuple of inputs and an op with one output.
+apply_one = _core.quicken(_scope.current, Handle, apply)
+Operand._apply = staticmethod(apply_one)
 
 
 class Variable(Handle, Assignable):

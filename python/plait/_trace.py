@@ -19,7 +19,6 @@ class Symbol(Operand):
     """A value inside a function that is being traced. It has a type, and mostly a shape."""
 
     __slots__ = ("_native", "_trace")
-    _apply = staticmethod(apply)
 
     def __init__(self, trace: "Trace", native: _core.Symbol) -> None:
         self._trace = trace

@@ -13,7 +13,8 @@ from numpy.typing import DTypeLike
 from plait import _core, _scope
 from plait._device_collectives import all_gather, all_reduce, all_to_all, broadcast, reduce_scatter
 from plait._errors import OpError, TraceError
-from plait._handle import apply as _apply
+from plait._handle import apply as _apply_any
+from plait._handle import apply_one as _apply
 from plait._handle import tensor as constant
 from plait._operand import Axis as _Axis
 from plait._operand import Operand as _Operand
@@ -32,7 +33,7 @@ def run(op: str, /, *inputs: Any, **attributes: Any) -> Any:
             attributes[name] = _type_name(value)
         elif isinstance(value, np.generic | np.ndarray):
             attributes[name] = value.tolist()
-    return _apply(op, inputs, attributes)
+    return _apply_any(op, inputs, attributes)
 
 
 def _unary(op: str) -> Callable[[Any], Any]:
@@ -168,7 +169,7 @@ def gather(x: Any, indices: Any, axis: int = 0) -> Any:
 def _traced_only(op: str, *inputs: Any) -> Any:
     if _scope.current.get().trace is None:
         raise TraceError(f"{op} works only inside a plait.function")
-    return _apply(op, inputs)
+    return _apply_any(op, inputs)
 
 
 def switch(x: Any, predicate: Any) -> Any:

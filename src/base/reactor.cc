@@ -111,9 +111,9 @@ void Reactor::Serve(Poller& poller) {
     if (until != TimePoint::min()) {
       const timespec timeout = ToTimespec(until - Now());
       ppoll(watches.data(), watches.size(), until == kNever ? nullptr : &timeout, nullptr);
-    } else if (!news) {
-      sched_yield();
+      continue;
     }
+    if (!news) sched_yield();
     // A mutex is not fair, and this thread would take it again before a sleeper had woken.
     for (int i = 0; i < 1000 && contenders_.load(std::memory_order_relaxed) > 0; ++i) sched_yield();
   }

@@ -148,7 +148,7 @@ bool Client::Sweep() {
 
 // It goes on while references are being dropped, so that dropping one need not wake a thread.
 void Client::Patrol() {
-  Sweep();
+  if (!swept_) Sweep();  // Otherwise ops are being issued, and take the releases along.
   for (const auto& queue : queues_) queue->Flush();
   if (std::exchange(swept_, false) || !graveyard_->Rest()) {
     patrol_.Start(kReleaseDelay, [this] { Patrol(); });

@@ -396,7 +396,6 @@ void Client::FetchOnLink(const OpPtr& op, const Ref& ref) {
 }
 
 void Client::Fetch(const RefPtr& given, std::function<void(Result<Value>)> done) {
-  Sweep();
   const RefPtr ref = Read(given, {.site = given->op->site});
   ref->op->observed = true;
   if (const Status poison = Check(*ref); !poison.ok()) return done(poison);

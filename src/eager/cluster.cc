@@ -50,7 +50,7 @@ bool Handle::ready() const {
 }
 
 Future<> Handle::Ready() const {
-  if (!driver_->inherited() && driver_->client->any_lost()) driver_->LookForLost();
+  driver_->LookForLost();
   return driver_->Begin<void>(ref_->op, [&](const auto& pledge) {
     ref_->op->observed = true;
     eager::Tracker::Watch(
@@ -66,7 +66,7 @@ Result<Dims> Handle::shape() const {
 }
 
 Future<Tensor> Handle::Fetch() const {
-  if (!driver_->inherited() && driver_->client->any_lost()) driver_->LookForLost();
+  driver_->LookForLost();
   return driver_->Begin<Tensor>(ref_->op, [&](const auto& pledge) {
     driver_->client->Fetch(ref_, [pledge](Result<Value> value) {
       // One from a worker in this process is still that worker's own.
@@ -271,7 +271,7 @@ Future<> Cluster::Sync() const {
 
 Result<std::map<std::string, WorkerStats>> Cluster::Stats() const {
   using All = std::map<std::string, WorkerStats>;
-  if (!driver_->inherited() && driver_->client->any_lost()) driver_->LookForLost();
+  driver_->LookForLost();
   const Future<All> all = driver_->Begin<All>(nullptr, [&](const auto& pledge) {
     driver_->client->Stats([pledge](All stats) { pledge->Set(std::move(stats)); });
   });

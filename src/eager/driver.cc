@@ -128,26 +128,18 @@ Status Driver::Join(std::vector<Member> members) {
 
 void Driver::LookForLost() {
   constexpr Duration kLongestLook = std::chrono::milliseconds(500);
-  if (Reactor::InDeferredTask()) return;
+  if (inherited() || !client->any_lost() || Reactor::InDeferredTask()) return;
   const Future<> looked = Begin<void>(
       nullptr, [&](const auto& pledge) { client->LookForLost([pledge] { pledge->Set({}); }); });
   looked.WaitFor(kLongestLook);
 }
 
-void Driver::Issue(const std::function<void()>& issue) {
-  if (client->any_lost()) LookForLost();
-  std::optional<Future<>> roomy;
-  {
-    const Reactor::Turn turn(*reactor);
-    issue();
-    if (!client->tracker().congested()) return;
-    const auto promise = std::make_shared<Promise<>>();
-    roomy = promise->future();
-    client->tracker().WhenRoom([promise] { promise->Set({}); });
-    fleet->Hurry();
-  }
-  // An interruption only ends the wait: the op has been issued.
-  if (!Reactor::InDeferredTask()) static_cast<void>(Await(*roomy));
+Future<> Driver::AskForRoom() {
+  const auto promise = std::make_shared<Promise<>>();
+  Future<> room = promise->future();
+  client->tracker().WhenRoom([promise] { promise->Set({}); });
+  fleet->Hurry();
+  return room;
 }
 
 void Driver::Close() {

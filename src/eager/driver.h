@@ -90,7 +90,19 @@ struct Driver : std::enable_shared_from_this<Driver> {
   }
 
   // Runs `issue` in a turn. Before it, looks for lost workers; after it, waits for room.
-  void Issue(const std::function<void()>& issue);
+  template <typename Work>
+  void Issue(Work issue) {
+    LookForLost();
+    std::optional<Future<>> room;
+    {
+      const Reactor::Turn turn(*reactor);
+      issue();
+      if (client->tracker().congested()) room = AskForRoom();
+    }
+    // An interruption only ends the wait: the op has been issued.
+    if (room && !Reactor::InDeferredTask()) static_cast<void>(Await(*room));
+  }
+  Future<> AskForRoom();
   void LookForLost();
 
   static Status Inherited();

@@ -7,7 +7,6 @@
 namespace plait::eager {
 namespace {
 
-constexpr std::size_t kMostUnanswered = 2;  // Requests: one that is served, and one on its way.
 constexpr std::size_t kMostItemsInRequest = 1024;
 constexpr std::size_t kMostBytesInRequest = 1 << 20;
 constexpr int kTicksPerTimeout = 8;
@@ -116,9 +115,18 @@ void Queue::GiveUp(std::uint64_t position, std::uint64_t id) {
   }
 }
 
+// One request is served while the next is on its way. Behind a batch, though, another is worth its
+// cost only once it has grown: the worker is busy, and answers as soon as it is not.
+bool Queue::MayWrite() const {
+  constexpr std::size_t kFew = 4;
+  constexpr std::size_t kMany = 256;
+  if (!stream_->writable() || unanswered_.size() > 1) return false;
+  return unanswered_.empty() || unanswered_.front().size() <= kFew || unsent_.size() >= kMany;
+}
+
 void Queue::Flush() {
   if (!up_ || unsent_.empty()) return;
-  if (unanswered_.size() < kMostUnanswered && stream_->writable()) {
+  if (MayWrite()) {
     Request request;
     std::vector<OpPtr>& ops = unanswered_.emplace_back();
     request.items.reserve(std::min(unsent_.size(), kMostItemsInRequest));

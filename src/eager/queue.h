@@ -88,6 +88,7 @@ class Queue final : Stream::Events {
   void OnReply(Reply reply) override;
   void OnPong(const Status& status) override;
   void OnBroken(const Status& cause) override;
+  bool MayWrite() const;
   Status Greet(Reply& reply);
   Status Match(Reply& reply);
   void Tick();

@@ -1,5 +1,6 @@
 #include "rpc/plumbing.h"
 
+#include <absl/synchronization/mutex.h>
 #include <grpc/grpc.h>
 
 #include <algorithm>
@@ -8,7 +9,11 @@ namespace plait::rpc {
 
 void StartGrpc() {
   static std::once_flag once;
-  std::call_once(once, grpc_init);
+  std::call_once(once, [] {
+    // Debian's Abseil looks for cycles among all mutexes at every lock, which a small op feels.
+    absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+    grpc_init();
+  });
 }
 
 Status CheckToken(std::string_view token) {

@@ -1,13 +1,13 @@
 // A worker's gRPC service. One thread takes the completions, and runs the worker's logic itself.
 
 #include <grpcpp/grpcpp.h>
-#include <grpcpp/health_check_service_interface.h>
 #include <openssl/crypto.h>
 #include <plait/worker.grpc.pb.h>
 
 #include "eager/address.h"
 #include "eager/station.h"
 #include "plait/rpc.h"
+#include "rpc/health.h"
 #include "rpc/plumbing.h"
 #include "transport/socket_address.h"
 
@@ -202,10 +202,10 @@ Status TryListening(eager::Station& station, const SocketAddress& address) {
 struct Server::Impl {
   ~Impl() {
     if (!server) return;
-    server->GetHealthCheckService()->SetServingStatus(false);
     {
       const Reactor::Turn turn(desk.station->reactor());
       desk.station->worker().Stop();
+      health->Stop();
     }
     server->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(200));
     {
@@ -218,6 +218,7 @@ struct Server::Impl {
 
   std::string address;
   rpc::Desk desk;
+  std::optional<rpc::Health> health;
   std::unique_ptr<grpc::Server> server;
   std::thread thread;
 };
@@ -251,16 +252,17 @@ Result<Server> Server::Start(const ServerOptions& options) {
             eager::Station::Start(options.job, options.task, options.worker, settings, outward));
   PLAIT_RETURN_IF_ERROR(rpc::TryListening(*desk.station, resolved));
   rpc::StartGrpc();
-  grpc::EnableDefaultHealthCheckService(true);
   grpc::ServerBuilder builder;
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.SetMaxReceiveMessageSize(eager::kLongestMessage);
   builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &address.port);
   builder.RegisterService(&desk.service);
   desk.queue = builder.AddCompletionQueue();
+  impl->health.emplace(builder, *desk.queue, desk.station->reactor());
   impl->server = builder.BuildAndStart();
   if (!impl->server) return Status(Code::kUnavailable, "cannot listen at " + options.listen);
   impl->address = address.ToString();
+  impl->health->Await();
   rpc::Session::Await(desk);
   rpc::Unary<v1::KeepAliveRequest, v1::KeepAliveReply, &rpc::Service::RequestKeepAlive>::Await(
       desk);

@@ -84,9 +84,7 @@ UPLOAD = {"id": 1, "outputs": 1, "upload": tensor(A)}
 
 
 def test_upload_compute_fetch_and_release(worker):
-    pb, stub, channel = worker
-    health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
-    assert health.status == health_pb2.HealthCheckResponse.SERVING
+    pb, stub, _ = worker
     session = Session(pb, stub)
     assert (session.welcome.task, session.welcome.devices) == (W0, 1)
     *_, product, _, fetched, _, report = session.ask(
@@ -103,6 +101,24 @@ def test_upload_compute_fetch_and_release(worker):
     session.requests.put(None)
     assert list(session.replies) == []
     assert stub.GetStats(pb.Empty(), metadata=TOKEN).live_bytes == 0
+
+
+def test_the_health_service(worker, fleet):
+    health = health_pb2_grpc.HealthStub(worker[2])
+    ask, serving = health_pb2.HealthCheckRequest, health_pb2.HealthCheckResponse.SERVING
+    assert [health.Check(ask(service=name)).status for name in ("", "plait.v1.Worker")] == [
+        serving
+    ] * 2
+    with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+        health.Check(ask(service="other"))
+    with pytest.raises(grpc.RpcError, match="UNIMPLEMENTED"):
+        worker[2].unary_unary("/plait.v1.Worker/Other")(b"")
+    watch = health.Watch(ask())
+    assert next(watch).status == serving
+    fleet.processes[0].terminate()
+    with pytest.raises(grpc.RpcError):
+        next(watch)
+    assert fleet.processes[0].wait(PATIENCE) == 0
 
 
 def test_every_call_checks_the_token(worker):
