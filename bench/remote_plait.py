@@ -70,7 +70,7 @@ def fusion() -> Works:
 
 
 def instantiation() -> Works:
-    """The first call of a chain that changes worker every ten nodes: trace, place, cut, ship, run."""
+    """The first call of a chain that changes worker every ten nodes, from its tracing on."""
 
     def hops(x: Any, nodes: int) -> Any:
         for hop in range(nodes // 10):

@@ -32,7 +32,7 @@ def last_of(x: torch.Tensor) -> torch.Tensor:
 
 @script
 def last_of_copy(x: rpc.RRef[torch.Tensor]) -> torch.Tensor:
-    return x.to_here()[-1].clone()  # type: ignore[no-any-return]
+    return x.to_here()[-1].clone()
 
 
 @script

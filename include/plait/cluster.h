@@ -171,9 +171,11 @@ class Cluster {
 
   // Makes the random ops that follow repeatable.
   void Seed(std::uint64_t seed) const;
-  // Ends once all ops issued so far have. A failure that changes no handle is easy to miss, so this
-  // gives the first of those with effects, like an update of a variable, since the last Sync.
+  // Ends once all ops issued so far have, well or not.
   Future<> Sync() const;
+  // The failure of an op with effects, like an update of a variable, is easy to miss. This gives
+  // the first since it was last called.
+  Status TakeLostEffect() const;
   // By task, after all that has been issued has arrived there.
   Result<std::map<std::string, WorkerStats>> Stats() const;
 

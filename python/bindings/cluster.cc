@@ -244,7 +244,7 @@ nb::bytes Explain(const Cluster& self, const Function& function, const nb::list&
 
 bool Sync(const Cluster& self, handle timeout) {
   const auto outcome = Awaited(timeout, [&] { return self.Sync(); });
-  if (outcome) Check(*outcome, "op");
+  if (outcome) Check(Unlocked([&] { return self.TakeLostEffect(); }), "op");
   return outcome.has_value();
 }
 

@@ -73,8 +73,8 @@ class Cluster:
 def _refuse_beside_tensorflow() -> None:
     if "tensorflow" in sys.modules:
         raise Error(
-            "TensorFlow is loaded, and its protobuf would crash beside the one that Plait's workers "
-            "need. Use them in separate processes, or use plait.in_process()"
+            "TensorFlow is loaded, and its protobuf would crash beside the one that Plait "
+            "needs for workers. Use them in separate processes, or use plait.in_process()"
         )
 
 

@@ -6,6 +6,8 @@ from typing import Any
 from plait import _core, _scope
 from plait._errors import TraceError
 from plait._function import Function
+from plait._operand import Assignable
+from plait._trace import LoopValueOfVariable, Symbol
 from plait._tree import Layout, align, flatten, rebuild, sketch
 
 
@@ -15,7 +17,7 @@ def _as_function(name: str, body: Callable[[], Any]) -> Any:
 
 
 def cond(predicate: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    """The results of one branch, chosen by a bool. Both are traced, and must give the same types."""
+    """The results of one branch, chosen by a bool. Both are traced, and must agree in type."""
     trace = _scope.current.get().trace
     if trace is None:
         return _as_function("cond", lambda: cond(predicate, if_true, if_false))
@@ -70,7 +72,11 @@ def while_loop(
     several = isinstance(loop_vars, list | tuple)
 
     def run(given: Callable[..., Any], natives: Sequence[_core.Symbol]) -> Any:
-        values = rebuild(layout, iter(trace.wrap(natives)))
+        symbols = (
+            (LoopValueOfVariable if isinstance(first, Assignable) else Symbol)(trace, native)
+            for first, native in zip(initial, natives, strict=True)
+        )
+        values = rebuild(layout, symbols)
         return given(*values) if several else given(values)
 
     def step(natives: Sequence[_core.Symbol]) -> list[object]:

@@ -22,7 +22,7 @@ def _collect(kind: int, given: Sequence[Any], op: str = "sum") -> list[Any]:
 
 
 def all_reduce(members: Sequence[Any], op: str = "sum") -> list[Any]:
-    """Gives each member's device the same reduction: sum, mean, prod, min, max, band, bor or bxor."""
+    """Gives each member's device the same reduction. The operators are those of a Group."""
     return _collect(_ALL_REDUCE, members, op)
 
 

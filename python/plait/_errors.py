@@ -7,7 +7,7 @@ from typing import NoReturn
 class Error(RuntimeError):
     """The base of all of Plait's errors.
 
-    `ranks` lists the ranks at fault, if any are, and `task` names the worker, like "/job:ps/task:0".
+    `ranks` lists the ranks at fault, if any are, and `task` a worker, like "/job:ps/task:0".
     `derived` says that the error only reports an abort whose cause lies elsewhere.
     """
 

@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, cast, overload
 
 import numpy as np
 
@@ -20,7 +20,7 @@ _MOST_TRACES = 256  # Of one function. The oldest goes first.
 
 
 class NodeStats(NamedTuple):
-    """One run of one op. `start` is like `time.time()` on its worker, and `bytes` of its outputs."""
+    """One run of one op. `start` is its worker's `time.time()`. `bytes` are of its outputs."""
 
     node: str
     device: str
@@ -48,6 +48,17 @@ class _Traced:
         return closed or any(outer.finished for outer in self.outers)
 
 
+class _Methods:
+    """The traced methods of one object. A copy of that object traces its own."""
+
+    def __init__(self, owner: object = None) -> None:
+        self.owner = owner
+        self.bound: dict[Function, Function] = {}
+
+    def __reduce__(self) -> Any:
+        return _Methods, ()
+
+
 class Function:
     """Traced once for each signature, and placed and shipped once for each set of devices.
 
@@ -69,12 +80,16 @@ class Function:
     def __get__(self, instance: object, owner: type | None = None) -> "Function":
         if instance is None:
             return self
-        bound = Function(self._body.__get__(instance), self._fuse)
-        return vars(instance).setdefault(f"_plait_{id(self)}", bound)  # type: ignore[no-any-return]
+        methods: _Methods = vars(instance).setdefault("_plait_methods", _Methods(instance))
+        if methods.owner is not instance:
+            methods = vars(instance)["_plait_methods"] = _Methods(instance)
+        if self not in methods.bound:
+            methods.bound[self] = Function(self._body.__get__(instance), self._fuse)
+        return methods.bound[self]
 
     def _sort(self, leaves: list[Any]) -> tuple[tuple[Hashable, ...], list[Any]]:
         """Each leaf's part of the signature, and the leaves that become arguments."""
-        signature: list[Hashable] = []
+        signature: list[Any] = []
         given: list[Any] = []
         variables: dict[Operand, int] = {}
         for leaf in leaves:
@@ -88,7 +103,7 @@ class Function:
                     signature.append(("again", variables[leaf]))
                     continue
             elif isinstance(leaf, np.ndarray | np.generic) or hasattr(leaf, "__dlpack__"):
-                leaf = literal(leaf)
+                leaf = cast("Any", literal(leaf))
                 spec = (str(leaf.dtype).removeprefix("torch."), tuple(leaf.shape), False)
             else:
                 signature.append(("same", type(leaf), repr(leaf) if type(leaf) is float else leaf))
@@ -134,7 +149,7 @@ class Function:
                 traced = self._traces.get(key)
             except TypeError as error:
                 raise TraceError(
-                    f'function "{self._name}": an argument is neither a tensor nor hashable: {error}'
+                    f'function "{self._name}": an argument is no tensor, and has an {error}'
                 ) from None
             if traced is not None and not traced.stale():
                 return traced, given

@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from plait import _core, _scope
 from plait._cluster import Cluster, current_cluster
-from plait._errors import ArgumentError, TraceError, WaitTimeoutError
+from plait._errors import ArgumentError, Error, TraceError, WaitTimeoutError
 from plait._operand import Assignable, Operand, type_name, type_named
 
 if TYPE_CHECKING:
@@ -25,6 +25,8 @@ def literal(x: Any) -> object:
         return x
     try:
         array = np.asarray(x)
+    except Error:
+        raise
     except ValueError as error:
         raise ArgumentError(f"cannot make a tensor of this {type(x).__name__}: {error}") from None
     if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
@@ -119,16 +121,19 @@ class Handle(Operand):
             return trace.add("identity", (self,), None, name)
         return Handle(self._cluster, self._cluster._native.copy(self._native, name, deadline))
 
-    def item(self) -> Any:
+    def _value(self) -> NDArray[Any]:
         if _scope.current.get().trace is not None:
             raise TraceError(
                 "a tensor's value is asked for while a function is traced, and would be fixed in "
-                "it for good. Use plait.cond or plait.while_loop, or read it outside"
+                "it for good. Use plait.ops, plait.cond and plait.while_loop, or read it outside"
             )
-        return self.numpy().item()
+        return self.numpy()
+
+    def item(self) -> Any:
+        return self._value().item()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.asarray(self.numpy(), dtype)
+        return np.asarray(self._value(), dtype)
 
     def __bool__(self) -> bool:
         return bool(self.item())

@@ -1,4 +1,4 @@
-"""What handles and traced values have in common: Python's operators, and a few of NumPy's methods."""
+"""What handles and traced values share: Python's operators, and a few of NumPy's methods."""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -252,14 +252,33 @@ class Assignable(Operand):
         self.assign_add(value)
         return self
 
-    def __isub__(self, value: Any) -> Any:
-        self.assign(self - value)
+    def _become(self, value: Any) -> Any:
+        self.assign(value)
         return self
+
+    def __isub__(self, value: Any) -> Any:
+        return self._become(self - value)
 
     def __imul__(self, value: Any) -> Any:
-        self.assign(self * value)
-        return self
+        return self._become(self * value)
 
     def __itruediv__(self, value: Any) -> Any:
-        self.assign(self / value)
-        return self
+        return self._become(self / value)
+
+    def __ifloordiv__(self, value: Any) -> Any:
+        return self._become(self // value)
+
+    def __imod__(self, value: Any) -> Any:
+        return self._become(self % value)
+
+    def __ipow__(self, value: Any) -> Any:
+        return self._become(self**value)
+
+    def __imatmul__(self, value: Any) -> Any:
+        return self._become(self @ value)
+
+    def __iand__(self, value: Any) -> Any:
+        return self._become(self & value)
+
+    def __ior__(self, value: Any) -> Any:
+        return self._become(self | value)

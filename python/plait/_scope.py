@@ -44,7 +44,7 @@ def device(name: str) -> Iterator[None]:
 
 
 def deadline(seconds: float) -> AbstractContextManager[None]:
-    """Gives each op inside so long from when it is issued, instead of the cluster's `op_timeout`."""
+    """Gives each op inside so long from when it is issued, instead of `op_timeout`."""
     if not isinstance(seconds, int | float) or not seconds > 0:
         raise ArgumentError(f"a deadline must be a number of seconds above zero, not {seconds!r}")
     return entered(current.get()._replace(deadline=seconds))

@@ -39,9 +39,9 @@ class Symbol(Operand):
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise TraceError(
-            f'function "{self._trace.name}": {self._trace.builder.describe(self._native)} is traced, and has no value '
-            "until the function runs. So a Python `if`, `while`, `and` or number cannot depend on "
-            "it: use plait.cond or plait.while_loop"
+            f'function "{self._trace.name}": {self._trace.builder.describe(self._native)} is '
+            "traced, and has no value until the function runs. So a Python `if`, `while`, `and` "
+            "or number cannot depend on it: use plait.cond or plait.while_loop"
         )
 
     __bool__ = __int__ = __float__ = __index__ = __array__ = numpy = item = _refuse
@@ -53,6 +53,20 @@ class Symbol(Operand):
 
 class VariableSymbol(Symbol, Assignable):
     __slots__ = ()
+
+
+class LoopValueOfVariable(Symbol, Assignable):
+    """It refuses an update, which would look like one of the variable and be none."""
+
+    __slots__ = ()
+
+    def _no_update(self, *_: object, **__: object) -> NoReturn:
+        raise TraceError(
+            f'function "{self._trace.name}": a variable among the values of a while_loop is only '
+            "read, once. To update it, use it in the body without passing it"
+        )
+
+    assign = assign_add = scatter_add = _no_update
 
 
 def spec_of(operand: Operand) -> "_Spec":

@@ -173,7 +173,7 @@ def _traced_only(op: str, *inputs: Any) -> Any:
 
 
 def switch(x: Any, predicate: Any) -> Any:
-    """`(if_false, if_true)`. One is `x`, and the other *dead*, like all that is computed from it."""
+    """`(if_false, if_true)`. One is `x`. The other is *dead*, and so is all that uses it."""
     return _traced_only("switch", x, predicate)
 
 

@@ -52,16 +52,16 @@ class Client final : Queue::Events {
   Result<std::vector<int>> Bind(const graph::Draft& function, Operands& arguments,
                                 const Wish& wish);
   const std::shared_ptr<const Survey>& survey() const { return survey_; }
-  // `instance` may be the error of an earlier stage.
+  // `made` may be the error of an earlier stage.
   std::pair<OpPtr, Refs> Call(const std::shared_ptr<const graph::Draft>& function,
-                              const Result<std::shared_ptr<Instance>>& instance,
+                              const Result<std::shared_ptr<Instance>>& made,
                               const Operands& arguments, const Wish& wish, bool record);
   CallStats StatsOf(const Op& call) const;
   // Handles that are poisoned from the start: by one of the inputs, or else by `cause`.
   Refs Refuse(std::string name, std::vector<Spec> specs, const Wish& wish, const Status& cause,
               const Operands& inputs = {});
 
-  void Fetch(const RefPtr& ref, std::function<void(Result<Value>)> done);
+  void Fetch(const RefPtr& given, std::function<void(Result<Value>)> done);
   // Why it cannot be used, as far as is known by now.
   Status Check(const Ref& ref) const;
   void Cancel(const OpPtr& op);

@@ -23,6 +23,7 @@ std::optional<std::size_t> BytesOf(const Ref& ref) {
 Input InputFor(const OpPtr& op, const Operand& operand, std::size_t& bytes) {
   if (const auto* ref = std::get_if<RefPtr>(&operand)) {
     Tracker::Follow(op, (*ref)->op);
+    bytes += std::exchange((*ref)->unused_bytes, 0);
     return {(*ref)->place.handle};
   }
   bytes += std::get<Value>(operand)->bytes();
@@ -111,7 +112,7 @@ RefPtr Client::UploadTo(int device, Value value, const Wish& wish) {
     return ref;
   }
   Keep(*ref, queue, 0);
-  const std::size_t bytes = value->bytes();
+  const std::size_t bytes = ref->unused_bytes = value->bytes();
   const std::uint64_t own = courier_.endpoint().incarnation;
   Item item = ItemOn(device);
   op->uses_link = bytes > kLargestInline;
@@ -157,8 +158,10 @@ RefPtr Client::CopyTo(int device, const RefPtr& ref, const Wish& wish) {
   Queue& from = *queues_[ref->place.worker];
   RefPtr copy = Declare(op, {ref->spec})[0];
   Keep(*copy, to, 0);
+  copy->unused_bytes = BytesOf(*ref).value_or(0);
   Tracker::Follow(op, ref->op);
-  tracker_.AddPart(op, from, {.body = Send{ref->place.handle, to.incarnation()}}, {});
+  tracker_.AddPart(op, from, {.body = Send{ref->place.handle, to.incarnation()}}, {},
+                   std::exchange(ref->unused_bytes, 0));
   Item receive = ItemOn(device);
   receive.body = Receive{from.incarnation()};
   tracker_.AddPart(op, to, std::move(receive), {0});
@@ -290,7 +293,7 @@ void Client::Ship(Instance& instance, const Wish& wish) {
     component.shipped = std::make_shared<Ref>();
     component.shipped->op = op;
     Keep(*component.shipped, queue, 0);
-    tracker_.AddPart(op, queue, {.body = std::move(component.code)}, {0});
+    tracker_.AddPart(op, queue, {.body = std::move(component.code)}, {0}, component.bytes);
     tracker_.Begin(op, std::nullopt);
   }
 }

@@ -264,9 +264,14 @@ void Cluster::Seed(std::uint64_t seed) const {
 
 Future<> Cluster::Sync() const {
   return driver_->Begin<void>(nullptr, [&](const auto& pledge) {
-    eager::Tracker& tracker = driver_->client->tracker();
-    tracker.WatchAll([pledge, &tracker] { pledge->Set(tracker.TakeLostEffect()); });
+    driver_->client->tracker().WatchAll([pledge] { pledge->Set({}); });
   });
+}
+
+Status Cluster::TakeLostEffect() const {
+  if (driver_->inherited()) return Driver::Inherited();
+  const Reactor::Turn turn(*driver_->reactor);
+  return driver_->client->tracker().TakeLostEffect();
 }
 
 Result<std::map<std::string, WorkerStats>> Cluster::Stats() const {

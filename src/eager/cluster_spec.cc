@@ -157,12 +157,17 @@ Result<ClusterSpec> ClusterSpec::Parse(std::string_view json) {
   PLAIT_RETURN_IF_ERROR(ReadJobs(document, Json::json_pointer(wrapped ? "/cluster" : ""), spec));
   if (!wrapped || !root.contains("task")) return spec;
   const Json& task = root["task"];
-  if (task.contains("type") && task["type"].is_string())
-    spec.own_job = Trim(task["type"].get<std::string>());
-  if (task.contains("index")) {
-    const Json& index = task["index"];
-    spec.own_task =
-        TaskNumber(index.is_string() ? Trim(index.get<std::string>()) : index.dump()).value_or(-1);
+  const auto text_of = [&](const char* key) {
+    return task[key].is_string() ? Trim(task[key].get<std::string>()) : task[key].dump();
+  };
+  if (task.contains("type")) spec.own_job = text_of("type");
+  if (task.contains("index")) spec.own_task = TaskNumber(text_of("index")).value_or(-1);
+  if (task.contains("type") && !IsJobName(spec.own_job)) {
+    return document.Wrong(Json::json_pointer("/task/type"), "the task's type is no job's name");
+  }
+  if (task.contains("index") && spec.own_task < 0) {
+    return document.Wrong(Json::json_pointer("/task/index"),
+                          "the task's index must be a whole number from 0 on");
   }
   return spec;
 }

@@ -50,7 +50,7 @@ class Context : public std::enable_shared_from_this<Context> {
   void Claim(const TaskPtr& task, const SlotPtr& slot, bool writes);
   void Unblock(const TaskPtr& task);
   void GiveUp(std::uint64_t id);
-  void Finish(const TaskPtr& task, const Status& status, std::span<Value> values = {},
+  void Finish(const TaskPtr& task, const Status& outcome, std::span<Value> values = {},
               std::shared_ptr<Details> details = nullptr);
   void Settle(Task& task, const Status& status, std::span<Value> values, Entry& entry);
   void Wake();

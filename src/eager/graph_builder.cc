@@ -57,7 +57,7 @@ struct GraphBuilder::Impl {
     try {
       const Result<Edges> edges = add();
       if (!edges.ok()) Fail(what, site, edges.status());
-      return status.ok() ? SymbolsOf(*edges) : Symbols(std::max(count, most_given));
+      return status.ok() ? SymbolsOf(*edges) : Symbols(count);
     } catch (...) {
       Fail(what, site, Invalid("an exception left it half built"));
       throw;
@@ -69,7 +69,6 @@ struct GraphBuilder::Impl {
   const std::string title;
   Drafter drafter;
   Status status;
-  std::size_t most_given = 0;  // By any branch.
 };
 
 GraphBuilder::GraphBuilder(std::string name)
@@ -102,7 +101,7 @@ Symbol GraphBuilder::Add(std::string_view op, const Terms& inputs, const Attribu
 
 Symbols GraphBuilder::AddMany(std::string_view op, const Terms& inputs,
                               const Attributes& attributes, const NodeOptions& options, Site site) {
-  return impl_->Try(op, site, 1, [&]() -> Result<Edges> {
+  return impl_->Try(op, site, impl_->drafter.OutputsOfOp(op), [&]() -> Result<Edges> {
     PLAIT_TRY(graph::Operands operands, impl_->Own(inputs));
     PLAIT_TRY(DeviceName device, DeviceName::Parse(options.device));
     Edge beside = {-1};
@@ -116,16 +115,19 @@ Symbols GraphBuilder::AddMany(std::string_view op, const Terms& inputs,
 
 Symbols GraphBuilder::Cond(const Term& predicate, const Branch& if_true, const Branch& if_false,
                            Site site) {
-  const auto run = [this](const Branch& branch) {
+  std::optional<std::size_t> count;
+  const auto run = [&](const Branch& branch) {
     const Terms given = branch();
-    impl_->most_given = std::max(impl_->most_given, given.size());
+    count = std::max(count.value_or(0), given.size());
     return impl_->Own(given);
   };
-  return impl_->Try("cond", site, 1, [&]() -> Result<Edges> {
+  Symbols results = impl_->Try("cond", site, 0, [&]() -> Result<Edges> {
     PLAIT_TRY(const graph::Operands decision, impl_->Own({predicate}));
     return impl_->drafter.Cond(
         decision[0], [&] { return run(if_true); }, [&] { return run(if_false); }, site);
   });
+  results.resize(count ? *count : if_true().size());
+  return results;
 }
 
 Symbols GraphBuilder::While(const std::function<Term(const Symbols&)>& test,

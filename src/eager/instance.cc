@@ -28,6 +28,7 @@ Result<std::shared_ptr<Instance>> Instance::Make(std::shared_ptr<const graph::Dr
   for (graph::Partition& partition : plan.partitions) {
     Component& component = components[devices[partition.device].worker];
     for (graph::Node& node : partition.graph.nodes) {
+      component.bytes += 64 + (node.constant ? node.constant->bytes() : 0);
       if (node.kind == Kind::kSend || node.kind == Kind::kReceive) {
         node.peer = survey.incarnations[devices[node.peer].worker];
       } else if (node.kind == Kind::kArgument || node.kind == Kind::kResult) {

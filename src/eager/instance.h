@@ -20,6 +20,7 @@ struct Instance {
   struct Component {
     int worker = 0;
     std::uint64_t incarnation = 0;
+    std::size_t bytes = 0;  // About what its code takes.
     std::vector<int> arguments;
     std::vector<int> results;
     Register code;   // Until it has been shipped,

@@ -38,6 +38,8 @@ struct Op {
   Status echo;    // A derived error, which counts only if no root shows.
   int waits = 0;  // For parts and inputs.
   int inputs_left = 0;
+  std::weak_ptr<Op> latest_input;  // That was pending when this was issued.
+  bool recalled = false;           // Its open parts have been told to stop.
   std::vector<OpPtr> dependents;
   std::vector<std::function<void()>> watchers;  // Peeked values last until they have run.
   std::vector<std::pair<int, std::shared_ptr<Details>>> details;  // By worker.
@@ -83,7 +85,7 @@ struct Ref;
 using RefPtr = std::shared_ptr<Ref>;
 using Refs = std::vector<RefPtr>;
 
-// One output. Any thread may read all but the mirrors, and drop it.
+// One output. Any thread may read all but the last two fields, and drop it.
 struct Ref {
   // A copy on another worker.
   struct Mirror {
@@ -101,6 +103,8 @@ struct Ref {
   Graveyard::Grave place = {-1, 0, {}};
   std::shared_ptr<Graveyard> graveyard;  // Null if no worker has heard of it.
   std::vector<Mirror> mirrors;
+  // Of an upload or a copy: they count against back-pressure again until its first use has ended.
+  std::size_t unused_bytes = 0;
 };
 
 }  // namespace plait::eager

@@ -19,11 +19,13 @@ void Tracker::Follow(const OpPtr& op, const OpPtr& input) {
   input->dependents.push_back(op);
   ++op->waits;
   ++op->inputs_left;
+  op->latest_input = input;
 }
 
 void Tracker::AddPart(const OpPtr& op, Queue& queue, Item item, std::vector<int> outputs,
                       std::size_t bytes) {
-  if (Full(queue)) {
+  // An op that brings next to nothing need not wait for the large ones before it.
+  if (queue.load_items >= kWindowItems || (bytes > kLargestPeek && Full(queue))) {
     congested_ = true;
     fullest_ = &queue;
   }
@@ -47,7 +49,7 @@ void Tracker::Begin(const OpPtr& op, std::optional<Duration> timeout) {
     op->timer = scheduler_.After(*timeout, [this, op, timeout] { Expire(op, *timeout); });
   } else {
     op->deadline = Later(scheduler_.Now(), timeout_);
-    if (!alarm_set_) CheckDeadlines();
+    if (!alarm_set_ && op->deadline != kNever) CheckDeadlines();
   }
   for (const Op::Part& part : op->parts) queues_[part.worker]->Flush();
 }
@@ -70,8 +72,12 @@ void Tracker::CheckDeadlines() {
 
 void Tracker::Expire(const OpPtr& op, Duration timeout) {
   if (op->settled) return;
-  const auto open = std::ranges::find_if(op->parts, &Op::Part::open);
-  const Queue* slow = open == op->parts.end() ? nullptr : queues_[open->worker].get();
+  // The worker to name is that of the earliest op which this one still waits for.
+  OpPtr first = op;
+  for (OpPtr input; (input = first->latest_input.lock()) && !input->settled;) first = input;
+  const auto open = std::ranges::find_if(first->parts, &Op::Part::open);
+  const bool known = first->inputs_left == 0 && open != first->parts.end();
+  const Queue* slow = known ? queues_[open->worker].get() : nullptr;
   const Status cause(
       Code::kDeadlineExceeded,
       fmt::format("its deadline of {:g} s passed while it waited for {}", Seconds(timeout),
@@ -112,10 +118,8 @@ Status Tracker::OnEntry(Queue& queue, const OpPtr& op, Entry& entry) {
       Poison(op, error);
       return {};
     }
-    // A worker gives a part up only for a bad input or a broken link, or when it is told to. Any
-    // root is thus in an input, or has come before this.
     if (op->echo.ok()) op->echo = error;
-    if (op->inputs_left == 0) Poison(op, op->echo);
+    Advance(op);
     return {};
   }
   const auto violation = [](const char* what) {
@@ -158,8 +162,25 @@ void Tracker::WhenRoom(std::function<void()> callback) {
   Full(*fullest_) ? void(blocked_.emplace_back(fullest_, std::move(callback))) : callback();
 }
 
+// The root of a derived error is in an input or in another part, so those are heard out first. The
+// other parts may be waiting for the one that has given up, and so are told to stop.
+bool Tracker::Decided(Op& op) {
+  if (op.echo.ok() || op.inputs_left > 0) return op.waits == 0;
+  if (!std::exchange(op.recalled, true)) {
+    for (Op::Part& part : op.parts) {
+      Queue& queue = *queues_[part.worker];
+      if (!part.open || !queue.up()) continue;
+      if (queue.Unsent(part.position) != nullptr) ClosePart(part);
+      queue.GiveUp(part.position, op.id);
+      queue.Flush();
+    }
+  }
+  return std::ranges::none_of(op.parts, &Op::Part::open);
+}
+
 void Tracker::Advance(const OpPtr& op) {
-  if (!op->settled && --op->waits == 0) Settle(op, {});
+  --op->waits;
+  if (!op->settled && Decided(*op)) Settle(op, op->echo);
 }
 
 void Tracker::Poison(const OpPtr& op, const Status& error) {
@@ -190,9 +211,12 @@ void Tracker::Settle(const OpPtr& first, const Status& outcome) {
     for (const OpPtr& dependent : std::exchange(op->dependents, {})) {
       if (dependent->settled) continue;
       --dependent->inputs_left;
-      const bool decided = !op->error.ok() || --dependent->waits == 0 ||
-                           (dependent->inputs_left == 0 && !dependent->echo.ok());
-      if (decided) mark(dependent, op->error.ok() ? dependent->echo : op->error);
+      --dependent->waits;
+      if (!op->error.ok()) {
+        mark(dependent, op->error);
+      } else if (Decided(*dependent)) {
+        mark(dependent, dependent->echo);
+      }
     }
     for (const auto& watcher : std::exchange(op->watchers, {})) watcher();
     for (Output& output : op->outputs) output.value = {};

@@ -59,7 +59,8 @@ class Tracker {
   Status Word(const Op& op, const Status& cause, int device = -1, int node = -1) const;
 
  private:
-  void Settle(const OpPtr& op, const Status& error);
+  bool Decided(Op& op);
+  void Settle(const OpPtr& first, const Status& outcome);
   void ClosePart(Op::Part& part);
   void Expire(const OpPtr& op, Duration timeout);
   void CheckDeadlines();

@@ -1,7 +1,5 @@
 #include "executor/frames.h"
 
-#include <algorithm>
-
 #include "base/hash.h"
 
 namespace plait::dataflow {
@@ -30,7 +28,8 @@ Frame& Frames::Open(const Program::Part& part, int number, Iteration* parent) {
   frame.self = frames_.begin();
   if (parent != nullptr) {
     frame.id = Hash().Add(parent->frame->id).Add(parent->number).Add(number).value();
-    parent->loops.push_back(&frame);
+    frame.exited.resize(layout.counts.size());
+    parent->loops[&layout] = &frame;
     ++parent->busy;
   }
   Begin(frame);
@@ -61,11 +60,10 @@ void Frames::Deliver(const Item& item, Iteration& to, std::span<Value> outputs, 
   for (const Use& use : item.uses) {
     Count& count = to.counts[use.item->index];
     const bool merges = use.item->kind == Kind::kMerge;
+    if (merges && use.output != graph::kControl && count.dead == 0) continue;  // It has decided.
     if (use.output == graph::kControl) {
       if (dead && !merges) count.dead = 1;
-    } else if (Value& value = outputs[use.output]; merges && count.dead == 0) {
-      continue;  // It has decided.
-    } else if (value) {
+    } else if (Value& value = outputs[use.output]) {
       to.slots[use.slot] = use.last ? std::move(value) : Value(value);
       if (merges) count.dead = 0;
     } else if (!merges) {
@@ -87,8 +85,8 @@ void Frames::Cross(Ready node, Value value) {
     Enter(node, value);
   } else if (node.item->kind == Kind::kNextIteration) {
     Continue(node, std::move(value));
-  } else if (value && std::ranges::count(frame.exited, node.item) == 0) {
-    frame.exited.push_back(node.item);
+  } else if (value && !frame.exited[node.item->index]) {
+    frame.exited[node.item->index] = true;
     Deliver(*node.item, *frame.parent, std::move(value));
   }
   value = {};
@@ -98,9 +96,9 @@ void Frames::Cross(Ready node, Value value) {
 void Frames::Enter(Ready node, const Value& value) {
   const Program::Part& part = *node.iteration->frame->part;
   const int number = node.item->node->number;
-  const std::vector<Frame*>& loops = node.iteration->loops;
-  const auto open = std::ranges::find(loops, &part.frames.at(number), &Frame::layout);
-  Frame& loop = open != loops.end() ? **open : Open(part, number, node.iteration);
+  const auto& loops = node.iteration->loops;
+  const auto open = loops.find(&part.frames.at(number));
+  Frame& loop = open != loops.end() ? *open->second : Open(part, number, node.iteration);
   // The first iteration cannot retire before the last Enter, so none has been missed.
   const bool invariant = node.item->node->invariant;
   if (invariant) loop.invariants.emplace_back(node.item, value);
@@ -135,9 +133,9 @@ void Frames::Retire(Frame& frame) {
   Iteration* parent = frame.parent;
   if (parent != nullptr) {
     for (const Item* exit : frame.layout->exits) {
-      if (std::ranges::count(frame.exited, exit) == 0) Deliver(*exit, *parent, {});
+      if (!frame.exited[exit->index]) Deliver(*exit, *parent, {});
     }
-    std::erase(parent->loops, &frame);
+    parent->loops.erase(frame.layout);
   }
   frames_.erase(frame.self);
   if (parent != nullptr) Leave(*parent);

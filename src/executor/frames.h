@@ -17,7 +17,7 @@ struct Iteration {
   std::size_t busy = 0;  // Nodes that are ready or running, and loops inside it.
   std::vector<Count> counts;
   std::vector<Value> slots;
-  std::vector<Frame*> loops;
+  std::map<const FrameLayout*, Frame*> loops;
 };
 
 // One run of a loop, or a partition's root.
@@ -35,7 +35,7 @@ struct Frame {
   Held invariants;
   Held parked;  // For an iteration that has not begun, which it will if one of them is live.
   bool continues = false;
-  std::vector<const Item*> exited;
+  std::vector<bool> exited;  // By the index of the item.
   std::list<Frame>::iterator self;
 };
 

@@ -53,10 +53,15 @@ Result<Edges> Drafter::Merge(const Operands& values, Site site) {
 }
 
 // As a use, and not as the chain's new end: a dead predicate must not kill what comes later.
-void Drafter::Rejoin(int start, Edge end) {
+void Drafter::Rejoin(int start, Edge end, bool writes, std::initializer_list<int> gates) {
   Chain& chain = ChainOf(open_.back(), start);
+  for (const int gate : gates) {
+    if (writes && gate >= 0) draft_.graph.nodes[gate].controls = chain.uses;
+  }
+  if (writes) chain.uses.clear();
   chain.uses.push_back(end.node);
-  chain.written = true;
+  chain.written = writes;
+  chain.ever_written |= writes;
 }
 
 int Drafter::OpenBranch(Edge predicate, int side) {
@@ -110,7 +115,9 @@ Result<Edges> Drafter::Cond(const Operand& predicate, const Branch& if_true, con
   }
   for (const int start : touched) {
     PLAIT_TRY(const Edges end, Join({Settle(branches[0], start), Settle(branches[1], start)}, 1));
-    Rejoin(start, end[0]);
+    const Chain& no = ChainOf(branches[0], start);
+    const Chain& yes = ChainOf(branches[1], start);
+    Rejoin(start, end[0], no.ever_written || yes.ever_written, {no.gate, yes.gate});
   }
   return results;
 }
@@ -185,7 +192,7 @@ Result<Edges> Drafter::While(const Loop& loop, const Operands& initial, const Wh
   for (const auto& [start, chain] : regions_[test].chains) {
     if (chain.head < 0) continue;
     const Edge exit = CloseLoop(body, chain.head, Settle(test, start), Settle(body, start));
-    Rejoin(start, exit);
+    Rejoin(start, exit, chain.ever_written || ChainOf(body, start).ever_written, {chain.gate});
   }
   results.resize(values.size());
   return results;
@@ -215,7 +222,14 @@ Result<Edges> Drafter::Call(const Draft& callee, const Operands& arguments, cons
     }
     PLAIT_RETURN_IF_ERROR(callee.CheckArgument(i, draft_.SpecOf(bound[parameter])));
   }
-  for (const auto& [ours, theirs] : chains) bound[theirs] = Settle(region, ours);
+  const auto writes = [&](int theirs) {
+    return theirs == callee.stateful ||
+           callee.access[graph.nodes[theirs].number] == kernels::Access::kWrite;
+  };
+  for (const auto& [ours, theirs] : chains) {
+    const Chain& chain = ChainOf(region, ours);
+    bound[theirs] = writes(theirs) || chain.written ? Settle(region, ours) : chain.end;
+  }
 
   const int first_frame = static_cast<int>(draft_.graph.frames.size()) - 1;
   const auto frame_of = [&](int frame) {
@@ -248,11 +262,8 @@ Result<Edges> Drafter::Call(const Draft& callee, const Operands& arguments, cons
       copies[index] = floats || switched ? Pass(region, node.inputs[0]) : node.inputs[0];
     } else {
       Note note = callee.notes[index];
-      const bool placed = node.kind == Kind::kOp ? note.beside < 0 : note.request != 0;
-      if (note.request != 0 || placed) {
-        note.request =
-            Request(callee.requests[note.request].Within(placed ? where.device : DeviceName()));
-      }
+      note.request = Request(callee.requests[note.request]);
+      note.within = Request(callee.requests[note.within].Within(where.device));
       note.scope += first_scope;
       note.beside = -1;
       if (node.kind == Kind::kEnter) node.number = frame_of(node.number);
@@ -273,7 +284,7 @@ Result<Edges> Drafter::Call(const Draft& callee, const Operands& arguments, cons
   }
   for (const auto& [ours, theirs] : chains) {
     const auto end = callee.chain_ends.find(theirs);
-    if (end != callee.chain_ends.end()) Rejoin(ours, copy_of(end->second));
+    if (end != callee.chain_ends.end()) Rejoin(ours, copy_of(end->second), writes(theirs), {});
   }
   Edges results;
   for (const int result : callee.results) results.push_back(copies[result]);

@@ -12,6 +12,7 @@ struct Note {
   std::vector<Spec> outputs;
   Site site;
   int request = 0;  // In Draft::requests.
+  int within = 0;   // The same, for what the nested calls around it have asked for.
   int scope = 0;    // In Draft::scopes.
   int beside = -1;  // A node on whose device it must be.
 };

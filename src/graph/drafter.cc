@@ -1,5 +1,7 @@
 #include "graph/drafter.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "base/try.h"
@@ -68,16 +70,18 @@ Edge Drafter::Pass(int region, Edge edge, Kind kind) {
 }
 
 Edge Drafter::Constant(Value value) {
-  const auto add = [&] {
-    constant_bytes_ += value->bytes();
-    Note note = {{{value->dtype(), value->shape()}}};
-    return Edge{Append(0, {.kind = Kind::kConstant, .constant = value}, std::move(note))};
-  };
-  if (!value->shape().empty()) return add();
-  std::string key(reinterpret_cast<const char*>(value->data()), value->bytes());
-  const auto [entry, first] = scalars_.try_emplace(key + static_cast<char>(value->dtype()));
-  if (first) entry->second = add();
-  return entry->second;
+  // Scalars are the same if they are equal, and arrays if they are one, as in two nested calls.
+  const std::string key =
+      value->shape().empty()
+          ? std::string(reinterpret_cast<const char*>(value->data()), value->bytes()) +
+                std::string(Name(value->dtype()))
+          : fmt::format("{}", fmt::ptr(value->data()));
+  const auto [entry, first] = constants_.try_emplace(key);
+  if (!first) return entry->second;
+  constant_bytes_ += value->bytes();
+  Note note = {{{value->dtype(), value->shape()}}};
+  return entry->second = {
+             Append(0, {.kind = Kind::kConstant, .constant = std::move(value)}, std::move(note))};
 }
 
 int Drafter::SwitchFor(int branch, Edge edge) {
@@ -114,7 +118,15 @@ Drafter::Chain& Drafter::ChainOf(int region, int start) {
   const auto [entry, first] = here.chains.try_emplace(start, Chain{{start}});
   Chain& chain = entry->second;
   if (!first || region_of_[start] == region) return chain;
-  const Edge outer = Settle(here.parent, start);
+  // The reads of a loop's test must all end before its next iteration.
+  const Chain& outside = ChainOf(here.parent, start);
+  Edge outer =
+      outside.written || regions_[here.parent].is_test ? Settle(here.parent, start) : outside.end;
+  if (!outside.uses.empty()) {
+    chain.gate =
+        Emit(here.parent, {.kind = Kind::kMerge, .inputs = {outer}}, {{draft_.SpecOf(outer)}});
+    outer = {chain.gate};
+  }
   if (here.is_test) chain.head = Head(region, outer, Spec(draft_.SpecOf(outer)));
   chain.end = here.is_test ? Edge{chain.head} : Edge{SwitchFor(region, outer), here.side};
   return chain;
@@ -207,6 +219,7 @@ Result<Edges> Drafter::Op(std::string_view name, Operands inputs, const Attribut
     if (writes || chain->written) Settle(region, start);
     if (writes) written_.insert(start);
     chain->written = writes;
+    chain->ever_written |= writes;
     uses_variable ? void(node.inputs[0] = chain->end) : node.controls.push_back(chain->end.node);
   }
   const int index = Emit(region, std::move(node), std::move(note));

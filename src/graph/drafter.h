@@ -40,6 +40,10 @@ class Drafter {
   Drafter(std::string name, std::shared_ptr<const kernels::Registry> registry);
 
   const Draft& draft() const { return draft_; }
+  // 1 for one that does not exist.
+  std::size_t OutputsOfOp(std::string_view name) const {
+    return registry_->Has(name) ? (*registry_->Find(name))->signature.outputs.size() : 1;
+  }
   // Fails for a value that was made in a branch or loop which has ended.
   Result<Edge> Visible(Edge edge) const;
 
@@ -60,7 +64,10 @@ class Drafter {
     Edge end;
     std::vector<int> uses;  // Since `end`.
     bool written = false;   // Whether `uses` is one write.
-    int head = -1;          // In a loop's test: the Merge.
+    bool ever_written = false;
+    // Where it leaves the region outside. That waits for the reads there only if this one writes.
+    int gate = -1;
+    int head = -1;  // In a loop's test: the Merge.
   };
   struct Region {
     int parent = -1;
@@ -93,7 +100,7 @@ class Drafter {
   Edges OutputsOf(int node) const;
 
   // In control_flow.cc.
-  void Rejoin(int start, Edge end);
+  void Rejoin(int start, Edge end, bool writes, std::initializer_list<int> gates);
   int OpenBranch(Edge predicate, int side);
   Result<Edges> Join(const Edges& values, int outputs);
   int Head(int test, Edge initial, const Spec& spec);
@@ -106,7 +113,7 @@ class Drafter {
   std::vector<int> open_ = {0};
   Site site_;  // Of what is being added.
   std::map<std::string, int> requests_;
-  std::map<std::string, Edge> scalars_;
+  std::map<std::string, Edge> constants_;
   std::size_t constant_bytes_ = 0;
   std::set<int> written_;  // Chains.
 };

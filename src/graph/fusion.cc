@@ -28,7 +28,7 @@ double Work(const Draft& draft, int index) {
   double elements = Elements(draft.notes[index].outputs[0]);
   if (node.op == "matmul") {
     const std::optional<Dims>& left = draft.SpecOf(node.inputs[0]).shape;
-    if (left) elements *= 1 + static_cast<double>((*left)[left->size() - 1]) / 8;
+    if (left && !left->empty()) elements *= 1 + static_cast<double>((*left)[left->size() - 1]) / 8;
   }
   // These three touch only the rows that they pick.
   const bool picks = node.op == "gather" || node.op == "slice" || node.op == "scatter_add";
@@ -42,6 +42,7 @@ struct Timing {
   void Follow(const Timing& earlier, bool crosses) {
     stage = std::max(stage, earlier.stage + (crosses ? 1 : 0));
     may_block |= earlier.may_block;
+    slow_work = std::max(slow_work, earlier.slow_work);
     if (std::tie(earlier.last_slow, earlier.work_since) > std::tie(last_slow, work_since)) {
       last_slow = earlier.last_slow;
       work_since = earlier.work_since;
@@ -49,7 +50,8 @@ struct Timing {
   }
 
   int stage = 0;
-  int last_slow = 0;  // The latest slow work that it follows, as a count in the draft's order.
+  int last_slow = 0;     // The latest slow work that it follows, as a count in the draft's order.
+  double slow_work = 0;  // On the longest path to it.
   double work_since = 0;
   bool may_block = false;
 };
@@ -63,17 +65,20 @@ std::vector<Timing> Time(const Draft& draft, std::span<const int> placed) {
     if (placed[index] == kPruned) continue;
     const Node& node = graph.nodes[index];
     Timing& timing = timings[index];
+    double moved = 0;
     ForEachEdge(node, [&](Edge edge) {
       if (graph.IsBackEdge(edge)) return;
       const bool constant = placed[edge.node] == kFloating && graph.nodes[edge.node].inputs.empty();
-      timing.Follow(timings[edge.node], !constant && placed[edge.node] != placed[index]);
+      const bool crosses = !constant && placed[edge.node] != placed[index];
+      timing.Follow(timings[edge.node], crosses);
+      if (crosses && edge.output != kControl) moved = std::max(moved, Elements(draft.SpecOf(edge)));
     });
     if (node.kind == Kind::kExit) timing.Follow(of_frame[node.frame], true);
     timing.may_block |= node.kind == Kind::kOp && !kernels::Registry::Builtin().Has(node.op);
-    timing.work_since += Work(draft, index);
+    timing.work_since += std::max(moved, Work(draft, index));
     if (timing.work_since > kSlow) {
       timing.last_slow = ++slow_nodes;
-      timing.work_since = 0;
+      timing.slow_work += std::exchange(timing.work_since, 0);
     }
     of_frame[graph.FrameAfter(index)].Follow(timing, false);
   }
@@ -90,7 +95,7 @@ std::vector<Transfer> Fuse(const Draft& draft, std::span<const int> placed,
     double work;
   };
   const std::vector<Timing> timings = Time(draft, placed);
-  std::map<std::tuple<int, int, int, int>, Open> open;
+  std::map<std::tuple<int, int, int, int, double>, Open> open;
   std::vector<Transfer> fused;
   for (Transfer& single : singles) {
     const Edge edge = single.edges[0];
@@ -103,8 +108,8 @@ std::vector<Transfer> Fuse(const Draft& draft, std::span<const int> placed,
       // Slow work of its own is what all members of its group wait for anyway.
       const double work = timing.work_since == 0 ? 0 : Work(draft, edge.node);
       const Open alone = {fused.size(), bytes, work};
-      const auto [entry, first] =
-          open.try_emplace({single.from, single.to, timing.stage, timing.last_slow}, alone);
+      const auto [entry, first] = open.try_emplace(
+          {single.from, single.to, timing.stage, timing.last_slow, timing.slow_work}, alone);
       Open& group = entry->second;
       if (!first && fused[group.transfer].edges.size() < rendezvous::kLargestBundle &&
           group.bytes + bytes <= kMostBytesInGroup && group.work + work <= kMostWorkInGroup) {

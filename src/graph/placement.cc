@@ -81,7 +81,7 @@ class Placer {
       if (heads_loop || draft_.SpecOf(edge).variable) join(edge.node);
     }
     const int beside = draft_.notes[index].beside;
-    if (beside >= 0 && !graph_.Floats(beside)) join(beside);
+    if (beside >= 0 && !graph_.Floats(Source(beside))) join(Source(beside));
   }
 
   Status Demand(int index, std::span<const int> argument_devices) {
@@ -104,12 +104,16 @@ class Placer {
   }
 
   // Looks through what floats, which may come from a value outside its loop.
+  int Source(int index) const {
+    while (graph_.Floats(index) && !graph_.nodes[index].inputs.empty()) {
+      index = graph_.nodes[index].inputs[0].node;
+    }
+    return index;
+  }
+
   int DeviceOfFirstInput(const Node& node, const std::vector<int>& placed) const {
-    for (Edge edge : node.inputs) {
-      while (placed[edge.node] == kFloating && !graph_.nodes[edge.node].inputs.empty()) {
-        edge = graph_.nodes[edge.node].inputs[0];
-      }
-      if (placed[edge.node] >= 0) return placed[edge.node];
+    for (const Edge edge : node.inputs) {
+      if (const int device = placed[Source(edge.node)]; device >= 0) return device;
     }
     return node.controls.empty() ? -1 : std::max(placed[node.controls[0]], -1);
   }
@@ -118,17 +122,18 @@ class Placer {
     const Node& node = graph_.nodes[index];
     const int preferred = DeviceOfFirstInput(node, placed);
     const auto wish = wishes_.find(Leader(index));
-    if (wish == wishes_.end()) {
-      // What only passes a value on stays with that value.
-      return node.kind != Kind::kOp && preferred >= 0 ? preferred
-                                                      : directory_.Choose(scope, preferred);
-    }
-    const DeviceName& wanted = wish->second.name;
-    Result<int> device = directory_.Choose(wanted.Within(scope), preferred);
-    if (!device.ok()) device = directory_.Choose(wanted, preferred);
+    const bool asks = wish != wishes_.end();
+    // What only passes a value on stays with that value.
+    if (!asks && node.kind != Kind::kOp && preferred >= 0) return preferred;
+    // The devices of the calls around it complete what it asks for, as far as such a device exists.
+    const DeviceName& of_calls = draft_.requests[draft_.notes[index].within];
+    const DeviceName own = asks ? wish->second.name : of_calls == DeviceName() ? scope : of_calls;
+    Result<int> device = directory_.Choose(own.Within(of_calls).Within(scope), preferred);
+    if (!device.ok()) device = directory_.Choose(own.Within(of_calls), preferred);
+    if (!device.ok()) device = directory_.Choose(own, preferred);
     if (device.ok()) return device;
     return device.status().WithContext(
-        fmt::format("{} cannot be placed", draft_.Describe(wish->second.node)));
+        fmt::format("{} cannot be placed", draft_.Describe(asks ? wish->second.node : index)));
   }
 
   const Draft& draft_;

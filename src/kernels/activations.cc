@@ -141,18 +141,21 @@ Status RunUnary(Invocation& call, DType dtype, void (*apply)(const Tensor&, cons
   return call.Yield(std::move(out), dtype);
 }
 
+template <typename Function, typename T>
+void ApplyAs(const Tensor& x, const Tensor& out) {
+  if constexpr (!Function::template kTakes<T>) {
+    return;
+  } else if constexpr (requires(T element) { Function::Of(element); }) {
+    std::ranges::transform(x.elements<T>(), Data<T>(out), [](T in) { return Function::Of(in); });
+  } else {
+    Array<T> result = ArrayOf<T>(out);
+    Function::OfAll(ArrayOf<T>(x), result);
+  }
+}
+
 template <typename Function>
 void Apply(const Tensor& x, const Tensor& out) {
-  WithType(x.dtype(), [&]<typename T>(T /*zero*/) {
-    if constexpr (!Function::template kTakes<T>) {
-      return;
-    } else if constexpr (requires(T element) { Function::Of(element); }) {
-      std::ranges::transform(x.elements<T>(), Data<T>(out), [](T in) { return Function::Of(in); });
-    } else {
-      Array<T> result = ArrayOf<T>(out);
-      Function::OfAll(ArrayOf<T>(x), result);
-    }
-  });
+  WithType(x.dtype(), [&]<typename T>(T /*zero*/) { ApplyAs<Function, T>(x, out); });
 }
 
 template <typename Function>

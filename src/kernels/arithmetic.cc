@@ -244,9 +244,11 @@ struct Binary {
 template <typename Function>
 Op BinaryOp(const char* name) {
   static constexpr Binary kBinary = Binary::Of<Function>();
-  return MakeOp(
+  Op op = MakeOp(
       name, 2, [](Specs inputs, const Attributes& /*none*/) { return kBinary.Infer(inputs); },
       [](Invocation& call) { return kBinary.Run(call); });
+  op.takes_any_number = Function::kCompares || !Function::kExact;
+  return op;
 }
 
 Result<Spec> InferWhere(Specs inputs, const Attributes& /*none*/) {

@@ -56,6 +56,7 @@ Status Resolve(const Op& op, std::span<Operand<Reference>> operands, SpecOfRefer
     const auto* number = std::get_if<Number>(&operands[i]);
     if (number == nullptr) continue;
     Result<Value> value = ValueOf(*number, TypeBeside(op, specs, i));
+    if (!value.ok() && op.takes_any_number) value = ValueOf(*number, DType::kBytes);
     if (!value.ok()) return value.status();
     specs[i] = {(*value)->dtype(), Dims()};
     operands[i] = *std::move(value);

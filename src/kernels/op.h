@@ -30,6 +30,8 @@ struct Op : OpDefinition {
   Access access = Access::kNone;
   // The input, if any, that holds indices or a condition, and so has no say in the others' type.
   int selector = -1;
+  // Its result is not of its inputs' type, so a plain integer need not fit that.
+  bool takes_any_number = false;
 };
 
 // Immutable once shared.

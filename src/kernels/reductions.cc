@@ -69,7 +69,7 @@ Result<Spec> InferFold(Specs inputs, const Attributes& attributes) {
 template <typename T>
 T Sum(const T* row, std::size_t count) {
   if constexpr (std::is_integral_v<T>) {
-    return static_cast<T>(std::accumulate(row, row + count, Wrapping<T>{}));
+    return static_cast<T>(std::accumulate(row, row + count, Wrapping<T>{}, std::plus<>()));
   } else {
     if (count > 256) return Sum(row, count / 2) + Sum(row + count / 2, count - count / 2);
     using Row = Eigen::Map<const Eigen::Array<T, Eigen::Dynamic, 1>>;

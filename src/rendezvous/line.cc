@@ -92,7 +92,7 @@ class Line::Offered final : public Delivery {
   void Collect(OnBundle done) override {
     const auto line = line_.lock();
     if (!line || !line->link_) {
-      return done(Status(Code::kPeerFailed, "the link to its source broke", {}, true));
+      return done(Status(Code::kPeerFailed, "the link to its source broke"));
     }
     Result<Bundle> bundle = Allocate(line->home_.ledger, forms_);
     if (!bundle.ok()) return done(bundle.status());
@@ -316,8 +316,7 @@ void Line::Break(const Status& why) {
 void Line::Close() {
   link_.reset();
   letters_.clear();
-  const Status cause(Code::kPeerFailed, fmt::format("its link broke: {}", broken_.message()), {},
-                     true);
+  const Status cause(Code::kPeerFailed, fmt::format("its link broke: {}", broken_.message()));
   for (const auto& [id, offer] : std::exchange(offers_, {})) offer.done(cause);
   for (const Offer& offer : std::exchange(streams_, {})) offer.done(cause);
   for (const auto& [id, pull] : std::exchange(pulls_, {})) pull.done(cause);

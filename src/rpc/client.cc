@@ -272,22 +272,21 @@ Result<Cluster> StartLocalCluster(const std::map<std::string, int>& jobs,
   return cluster;
 }
 
-Result<WorkerStats> AskWorker(const std::string& text) {
+Result<WorkerStats> AskWorker(const std::string& address) {
   PLAIT_TRY(const Settings settings, Settings::FromEnvironment());
   PLAIT_RETURN_IF_ERROR(rpc::CheckToken(settings.token));
-  PLAIT_TRY(const eager::Address address, eager::Address::Parse(text));
+  PLAIT_TRY(const eager::Address parsed, eager::Address::Parse(address));
   grpc::ClientContext call;
   rpc::Sign(call, settings.token);
   call.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(5));
   v1::Stats wire;
-  const grpc::Status status =
-      v1::Worker::Stub(rpc::OpenChannel(address)).GetStats(&call, {}, &wire);
+  const grpc::Status status = v1::Worker::Stub(rpc::OpenChannel(parsed)).GetStats(&call, {}, &wire);
   if (status.error_code() == grpc::DEADLINE_EXCEEDED) {
     return Status(Code::kPeerFailed, "it has not answered for 5 s");
   }
   PLAIT_RETURN_IF_ERROR(rpc::FromGrpc(status));
   WorkerStats stats = rpc::Decode(wire);
-  stats.address = text;
+  stats.address = address;
   return stats;
 }
 

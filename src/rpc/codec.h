@@ -22,7 +22,7 @@ WorkerStats Decode(const v1::Stats& wire);
 void Encode(const rendezvous::Endpoint& endpoint, v1::Endpoint& wire);
 rendezvous::Endpoint Decode(const v1::Endpoint& wire);
 Result<DType> Decode(v1::DType dtype);
-Result<Value> DecodeValue(v1::DType dtype, const Dims& shape, const std::string& data);
+Result<Value> DecodeValue(v1::DType wire_type, const Dims& shape, const std::string& data);
 
 template <typename Repeated>
 Dims DimsOf(const Repeated& sizes) {

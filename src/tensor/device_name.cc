@@ -23,7 +23,8 @@ bool ReadPart(std::string_view part, DeviceName& name) {
   const bool spelled_out = part.starts_with("device:");
   if (spelled_out) part.remove_prefix(7);
   const std::size_t colon = part.find(':');
-  if (!name.type.empty() || !IsJobName(name.type = part.substr(0, colon))) return false;
+  if (!name.type.empty() || !IsJobName(part.substr(0, colon))) return false;
+  name.type = part.substr(0, colon);
   for (char& letter : name.type) letter = static_cast<char>(std::toupper(letter));
   if (!spelled_out && name.type != "CPU" && name.type != "GPU") return false;
   return colon == std::string_view::npos || ReadNumber(part.substr(colon + 1), name.index);

@@ -46,6 +46,7 @@ TEST(ClusterSpec, AWrongOneGetsItsLineAndCause) {
       {"{\"w\": [\"a:1\"],\n\"w\": [\"a:2\"]}", "line 2", "\"w\" is given twice"},
       {"{\"cluster\": {\n\"a/b\": [\"a:1\"]}}", "line 2", "is no job's name"},
       {"{\"w\": {\"first\": \"a:1\"}}", "line 1", "whole number"},
+      {"{\"cluster\": {\"w\": [\"a:1\"]},\n\"task\": {\"index\": -1}}", "line 2", "index must be"},
       {std::string(100'000, '['), "line 1", "nests too deeply"},
       {std::string("\xFF\xFE{\0", 4), "line 1", "UTF-16"},
   };

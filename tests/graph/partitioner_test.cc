@@ -100,6 +100,20 @@ TEST_F(PartitionerTest, ACheapValueDoesNotWaitBehindASlowOrALargeOne) {
             (Sizes{1, 1, 2, 3}));
 }
 
+TEST_F(PartitionerTest, AValueDoesNotWaitForSlowerWorkThatBeganEarlier) {
+  const Symbol slowest = graph.Add("sum", {Source(kA, 100'000'000)});
+  const Symbol slow = graph.Add("sum", {On(kA, On(kA, Source(kA, 100'000)))});
+  EXPECT_EQ(Groups({On(kB, graph.Add("add", {slowest, slow})), On(kB, On(kA, slow))}),
+            (Sizes{1, 1}));
+}
+
+TEST_F(PartitionerTest, ABuilderThatHasFailedGivesAsManyValuesAsItWouldHave) {
+  const auto two = [] { return Terms{1, 2}; };
+  EXPECT_EQ(graph.Cond(1.5, two, two).size(), 2);
+  EXPECT_EQ(graph.Cond(true, two, two).size(), 2);
+  EXPECT_TRUE(FailedWith(graph.status(), Code::kInvalidArgument, {"must be one bool"}));
+}
+
 TEST_F(PartitionerTest, ACycleIsNamed) {
   const Symbol first = Source(kA);
   const Symbol second = On(kA, first);

@@ -47,3 +47,12 @@ def test_training_loses_a_rank_and_finishes():
         float(re.search(r"finished on 2 ranks, with test accuracy ([\d.]+)", outcome.out)[1]) > 90
     )
     assert re.fullmatch(r"plait run: rank 0 .* signal 9 \(Killed\)\n", outcome.err)
+
+
+def test_the_recommender_learns_as_in_one_process():
+    outcome = run(sys.executable, ROOT / "examples/recommender.py", 200)
+    runs = re.findall(r"loss ([\d.]+) -> ([\d.]+), \d+ steps a second, (\d+) messages", outcome.out)
+    assert len(runs) == 3, outcome.err
+    assert all(float(last) < 0.7 * float(first) for first, last, _ in runs)
+    assert "the same in all three" in outcome.out
+    assert 20 * int(runs[1][2]) < int(runs[2][2])

@@ -1,5 +1,6 @@
 """`@plait.function`: tracing, control flow, and partitioned calls."""
 
+import copy
 import gc
 import inspect
 import re
@@ -11,7 +12,7 @@ import pytest
 
 import plait
 from plait import ops
-from workers import PS, W0, W1, becomes_empty, leftovers, on, variable_on
+from workers import PS, W0, W1, Latch, becomes_empty, leftovers, on, variable_on
 
 
 def at(device, x):
@@ -196,7 +197,7 @@ def test_an_error_names_the_functions_the_node_the_device_and_the_lines(cluster,
             result.numpy()
         assert re.fullmatch(
             r'function "outer", issued at .*test_functions.py:\d+, failed: function "inner": '
-            rf"gather#\d+ \(.*test_functions.py:{line}\) on {W1}/device:CPU:0: the index 5 is out .*",
+            rf"gather#\d+ \(.*test_functions.py:{line}\) on {W1}/device:CPU:0: the index 5 is .*",
             str(caught.value),
         )
         assert (caught.value.task, caught.value.derived) == (W1, False)
@@ -307,6 +308,58 @@ def test_the_callers_device_is_the_default_and_methods_work(cluster):
     assert [(int(y), y.device) for y in results] == [(n, f"{W1}/device:CPU:0") for n in (2, 3)]
 
 
+def test_a_copy_of_an_object_traces_its_own_methods():
+    class Counter:
+        @plait.function
+        def step(self):
+            self.count += 3
+            self.count %= 4
+
+    with plait.in_process():
+        first = Counter()
+        first.count = plait.Variable(0)
+        first.step()
+        second = copy.copy(first)
+        second.count = plait.Variable(3)
+        second.step()
+        assert (int(first.count), int(second.count)) == (3, 2)
+
+
+def test_nested_calls_are_placed_as_the_same_calls_alone_would_be(cluster):
+    total = plait.function(lambda a, b: ops.all_reduce([a, b])[1])
+    on_server = plait.function(lambda x: at("/job:ps", x))
+
+    @plait.function
+    def outer(a, b):
+        with plait.device(W1):
+            served = on_server(a)
+        return served, plait.while_loop(lambda y: y < 1, lambda _: total(a, b), 0)
+
+    (served, summed), stats = outer.profile(on(W0, 1), on(W1, 2))
+    assert (served.device, int(summed)) == (f"{PS}/device:CPU:0", 3)
+    assert [n.device for n in stats.nodes if "_reduce" in n.node] == [f"{W1}/device:CPU:0"]
+
+
+def test_loops_that_only_read_a_variable_do_not_wait_for_each_other(cluster, latch, tmp_path):
+    v = variable_on(PS, 1)
+    other = Latch(tmp_path / "other")
+    other.open()
+
+    @plait.function
+    def both():
+        def loop(gate):
+            return plait.while_loop(lambda y: y < 1, lambda y: gate(y + v).reshape(()), 0)
+
+        results = loop(latch.gate), loop(other.gate)
+        v.assign(5)
+        return results
+
+    results = both()
+    other.reached()
+    latch.open()
+    assert [int(x) for x in (*results, v)] == [1, 1, 5]
+
+
 def test_a_function_follows_its_cluster():
     double = plait.function(lambda x: x * factor)
     for start, value in ((plait.in_process, 2), (plait.local_cluster, 3)):
@@ -372,6 +425,19 @@ def deep(x, levels=70):
 def test_what_cannot_be_traced(body, words):
     with plait.in_process(), pytest.raises(plait.TraceError, match=words):
         plait.function(body)(np.ones(3))
+
+
+def test_what_would_silently_miss_a_variables_updates_is_refused():
+    def bump(v):
+        v += 1
+        return v
+
+    with plait.in_process():
+        v = plait.Variable([1.0])
+        with pytest.raises(plait.TraceError, match="would be fixed in it for good"):
+            plait.function(lambda: ops.mean([v, v]))()
+        with pytest.raises(plait.TraceError, match="only read, once"):
+            plait.while_loop(lambda y: y < 3, bump, [v])
 
 
 def test_an_impossible_placement_names_the_node():

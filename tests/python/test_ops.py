@@ -107,9 +107,32 @@ def test_a_python_number_takes_the_type_of_the_tensor(dtype, number):
     same(number + plait.tensor(x), number + x)
 
 
+def test_a_number_need_not_fit_where_the_result_has_another_type():
+    x = sample("uint8", (5,))
+    same(plait.tensor(x) / 256, x / 256)
+    same(plait.tensor(x) > -1, x > -1)
+
+
 def test_operators():
     a, b = sample("float32", (3, 3)), np.abs(sample("float32", (3, 3), seed=1))
-    for text in "b+a a-b b*a a/b a//b a%b b**a a@b a<b a<=b a>b a>=b a==b a!=b (a<0)&(b>5) ~(a<0)|(b>5)".split():
+    for text in [
+        "b+a",
+        "a-b",
+        "b*a",
+        "a/b",
+        "a//b",
+        "a%b",
+        "b**a",
+        "a@b",
+        "a<b",
+        "a<=b",
+        "a>b",
+        "a>=b",
+        "a==b",
+        "a!=b",
+        "(a<0)&(b>5)",
+        "~(a<0)|(b>5)",
+    ]:
         for x, y in ((plait.tensor(a), b), (a, plait.tensor(b))):
             np.testing.assert_allclose(
                 eval(text, {"a": x, "b": y}), eval(text, {"a": a, "b": b}), 1e-5

@@ -1,11 +1,13 @@
 """The streaming queue, poison and lifetime, on healthy workers."""
 
+import contextlib
 import inspect
 import os
 import re
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -71,15 +73,17 @@ def test_a_tensor_above_two_gigabytes():
 
 
 def test_a_copy_does_not_need_the_client(latch):
-    """The program stops itself before the value exists, and the other worker gets it all the same."""
+    """The program is stopped before the value exists, and the other worker still gets it."""
     code = f"""
 import os, signal, subprocess, plait
 with plait.local_cluster(worker=2, plugins=[{str(plugin())!r}]) as cluster:
     x = plait.ops.run("gate", plait.ops.zeros(1_000_000), path={str(latch.path)!r}).to({W1!r})
     y = plait.ops.run("hold", x, path={str(latch.path)!r} + "2")
     cluster.stats()
-    script = 'kill -STOP $1; touch $0; until test -e ${{0}}2.begun; do sleep 0.01; done; touch ${{0}}2; kill -CONT $1'
-    subprocess.run(["timeout", "{PATIENCE}", "sh", "-c", script, {str(latch.path)!r}, str(os.getpid())], check=True)
+    script = 'kill -STOP $1; touch $0; until test -e ${{0}}2.begun; do sleep 0.01; done; '
+    script += 'touch ${{0}}2; kill -CONT $1'
+    command = ["sh", "-c", script, {str(latch.path)!r}, str(os.getpid())]
+    subprocess.run(["timeout", "{PATIENCE}", *command], check=True)
     print(y.shape)
 """
     assert run(sys.executable, "-c", code).out == "(1000000,)\n"
@@ -147,6 +151,34 @@ def test_a_failed_update_changes_nothing_and_is_not_silent(cluster, capfd):
     cluster.sync()
 
 
+def test_a_sync_that_timed_out_swallows_nothing(cluster, latch):
+    variable_on(PS, [0]).scatter_add(latch.gate(5), 1)
+    with pytest.raises(plait.WaitTimeoutError):
+        cluster.sync(timeout=0.01)
+    latch.open()
+    with pytest.raises(plait.OpError, match="index 5"):
+        cluster.sync()
+
+
+def test_uploads_do_not_pile_up_behind_a_slow_consumer(latch):
+    with plait.local_cluster(worker=1, memory_limit=600 << 20, plugins=[plugin()]) as cluster:
+        batch = np.ones(16 << 20, "float32")
+        totals = [latch.gate(np.float32(0))]
+
+        def feed():
+            for _ in range(16):
+                totals.append((plait.tensor(batch) + totals.pop())[0])
+
+        thread = threading.Thread(target=feed)
+        thread.start()
+        wait_until(lambda: cluster.stats()[W0]["live_bytes"] >= 256 << 20)
+        thread.join(1)
+        assert thread.is_alive()
+        latch.open()
+        thread.join()
+        assert float(totals[0]) == 16
+
+
 def test_an_update_that_nobody_looks_at_warns():
     code = "import plait\nv = plait.Variable([1])\nv.scatter_add(1, 1)\nprint(v.numpy())"
     outcome = run(sys.executable, "-c", code)
@@ -190,6 +222,11 @@ def test_a_deadline_names_the_op_and_the_worker(cluster, latch):
     with pytest.raises(plait.DeadlineError, match=rf"gate .* 0.05 s passed .* {W1} \(host .*, pid"):
         (late + 1).numpy()
     assert int(x + 1) == 2
+    slow = latch.gate(x)
+    with plait.deadline(0.05), plait.device(W0), pytest.raises(plait.DeadlineError) as caught:
+        (slow + 1).wait()
+    assert caught.value.task == W1
+    slow.cancel()
 
 
 def test_op_timeout_is_the_default_deadline(latch):
@@ -345,7 +382,7 @@ def test_stateful_ops_keep_their_order(cluster, latch):
 
 
 def test_the_log_lists_each_request():
-    code = "import plait\nwith plait.local_cluster(worker=1) as c:\n int(plait.tensor(1) + 1); c.stats()"
+    code = "import plait; c = plait.local_cluster(worker=1); int(plait.tensor(1) + 1); c.stats()"
     log = run(sys.executable, "-c", code, env={"PLAIT_LOG": "debug"}).err
     items = ", ".join(re.findall(f"request to {W0}: (.*)", log))
     assert re.match(r"upload #1, add #2, .*release #2:0", items), log
@@ -353,8 +390,11 @@ def test_the_log_lists_each_request():
 
 def test_closing_fails_what_is_outstanding_and_leaves_nothing(latch):
     def resources():
-        names = [open(f"/proc/self/task/{t}/comm").read() for t in os.listdir("/proc/self/task")]  # noqa: SIM115
-        return len(os.listdir("/proc/self/fd")), sum(name.startswith("plait-") for name in names)
+        names = []
+        for task in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(OSError):  # The thread has just ended.
+                names.append((task / "comm").read_text())
+        return len(os.listdir("/proc/self/fd")) + sum(name.startswith("plait-") for name in names)
 
     plait.local_cluster(worker=1).close()  # gRPC keeps a few descriptors for good.
     before = resources()

@@ -26,7 +26,16 @@ def test_many_clients_share_a_worker_and_each_frees_its_own(fleet):
             with pytest.raises(plait.OpError, match="another cluster"):
                 (kept + other).wait()
             table = run(PLAIT, "status", fleet.file).out.splitlines()
-            assert table[0].split() == "task address pid clients tensors bytes steps queue".split()
+            assert table[0].split() == [
+                "task",
+                "address",
+                "pid",
+                "clients",
+                "tensors",
+                "bytes",
+                "steps",
+                "queue",
+            ]
             row = [W1, fleet.addresses[1], str(fleet.processes[1].pid), "2", "2", "32", "0", "0"]
             assert table[2].split() == row
             assert run(PLAIT, "status", fleet.addresses[1]).out.splitlines()[1].split() == row
@@ -167,7 +176,8 @@ def test_a_worker_can_be_added(fleet):
 
 
 def test_connect_waits_for_workers_and_names_those_that_never_come(fleet, stack):
-    code = "import sys, plait; print('waiting'); plait.connect(sys.argv[1]); print(int(plait.tensor(7)))"
+    code = "import sys, plait; print('waiting'); "
+    code += "plait.connect(sys.argv[1]); print(plait.ops.add(3, 4).item())"
     early = program(stack, code, fleet.file)
     assert early.stdout.readline() == "waiting\n"
     fleet.start(0)

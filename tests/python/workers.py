@@ -55,7 +55,7 @@ def becomes_empty(cluster, but=None):
 
 
 class Latch:
-    """Holds an op back until it is opened: asynchronously with `gate`, or on its device's thread."""
+    """Holds an op back until it is opened: asynchronously, or on its device's thread."""
 
     def __init__(self, path):
         self.path = path

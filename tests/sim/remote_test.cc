@@ -256,6 +256,26 @@ TEST(Remote, FunctionsWithAFaultEndNameItAndLeaveNothing) {
   });
 }
 
+// The other worker is pulling a large value, and so may hear of the failure before the client does.
+TEST(Remote, TheRootOfAFailedCallWinsOverWhatItCausesElsewhere) {
+  GraphBuilder graph("f");
+  const Symbol large = graph.Add("fill", {1}, {{"shape", 40'000}}, {"/task:0"});
+  const Function function =
+      *graph.Finish({graph.Add("sum", {large}, {}, {"/task:1"}),
+                     graph.Add("gather", {large, graph.Add("sum", {large})})});
+  ForEachSeed([&](std::uint64_t seed) {
+    Trial trial(seed);
+    eager::Client& client = trial.client();
+    const auto instance =
+        function.impl()->Instantiate(client.context(), *client.survey(), {}, {}, true);
+    const RefPtr sum = client.Call(function.impl()->draft, instance, {}, {}, false).second[0];
+    const Status error = trial.fleet.Fetch(sum).status();
+    function.impl()->instances.clear();
+    ASSERT_TRUE(FailedWith(error, Code::kInvalidArgument, {"gather#", "out of range"}));
+    ASSERT_EQ(error.task(), "/job:worker/task:0");
+  });
+}
+
 TEST(Remote, AClientThatVanishesLeavesNothingAfterItsLease) {
   ForEachSeed([](std::uint64_t seed) {
     Trial trial(seed);
@@ -270,6 +290,8 @@ TEST(Remote, AClientThatVanishesLeavesNothingAfterItsLease) {
     for (int task = 0; task < trial.workers; ++task) {
       ASSERT_EQ(trial.fleet.worker(task).worker.Stats().contexts, 1);
     }
+    trial.Pause(kSilence);
+    ASSERT_EQ(trial.fleet.worker(0).worker.Stats().contexts, 0);
     ASSERT_EQ(trial.fleet.Leftovers(false), "");
     trial.fleet.client_host().Thaw();
     trial.Pause(kSilence);
