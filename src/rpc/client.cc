@@ -19,7 +19,6 @@ namespace rpc {
 namespace {
 
 std::shared_ptr<grpc::Channel> OpenChannel(const eager::Address& address) {
-  StartGrpc();
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(eager::kLongestMessage);
   // A connection of its own, so that a worker that has come back is not met with a back-off.
@@ -156,7 +155,7 @@ class GrpcFleet final : public eager::Fleet {
   static eager::Driver::MakeFleet Maker(const WorkerOptions* workers) {
     return [workers](Reactor& reactor, const Settings& settings) -> Result<std::unique_ptr<Fleet>> {
       PLAIT_RETURN_IF_ERROR(CheckToken(settings.token));
-      StartGrpc();
+      PLAIT_RETURN_IF_ERROR(StartGrpc());
       auto fleet = std::make_unique<GrpcFleet>(reactor, settings.token);
       if (workers != nullptr) {
         PLAIT_TRY(fleet->spawner_, Spawner::Create(*workers, settings.token));
@@ -276,6 +275,7 @@ Result<WorkerStats> AskWorker(const std::string& address) {
   PLAIT_TRY(const Settings settings, Settings::FromEnvironment());
   PLAIT_RETURN_IF_ERROR(rpc::CheckToken(settings.token));
   PLAIT_TRY(const eager::Address parsed, eager::Address::Parse(address));
+  PLAIT_RETURN_IF_ERROR(rpc::StartGrpc());
   grpc::ClientContext call;
   rpc::Sign(call, settings.token);
   call.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(5));

@@ -7,13 +7,18 @@
 
 namespace plait::rpc {
 
-void StartGrpc() {
-  static std::once_flag once;
-  std::call_once(once, [] {
+Status StartGrpc() {
+  static const std::uint32_t started_at = [] {
     // Debian's Abseil looks for cycles among all mutexes at every lock, which a small op feels.
     absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+    Fd::PrepareForFork();
     grpc_init();
-  });
+    return fork_depth.load(std::memory_order_relaxed);
+  }();
+  if (started_at == fork_depth.load(std::memory_order_relaxed)) return {};
+  return {Code::kFailedPrecondition,
+          "this process was forked after its parent had used gRPC, which does not survive that. "
+          "Start it with exec, or with multiprocessing's \"spawn\""};
 }
 
 Status CheckToken(std::string_view token) {

@@ -12,7 +12,8 @@ namespace plait::rpc {
 inline constexpr const char* kTokenKey = "authorization";
 
 // gRPC is never shut down: that would race with its own threads when the process exits.
-void StartGrpc();
+// It fails in the forked child of a process that has used it, where it would hang.
+Status StartGrpc();
 
 // What gRPC can carry as metadata.
 Status CheckToken(std::string_view token);

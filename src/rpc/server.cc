@@ -251,7 +251,7 @@ Result<Server> Server::Start(const ServerOptions& options) {
   PLAIT_TRY(desk.station,
             eager::Station::Start(options.job, options.task, options.worker, settings, outward));
   PLAIT_RETURN_IF_ERROR(rpc::TryListening(*desk.station, resolved));
-  rpc::StartGrpc();
+  PLAIT_RETURN_IF_ERROR(rpc::StartGrpc());
   grpc::ServerBuilder builder;
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.SetMaxReceiveMessageSize(eager::kLongestMessage);

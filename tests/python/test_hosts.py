@@ -1,14 +1,17 @@
 """Two hosts, made of network namespaces."""
 
+import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import plait
-from jobs import run, succeed, wait_until
+from jobs import PLAIT, run, script_for, succeed, wait_until
+from workers import W0, W1, on, started
 
 
 @pytest.fixture
@@ -77,3 +80,24 @@ def test_when_the_network_is_cut_only_the_majority_goes_on(hosts):
         env={"MASTER_ADDR": "192.0.2.1", "PLAIT_PEER_TIMEOUT": "3"},
         prefix=lambda rank: ["ip", "netns", "exec", hosts[rank >= 2]],
     )
+
+
+def test_workers_on_two_hosts_and_a_cable_that_is_pulled(hosts, stack, tmp_path):
+    def body(file, far_host):
+        with plait.connect(file):
+            x = on(W1, np.arange(1_000_000))
+            assert (x.to(W0) + 1).to(W1).numpy()[-1] == 1_000_000
+            assert run("ip", "-n", far_host, "link", "set", "eth0", "down").code == 0
+            with pytest.raises(plait.PeerError, match=W1):
+                x.to(W0).wait()
+            assert int(on(W0, 1) + 1) == 2
+
+    file = tmp_path / "cluster.json"
+    file.write_text(json.dumps({"worker": ["192.0.2.1:5000", "192.0.2.2:5000"]}))
+    env = {"PLAIT_TOKEN": "secret", "PLAIT_PEER_TIMEOUT": "3"}
+    for task, flags in enumerate([[], ["--listen", "0.0.0.0:5000"]]):
+        worker = [PLAIT, "worker", "--cluster", file, "--task", task, *flags]
+        started(stack, "ip", "netns", "exec", hosts[task], *worker, env=env)
+    client = [sys.executable, "-c", script_for(body, str(file), hosts[1])]
+    outcome = run("ip", "netns", "exec", hosts[0], *client, env=env)
+    assert outcome.code == 0, outcome.err

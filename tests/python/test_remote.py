@@ -171,7 +171,7 @@ def test_uploads_do_not_pile_up_behind_a_slow_consumer(latch):
 
         thread = threading.Thread(target=feed)
         thread.start()
-        wait_until(lambda: cluster.stats()[W0]["live_bytes"] >= 256 << 20)
+        wait_until(lambda: cluster.stats()[W0]["live_bytes"] >= 2 * batch.nbytes)
         thread.join(1)
         assert thread.is_alive()
         latch.open()
@@ -419,17 +419,20 @@ import os, plait
 with plait.local_cluster(worker=1):
     x = plait.tensor(3)
     if os.fork() == 0:
-        try:
-            (x + 1).numpy()
-        except plait.Error as error:
-            print(error, flush=True)
+        for attempt in ((x + 1).numpy, plait.local_cluster):
+            try:
+                attempt()
+            except plait.Error as error:
+                print(error, flush=True)
         del x
         raise SystemExit
     os.wait()
     print(int(x + 1))
 """
     outcome = run(sys.executable, "-c", code)
-    assert re.fullmatch(".*inherited through fork.*\n4\n", outcome.out), outcome
+    assert re.fullmatch(".*inherited through fork.*\n.*was forked after.*\n4\n", outcome.out), (
+        outcome
+    )
 
 
 def test_grpc_is_loaded_only_when_needed_and_never_beside_tensorflow():

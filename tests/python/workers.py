@@ -91,14 +91,7 @@ class Fleet:
 
     def start(self, task, *flags, env=None):
         command = [PLAIT, "worker", "--cluster", self.file, "--task", str(task), *flags]
-        process = subprocess.Popen(
-            [*command, "--plugin", plugin()],
-            stdout=subprocess.PIPE,
-            text=True,
-            env={**os.environ, **(env or {})},
-        )
-        self.stack.enter_context(process)
-        self.stack.callback(process.kill)
+        process = started(self.stack, *command, "--plugin", plugin(), env=env)
         assert f"listens at {self.addresses[task]}" in process.stdout.readline()
         self.processes[task] = process
         return process
@@ -112,12 +105,14 @@ class Fleet:
         self.processes[task].wait(PATIENCE)
 
 
-def program(stack, code, *arguments, env=None):
-    """Starts a Python program whose output can be read."""
-    command = [sys.executable, "-u", "-c", code, *map(str, arguments)]
-    process = subprocess.Popen(
-        command, stdout=subprocess.PIPE, text=True, env={**os.environ, **(env or {})}
-    )
+def started(stack, *command, env=None):
+    """A process whose output can be read, and which is killed in the end."""
+    variables = {**os.environ, **(env or {})}
+    process = subprocess.Popen(map(str, command), stdout=subprocess.PIPE, text=True, env=variables)
     stack.enter_context(process)
     stack.callback(process.kill)
     return process
+
+
+def program(stack, code, *arguments):
+    return started(stack, sys.executable, "-u", "-c", code, *arguments)
