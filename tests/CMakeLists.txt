@@ -29,7 +29,9 @@ target_link_libraries(example_remote PRIVATE plait::rpc)
 add_dependencies(example_remote plait_cli)
 add_test(NAME example_remote COMMAND example_remote)
 # Debian's gRPC is not instrumented, so the sanitizers would misjudge it.
-set_tests_properties(example_remote PROPERTIES DISABLED $<BOOL:${PLAIT_SANITIZE}>)
+if(PLAIT_SANITIZE)
+  set_tests_properties(example_remote PROPERTIES DISABLED ON)
+endif()
 set_tests_properties(example_remote PROPERTIES TIMEOUT 120 PASS_REGULAR_EXPRESSION
                      "task:1/device:CPU:0: 2047\n/job:ps/task:0/device:CPU:0: 4083\ngather .*remote.cc:[0-9]+, failed")
 
