@@ -2,20 +2,20 @@
 
 #include <absl/synchronization/mutex.h>
 #include <grpc/grpc.h>
+#include <unistd.h>
 
 #include <algorithm>
 
 namespace plait::rpc {
 
 Status StartGrpc() {
-  static const std::uint32_t started_at = [] {
+  static const pid_t started_in = [] {
     // Debian's Abseil looks for cycles among all mutexes at every lock, which a small op feels.
     absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-    Fd::PrepareForFork();
     grpc_init();
-    return fork_depth.load(std::memory_order_relaxed);
+    return getpid();
   }();
-  if (started_at == fork_depth.load(std::memory_order_relaxed)) return {};
+  if (started_in == getpid()) return {};
   return {Code::kFailedPrecondition,
           "this process was forked after its parent had used gRPC, which does not survive that. "
           "Start it with exec, or with multiprocessing's \"spawn\""};

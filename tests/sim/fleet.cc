@@ -112,6 +112,7 @@ Fleet::Fleet(World& world, int workers, int devices)
 Fleet::~Fleet() {
   client_host_.courier = nullptr;
   client_.reset();
+  client_host().Kill();
   world_.Heal();
   for (SimWorker& each : workers_) {
     each.host.Thaw();
@@ -119,7 +120,6 @@ Fleet::~Fleet() {
   }
   world_.RunUntil([] { return false; }, std::chrono::seconds(1));
   for (SimWorker& each : workers_) each.host.Kill();
-  client_host().Kill();
   world_.Clear();
 }
 
