@@ -71,7 +71,7 @@ _OTHERWISE: dict[str, type[Error]] = {"op": OpError, "trace": TraceError}
 
 
 def raise_error(
-    code: str, message: bytes, ranks: list[int], derived: bool, task: str, doing: str
+    code: str, message: bytes, ranks: list[int], derived: bool, task: str = "", doing: str = ""
 ) -> NoReturn:
     """Raises the exception for a status of the C++ library."""
     kind = _BY_CODE.get(code, Error)
