@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import geometric_mean
 
+import models
 import peers
 import remote
 from launches import (
@@ -226,6 +227,8 @@ CASES: dict[str, Callable[[int], None]] = {
     "footprint": footprint,
     "eager": remote.eager,
     "functions": remote.functions,
+    "chain": models.chain,
+    "model": models.model,
 }
 
 

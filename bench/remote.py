@@ -17,6 +17,15 @@ def contender(name: str, group: str, *settings: str, python: str = sys.executabl
     return [*quiet, python, str(HERE / "remote_work.py"), name, group]
 
 
+def torch_rpc(group: str) -> dict[str, Command]:
+    contenders = {"torch RPC": contender("torch", group)}
+    # `./dev test` installs this release, whose TorchScript makes small calls quicker.
+    for oldest in BUILD.parent.glob("torch-*/bin/python"):
+        title = f"torch RPC, {oldest.parts[-3].removeprefix('torch-')} with TorchScript"
+        contenders[title] = contender("torch", group, python=str(oldest))
+    return contenders
+
+
 def timed(
     title: str, contenders: dict[str, Command], launches: int
 ) -> tuple[list[str], dict[str, list[float]]]:
@@ -43,13 +52,9 @@ def eager(launches: int) -> None:
     contenders = {
         "Plait": contender("plait", "eager"),
         "Plait, TCP": contender("plait", "eager", tcp),
-        "torch RPC": contender("torch", "eager"),
+        **torch_rpc("eager"),
         "TensorFlow": contender("tensorflow", "eager"),
     }
-    # `./dev test` installs this release, whose TorchScript makes small calls quicker.
-    for oldest in BUILD.parent.glob("torch-*/bin/python"):
-        title = f"torch RPC, {oldest.parts[-3].removeprefix('torch-')} with TorchScript"
-        contenders[title] = contender("torch", "eager", python=str(oldest))
     names, times = timed("remote ops", contenders, launches)
     forced = times.pop("Plait, TCP")
     print_times("remote ops (µs)", names, times)

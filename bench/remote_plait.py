@@ -31,6 +31,17 @@ def eager() -> Works:
         yield "copy", lambda: there.to(W1)[-1].numpy(), 1, 1
 
 
+def torch_chain() -> Works:
+    import torch
+
+    from plait.torch import to
+
+    with plait.local_cluster(worker=1):
+        zero = to(torch.zeros(()), W0)
+        yield "an op and its value", lambda: (zero + 1.0).cpu(), 1, 1
+        yield "an op of a chain", lambda: chain(zero).cpu(), CHAIN, CHAIN
+
+
 def functions() -> Works:
     with plait.local_cluster(worker=2, ps=1):
         zero = plait.tensor(np.float32(0))

@@ -60,7 +60,11 @@ def chain(x: Any) -> Any:
     return x.to_here()
 
 
-def eager() -> Works:
+def torch_chain() -> Works:
+    return eager(large=False)
+
+
+def eager(large: bool = True) -> Works:
     os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -72,9 +76,10 @@ def eager() -> Works:
     zero = rpc.remote("1", same, (torch.zeros(()),))
     yield "an op and its value", lambda: rpc.rpc_sync("1", increment, (zero,)), 1, 1
     yield "an op of a chain", lambda: chain(zero), CHAIN, CHAIN
-    array = torch.ones(LARGE)
-    there = rpc.remote("1", same, (array,))
-    yield "upload", lambda: rpc.rpc_sync("1", last_of, (array,)), 1, 1
-    yield "fetch", lambda: there.to_here()[-1], 1, 1
-    yield "copy", lambda: rpc.rpc_sync("2", last_of_copy, (there,)), 1, 1
+    if large:
+        array = torch.ones(LARGE)
+        there = rpc.remote("1", same, (array,))
+        yield "upload", lambda: rpc.rpc_sync("1", last_of, (array,)), 1, 1
+        yield "fetch", lambda: there.to_here()[-1], 1, 1
+        yield "copy", lambda: rpc.rpc_sync("2", last_of_copy, (there,)), 1, 1
     rpc.shutdown()

@@ -150,6 +150,10 @@ class Cluster {
 
   Handle Upload(const Tensor& tensor, const OpOptions& options = {},
                 Site site = Site::Here()) const;
+  // The same without a copy in this process. The tensor must be row-major and have an owner, and it
+  // must not change until the handle is ready.
+  Handle UploadInPlace(const Tensor& tensor, const OpOptions& options = {},
+                       Site site = Site::Here()) const;
   // The first output, and all of them. Inputs on other workers are copied from worker to worker.
   // The op "variable" makes a variable; one that is given where a tensor is wanted is read there.
   Handle Run(std::string_view op, const Operands& inputs, const Attributes& attributes = {},
@@ -190,6 +194,7 @@ class Cluster {
  private:
   friend class GraphBuilder;
   Handles Wrap(std::vector<std::shared_ptr<eager::Ref>> refs) const;
+  Handle Put(const Tensor& tensor, bool in_place, const OpOptions& options, Site site) const;
   template <typename Owned>
   Status Own(const Operands& operands, std::vector<Owned>& owned) const;
 

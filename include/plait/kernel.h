@@ -46,6 +46,14 @@ class KernelContext {
   virtual Result<const Tensor*> Allocate(int output, DType dtype, const Dims& shape) = 0;
   // Makes an input the output, without a copy.
   virtual Status Forward(int output, int input) = 0;
+  // Takes over memory that the kernel got elsewhere. The tensor must be row-major, have an owner,
+  // and be used by nobody else. It fails above the worker's memory limit.
+  virtual Status Adopt(int output, Tensor tensor) = 0;
+
+  // Whether nobody else holds this input, so that it may be written after all, and forwarded.
+  virtual bool Owns(int input) const = 0;
+  // Fails if so many more bytes would pass the worker's memory limit.
+  virtual Status CheckRoom(std::size_t bytes) const = 0;
 
  protected:
   ~KernelContext() = default;

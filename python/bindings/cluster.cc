@@ -9,6 +9,7 @@
 
 #include "arguments.h"
 #include "base/wording.h"
+#include "kernels/aten.h"
 #include "remote.h"
 #include "rpc/entry.h"
 #include "tensor/device_name.h"
@@ -295,6 +296,7 @@ void BindCluster(nb::module_& module) {
   });
   module.def("connect", ConnectTo);
   module.def("start", Start);
+  module.def("set_python", [](const nb::bytes& path) { kernels::SetPython(path.c_str()); });
 
   nb::class_<Handle> tensor(module, "Handle");
   tensor.def("spec", [](const Handle& self) { return ToPython(self.spec()); });
@@ -311,6 +313,7 @@ void BindCluster(nb::module_& module) {
               [](const Cluster& self, std::uint64_t seed) { Unlocked([&] { self.Seed(seed); }); });
   cluster.def("close", [](const Cluster& self) { Unlocked([&] { self.Close(); }); });
   cluster.def("stats", Stats);
+  cluster.def("capsule", [](const Cluster& self) { return nb::capsule(&self, "plait.Cluster"); });
   Bind(cluster, "upload", Upload);
   Bind(cluster, "run", Run);
   Bind(cluster, "copy", Copy);

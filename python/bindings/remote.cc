@@ -39,6 +39,9 @@ Attribute ReadAttribute(const std::string& name, nb::handle value) {
   if (nb::try_cast(value, whole, false)) return whole;
   if (PyFloat_Check(value.ptr()) && nb::try_cast(value, real)) return real;
   if (nb::try_cast(value, text, false)) return text;
+  if (PyBytes_Check(value.ptr())) {
+    return std::string(PyBytes_AS_STRING(value.ptr()), PyBytes_GET_SIZE(value.ptr()));
+  }
   if (nb::try_cast(value, ints, false)) return ints;
   Check({Code::kInvalidArgument,
          fmt::format(

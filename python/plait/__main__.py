@@ -13,6 +13,7 @@ def main() -> None:
     path = os.environ.get("PATH", os.defpath)
     if sys.prefix != sys.base_prefix and scripts not in path.split(os.pathsep):
         os.environ["PATH"] = scripts + os.pathsep + path
+    os.environ.setdefault("PLAIT_PYTHON", sys.executable)  # Where a worker finds PyTorch.
     os.execv(Path(_core.__file__).parent / "bin" / "plait", ["plait", *sys.argv[1:]])
 
 

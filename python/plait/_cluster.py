@@ -23,8 +23,11 @@ class Cluster:
 
     __module__ = "plait"
 
-    def __init__(self, native: _core.Cluster, implicit: bool = False) -> None:
+    def __init__(
+        self, native: _core.Cluster, implicit: bool = False, in_process: bool = False
+    ) -> None:
         self._native = native
+        self._in_process = implicit or in_process
         _open.insert(0 if implicit else len(_open), self)
 
     @property
@@ -151,7 +154,8 @@ def in_process(
 ) -> Cluster:
     """Like `local_cluster`, but the workers are threads of this process."""
     workers = _workers(devices, memory_limit, plugins)
-    return Cluster(_core.start(jobs or {"localhost": 1}, True, workers, _options(op_timeout)))
+    native = _core.start(jobs or {"localhost": 1}, True, workers, _options(op_timeout))
+    return Cluster(native, in_process=True)
 
 
 def current_cluster() -> Cluster:
@@ -170,4 +174,5 @@ def _close_all() -> None:
         cluster.close()
 
 
+_core.set_python(os.fsencode(sys.executable or "python3"))
 os.register_at_fork(after_in_child=_open.clear)

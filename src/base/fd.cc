@@ -11,6 +11,9 @@
 #include <unordered_set>
 
 namespace plait {
+
+std::atomic<std::uint32_t> fork_depth{0};
+
 namespace {
 
 struct OpenDescriptors {

@@ -12,7 +12,7 @@ namespace plait {
 
 // How many forks lie between the process that loaded the library and this one. An object that
 // finds another number than at its creation was inherited, without its threads and descriptors.
-inline std::atomic<std::uint32_t> fork_depth{0};  // Publishes nothing.
+extern std::atomic<std::uint32_t> fork_depth;  // Publishes nothing.
 
 // The error that errno stands for, after `what` failed.
 Status SystemError(std::string_view what);

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <cctype>
-#include <charconv>
 
 #include "base/wording.h"
+
+#include "base/number.h"
 
 namespace plait::eager {
 
@@ -15,13 +16,12 @@ Result<Address> Address::Parse(std::string_view text) {
   const std::string_view digits = colon == std::string_view::npos ? "" : rest.substr(colon + 1);
   const bool bracketed = host.starts_with('[') && host.ends_with(']');
   if (bracketed) host = host.substr(1, host.size() - 2);
-  int port = -1;
-  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), port);
+  const int port = ParseNumber(digits, 0, 65535).value_or(-1);
   const auto allowed = [&](unsigned char letter) {
     return std::isalnum(letter) != 0 || letter == '.' || letter == '-' || letter == '_' ||
            (bracketed && letter == ':');
   };
-  if (error != std::errc() || end != digits.end() || port < 0 || port > 65535 || host.empty() ||
+  if (port < 0 || host.empty() ||
       !std::ranges::all_of(host, allowed)) {
     return Invalid("\"{}\" is not an address like \"localhost:2222\", with a port up to 65535",
                    text);

@@ -137,13 +137,13 @@ void Client::OnOwnLinkBroken(std::uint64_t peer, const Status& cause) {
                   error.WithTask(queue->task()));
 }
 
-bool Client::Sweep() {
-  if (graveyard_->empty()) return false;
+void Client::Sweep() {
+  if (graveyard_->empty()) return;
   for (const auto& [worker, generation, handle] : graveyard_->Collect()) {
     Queue& queue = *queues_[worker];
     if (queue.up() && queue.generation() == generation) queue.Push({.body = Release{handle}});
   }
-  return swept_ = true;
+  swept_ = true;
 }
 
 // It goes on while references are being dropped, so that dropping one need not wake a thread.

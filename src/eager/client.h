@@ -86,7 +86,7 @@ class Client final : Queue::Events {
   Queue* QueueOf(std::uint64_t incarnation) const;
   Queue& QueueAt(int device) const { return *queues_[directory_->devices[device].worker]; }
   void Announce(Queue& queue);
-  bool Sweep();
+  void Sweep();
   void Patrol();
 
   // In client_ops.cc.

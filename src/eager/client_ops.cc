@@ -228,7 +228,8 @@ Refs Client::Run(std::string_view name, Operands inputs, const Attributes& attri
   const OpPtr op = tracker_.Make(std::string(name), wish.site, device.ok() ? *device : -1);
   op->has_effect = has_effect;
   if (!poison.ok() || !mistake.ok()) {
-    outputs.resize(kind.signature.outputs.size(), {.variable = name == "variable"});
+    const Result<std::size_t> count = kind.CountOutputs(attributes);
+    outputs.resize(count.ok() ? *count : 1, {.variable = name == "variable"});
     return Stillborn(op, std::move(outputs), poison.ok() ? tracker_.Word(*op, mistake) : poison);
   }
 

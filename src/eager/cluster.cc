@@ -124,9 +124,17 @@ std::vector<std::string> Cluster::devices() const {
 }
 
 Handle Cluster::Upload(const Tensor& tensor, const OpOptions& options, Site site) const {
+  return Put(tensor, false, options, site);
+}
+
+Handle Cluster::UploadInPlace(const Tensor& tensor, const OpOptions& options, Site site) const {
+  return Put(tensor, true, options, site);
+}
+
+Handle Cluster::Put(const Tensor& tensor, bool in_place, const OpOptions& options, Site site) const {
   if (driver_->inherited()) return Wrap(Orphans(1))[0];
   Wish wish = WishOf(options.device, options.timeout, site);
-  Result<Value> copy = Value::Copy(nullptr, tensor);
+  Result<Value> copy = in_place ? Value::Adopt(nullptr, tensor) : Value::Copy(nullptr, tensor);
   if (wish.mistake.ok()) wish.mistake = copy.status();
   RefPtr ref;
   driver_->Issue(

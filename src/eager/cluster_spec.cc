@@ -1,7 +1,6 @@
 #include "plait/cluster_spec.h"
 
 #include <algorithm>
-#include <charconv>
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -11,6 +10,8 @@
 #include "base/wording.h"
 #include "eager/address.h"
 #include "tensor/device_name.h"
+
+#include "base/number.h"
 
 namespace plait {
 namespace {
@@ -96,13 +97,6 @@ class Document {
   std::map<std::string, int> lines_;
 };
 
-std::optional<int> TaskNumber(const std::string& text) {
-  int task = -1;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), task);
-  const bool whole = error == std::errc() && end == text.data() + text.size();
-  return whole && task >= 0 ? std::optional(task) : std::nullopt;
-}
-
 Status ReadJobs(const Document& document, const Json::json_pointer& path, ClusterSpec& spec) {
   const Json& jobs = document.root[path];
   if (!jobs.is_object()) {
@@ -125,7 +119,7 @@ Status ReadJobs(const Document& document, const Json::json_pointer& path, Cluste
         return document.Wrong(at / item.key(),
                               fmt::format("task {} of \"{}\": {}", item.key(), job, why));
       };
-      const std::optional<int> task = TaskNumber(Trim(item.key()));
+      const std::optional<int> task = ParseNumber(Trim(item.key()), 0);
       if (!task) return wrong("a task's number is a whole number from 0 on");
       if (!item.value().is_string()) return wrong(R"(expected an address, like "localhost:2222")");
       const Result<eager::Address> address =
@@ -161,7 +155,7 @@ Result<ClusterSpec> ClusterSpec::Parse(std::string_view json) {
     return task[key].is_string() ? Trim(task[key].get<std::string>()) : task[key].dump();
   };
   if (task.contains("type")) spec.own_job = text_of("type");
-  if (task.contains("index")) spec.own_task = TaskNumber(text_of("index")).value_or(-1);
+  if (task.contains("index")) spec.own_task = ParseNumber(text_of("index"), 0).value_or(-1);
   if (task.contains("type") && !IsJobName(spec.own_job)) {
     return document.Wrong(Json::json_pointer("/task/type"), "the task's type is no job's name");
   }

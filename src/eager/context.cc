@@ -1,5 +1,7 @@
 #include "eager/context.h"
 
+#include <algorithm>
+
 #include "eager/worker.h"
 
 namespace plait::eager {
@@ -102,7 +104,7 @@ void Context::Admit(Item item, std::size_t entry) {
   }
   if (!refusal.ok()) return steps_.Pass(item.id);
 
-  const auto task = std::make_shared<Task>(Task{.item = std::move(item), .entry = entry});
+  const auto task = std::make_shared<Task>(Task{.item = std::move(item), .ticket = worker_.compute().Ticket(), .entry = entry});
   const std::uint64_t id = task->item.id;
   const auto& body = task->item.body;
   reply_.entries[entry].pending = true;
@@ -141,7 +143,7 @@ Status Context::Prepare(const TaskPtr& task) {
           Await(task, input, task->inputs.empty() ? task->op->access : Access::kNone));
     }
     if (task->op->signature.stateful) Claim(task, stateful_, true);
-    return {};
+    return task->op->on_storages ? Consume(*run) : Status();
   }
   if (const auto* call = std::get_if<Call>(&item.body)) {
     PLAIT_RETURN_IF_ERROR(Await(task, {{call->function}}, Access::kNone));
@@ -161,6 +163,18 @@ Status Context::Prepare(const TaskPtr& task) {
   if (const auto* fetch = std::get_if<Fetch>(&item.body)) return Await(task, {fetch->handle}, {});
   if (const auto* send = std::get_if<Send>(&item.body)) return Await(task, {send->handle}, {});
   if (std::holds_alternative<Wait>(item.body) && unfinished_.size() > 1) ++task->blockers;
+  return {};
+}
+
+// Its release would come too late for the op, which may have begun by then.
+Status Context::Consume(const RunOp& run) {
+  PLAIT_TRY(const Ints consumed, run.attributes.Get<Ints>("consumes", Ints()));
+  for (const std::int64_t input : consumed) {
+    if (input < 0 || std::cmp_greater_equal(input, run.inputs.size())) {
+      return Invalid("it has no input {} to consume", input);
+    }
+    if (!run.inputs[input].constant) slots_.erase(run.inputs[input].handle);
+  }
   return {};
 }
 
@@ -258,6 +272,7 @@ void Context::Finish(const TaskPtr& task, const Status& outcome, std::span<Value
   entry.pending = false;
   entry.error = status;
   entry.details = std::move(details);
+  awaited_ |= !status.ok() || task->item.peek || task->op == nullptr || !task->op->on_storages;
 
   for (const SlotPtr& slot : task->inputs) {
     if (slot && !slot->settled) slot->waiters.erase(id);
@@ -304,11 +319,22 @@ void Context::Drain() {
   }
 }
 
+// A model is a long run of ops that nobody waits for. A reply for each would take more of the cores
+// than many of them do.
+bool Context::MayHoldReply() const {
+  constexpr Duration kLongestHold = std::chrono::milliseconds(20);
+  const auto goes_on = [](const auto& it) { return it.second.busy && it.second.on_storages; };
+  return !awaited_ && std::ranges::any_of(lanes_, goes_on) &&
+         worker_.scheduler().Now() < last_reply_ + kLongestHold;
+}
+
 void Context::Flush() {
   constexpr std::size_t kWorthAReply = 1024;
   if (!ready_.empty()) Wake();
-  const std::size_t least = ready_.empty() ? 1 : kWorthAReply;
+  const std::size_t least = ready_.empty() && !MayHoldReply() ? 1 : kWorthAReply;
   if (reply_.answers || !reply_.broken_links.empty() || reply_.finished.size() >= least) {
+    awaited_ = false;
+    last_reply_ = worker_.scheduler().Now();
     outlet_->Write(std::exchange(reply_, {}));
   }
   if (closing_ && unfinished_.empty()) End({});

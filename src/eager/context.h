@@ -40,12 +40,14 @@ class Context : public std::enable_shared_from_this<Context> {
   struct Lane {
     std::map<std::uint64_t, TaskPtr> waiting;  // By id.
     bool busy = false;
+    bool on_storages = false;  // Said of the op that keeps it busy.
   };
 
   Status Open(const Opening& opening);
   void Tick();
   void Admit(Item item, std::size_t entry);
   Status Prepare(const TaskPtr& task);
+  Status Consume(const RunOp& run);
   Status Await(const TaskPtr& task, const Input& input, kernels::Access access);
   void Claim(const TaskPtr& task, const SlotPtr& slot, bool writes);
   void Unblock(const TaskPtr& task);
@@ -55,6 +57,7 @@ class Context : public std::enable_shared_from_this<Context> {
   void Settle(Task& task, const Status& status, std::span<Value> values, Entry& entry);
   void Wake();
   void Drain();
+  bool MayHoldReply() const;
   void Flush();
 
   // In context_items.cc: what each kind of item does.
@@ -86,6 +89,8 @@ class Context : public std::enable_shared_from_this<Context> {
   std::map<int, Lane> lanes_;                          // By device.
   rendezvous::Steps steps_;
   Reply reply_;
+  bool awaited_ = false;  // The client may be waiting for an entry of that.
+  TimePoint last_reply_;
   bool awake_ = false;
   bool closing_ = false;
 };

@@ -57,11 +57,12 @@ void Context::Launch(Lane& lane) {
   auto& run = std::get<RunOp>(task->item.body);
   const auto job = std::make_shared<kernels::Job>(kernels::Job{
       task->op, std::move(run.attributes), worker_.devices()[task->item.device],
-      Gather(task->inputs, run.inputs), std::vector<Value>(task->outputs.size()), run.seed});
+      Gather(task->inputs, run.inputs), std::vector<Value>(task->outputs.size()), run.seed, {}, task->ticket});
   // What has been released meanwhile is now the kernel's alone, which may overwrite it.
   task->inputs.clear();
   task->abort = [scope = job->scope](const Status& /*cause*/) { scope.Cancel(); };
   lane.busy = true;
+  lane.on_storages = task->op->on_storages;
   const auto self = shared_from_this();
   const auto done = [this, self, task, &job = *job](const Status& status) {
     std::vector<Value> outputs = std::move(job.outputs);
@@ -128,7 +129,7 @@ void Context::Compile(const TaskPtr& task, Register& function) {
   constexpr std::size_t kFewNodes = 2048;
   std::size_t nodes = 0;
   for (const graph::Partition& partition : job->partitions) nodes += partition.graph.nodes.size();
-  if (nodes > kFewNodes) return worker_.compute().Run(task->item.device, work, done);
+  if (nodes > kFewNodes) return worker_.compute().Run(task->item.device, task->ticket, work, done);
   work();
   done();
 }
@@ -159,7 +160,7 @@ void Context::StartCall(const TaskPtr& task, Call& call) {
   };
   const auto step = std::make_shared<dataflow::Step>(
       dataflow::Step::Setting{worker_.scheduler(), worker_.compute(), worker_.devices(),
-                              worker_.incarnation(), task->table, send, call.seed, call.record},
+                              worker_.incarnation(), task->table, send, call.seed, call.record, task->ticket},
       program, Gather(std::span(task->inputs).subspan(1), call.arguments), done);
   task->inputs.clear();
   task->abort = [step](const Status& cause) { step->Abort(cause); };

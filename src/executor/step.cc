@@ -168,7 +168,7 @@ void Step::Launch(Lane& lane) {
   const auto job = std::make_shared<kernels::Job>(kernels::Job{
       node.item->op, node.item->node->attributes, DeviceOf(node),
       std::vector(std::move_iterator(inputs.begin()), std::move_iterator(inputs.end())),
-      std::vector<Value>(node.item->node->outputs), SeedOf(node), *scope_});
+      std::vector<Value>(node.item->node->outputs), SeedOf(node), *scope_, setting_.ticket});
   const auto self = shared_from_this();
   const auto done = [this, self, node, &job = *job](const Status& status) {
     --jobs_;

@@ -46,6 +46,7 @@ class Step : public std::enable_shared_from_this<Step> {
         send;
     std::uint64_t seed = 0;
     bool record = false;
+    std::uint64_t ticket = 0;
   };
 
   // `done` runs once, when every kernel that was started has ended and all values are dropped.

@@ -30,7 +30,8 @@ void Launch(Compute& compute, const std::shared_ptr<Job>& job,
                           : running->invocation.Start(own.scope);
     own.ended = SystemClock().Now();
   };
-  compute.Run(job->device.index, work, [running, &compute, freed = std::move(freed)] {
+  const std::uint64_t ticket = job->op->on_storages ? job->ticket : compute.Ticket();
+  compute.Run(job->device.index, ticket, work, [running, &compute, freed = std::move(freed)] {
     const Future<> future = *std::exchange(running->future, std::nullopt);
     if (future.ready()) {
       running->End(future.Wait());
@@ -65,11 +66,11 @@ void DeviceThreads::Stop() {
   door_->reactor = nullptr;
 }
 
-void DeviceThreads::Run(int device, Task work, Task done) {
+void DeviceThreads::Run(int device, std::uint64_t ticket, Task work, Task done) {
   Lane& lane = lanes_[device];
   {
     const std::lock_guard lock(lane.mutex);
-    lane.queue.emplace_back(std::move(work), std::move(done));
+    lane.queue.emplace(ticket, std::pair(std::move(work), std::move(done)));
   }
   lane.changed.notify_one();
 }
@@ -86,8 +87,7 @@ void DeviceThreads::Serve(Lane& lane) {
     std::unique_lock lock(lane.mutex);
     lane.changed.wait(lock, [&] { return lane.stopping || !lane.queue.empty(); });
     if (lane.stopping) return;
-    std::pair<Task, Task> next = std::move(lane.queue.front());
-    lane.queue.pop_front();
+    std::pair<Task, Task> next = std::move(lane.queue.extract(lane.queue.begin()).mapped());
     lock.unlock();
     next.first();
     const Reactor::Turn turn(reactor_);

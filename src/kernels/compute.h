@@ -13,13 +13,19 @@ using Task = std::function<void()>;
 
 class Compute {
  public:
-  // Runs `work` after the device's earlier work, and then `done` as a task of the scheduler.
-  virtual void Run(int device, Task work, Task done) = 0;
+  // A place in line, behind all that have been given out.
+  std::uint64_t Ticket() { return ++tickets_; }
+  // Runs `work` after the device's work with earlier tickets, and then `done` as a task of the
+  // scheduler.
+  virtual void Run(int device, std::uint64_t ticket, Task work, Task done) = 0;
   // Posts to the scheduler from any thread, and does nothing once that has gone.
   virtual std::function<void(Task)> Poster() = 0;
 
  protected:
   ~Compute() = default;
+
+ private:
+  std::uint64_t tickets_ = 0;
 };
 
 // An invocation that owns what it uses.
@@ -31,6 +37,9 @@ struct Job {
   std::vector<Value> outputs;
   std::uint64_t seed;
   CancellationScope scope;  // If it is cancelled in time, the kernel is not run.
+  // Of the item that it belongs to. PyTorch's ops keep that place, so that of many calls the first
+  // leaves a stage before the second is begun. Others, which may be in an endless loop, take turns.
+  std::uint64_t ticket;
   TimePoint began;
   TimePoint ended;
 };
@@ -51,13 +60,13 @@ class DeviceThreads final : public Compute {
   // Waits for the work that is running, and drops the rest.
   void Stop();
 
-  void Run(int device, Task work, Task done) override;
+  void Run(int device, std::uint64_t ticket, Task work, Task done) override;
   std::function<void(Task)> Poster() override;
 
  private:
   struct Lane {
     std::mutex mutex;  // Guards the next two.
-    std::deque<std::pair<Task, Task>> queue;
+    std::multimap<std::uint64_t, std::pair<Task, Task>> queue;
     bool stopping = false;
     std::condition_variable changed;
     std::thread thread;

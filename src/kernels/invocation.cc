@@ -95,10 +95,26 @@ Result<Value> Invocation::Convert(const Value& value, DType dtype) {
   return converted;
 }
 
+Status Invocation::CheckOutput(int output) const {
+  if (output >= 0 && std::cmp_less(output, outputs_.size())) return {};
+  return {Code::kInternal, fmt::format("the op has no output {}", output)};
+}
+
+Status Invocation::Adopt(int output, Tensor tensor) {
+  PLAIT_RETURN_IF_ERROR(CheckOutput(output));
+  PLAIT_TRY(outputs_[output], Value::Adopt(device_.ledger, std::move(tensor)));
+  return {};
+}
+
+Status Invocation::CheckRoom(std::size_t bytes) const {
+  if (!device_.ledger) return {};
+  PLAIT_RETURN_IF_ERROR(device_.ledger->Charge(bytes));
+  device_.ledger->Refund(bytes);
+  return {};
+}
+
 Result<const Tensor*> Invocation::Allocate(int output, DType dtype, const Dims& shape) {
-  if (output < 0 || std::cmp_greater_equal(output, outputs_.size())) {
-    return Status(Code::kInternal, fmt::format("the op has no output {}", output));
-  }
+  PLAIT_RETURN_IF_ERROR(CheckOutput(output));
   PLAIT_TRY(outputs_[output], Scratch(dtype, shape));
   return &*outputs_[output];
 }

@@ -46,6 +46,9 @@ class Invocation final : public KernelContext {
   CancellationScope cancellation() const override { return *scope_; }
   Result<const Tensor*> Allocate(int output, DType dtype, const Dims& shape) override;
   Status Forward(int output, int input) override;
+  Status Adopt(int output, Tensor tensor) override;
+  bool Owns(int input) const override { return inputs_[input].unique(); }
+  Status CheckRoom(std::size_t bytes) const override;
 
   // The rest is for built-in kernels.
 
@@ -74,6 +77,7 @@ class Invocation final : public KernelContext {
  private:
   Status GiveUp();
   Status CheckVariables() const;
+  Status CheckOutput(int output) const;
   Result<std::vector<Spec>> InferAll() const;
 
   const Op& op_;

@@ -45,10 +45,16 @@ Status CheckSignature(const OpSignature& signature) {
   return {};
 }
 
+Result<std::size_t> Op::CountOutputs(const Attributes& attributes) const {
+  if (!on_storages) return signature.outputs.size();
+  PLAIT_TRY(const std::int64_t count, attributes.Get<std::int64_t>("outputs"));
+  if (count >= 1 && count <= kMostOutputs) return static_cast<std::size_t>(count);
+  return Invalid("it has {} outputs, but may have 1 to {}", count, kMostOutputs);
+}
+
 Status Op::CheckUse(std::size_t inputs, const Attributes& attributes, std::size_t outputs) const {
-  if (outputs != signature.outputs.size()) {
-    return Invalid("it has {} outputs, not {}", signature.outputs.size(), outputs);
-  }
+  PLAIT_TRY(const std::size_t count, CountOutputs(attributes));
+  if (outputs != count) return Invalid("it has {} outputs, not {}", count, outputs);
   const int most = std::min(signature.most_inputs, kMostInputs);
   if (std::cmp_less(inputs, signature.least_inputs) || std::cmp_greater(inputs, most)) {
     if (most == signature.least_inputs) return Invalid("it takes {} inputs, not {}", most, inputs);
@@ -64,7 +70,12 @@ Status Op::CheckUse(std::size_t inputs, const Attributes& attributes, std::size_
 }
 
 Status Op::Infer(Specs inputs, const Attributes& attributes, std::vector<Spec>& outputs) const {
-  PLAIT_RETURN_IF_ERROR(CheckUse(inputs.size(), attributes, signature.outputs.size()));
+  PLAIT_TRY(const std::size_t count, CountOutputs(attributes));
+  PLAIT_RETURN_IF_ERROR(CheckUse(inputs.size(), attributes, count));
+  if (on_storages) {
+    outputs.resize(count, {DType::kUInt8});
+    return {};
+  }
   if (access == Access::kWrite && !inputs[0].variable) {
     return Invalid("its first input must be a variable");
   }
@@ -88,7 +99,7 @@ const Registry& Registry::Builtin() {
   static const Registry* const builtin = [] {
     auto* registry = new Registry;  // Threads may outlive static destructors.
     for (const auto add : {AddArithmetic, AddActivations, AddSources, AddMatmul, AddReductions,
-                           AddLayout, AddVariables, AddCollectivePieces}) {
+                           AddLayout, AddVariables, AddCollectivePieces, AddAten}) {
       add(*registry);
     }
     return registry;

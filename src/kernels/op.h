@@ -20,6 +20,7 @@ enum class Access : std::uint8_t { kNone, kRead, kWrite };
 using Specs = std::span<const Spec>;
 
 struct Op : OpDefinition {
+  Result<std::size_t> CountOutputs(const Attributes& attributes) const;
   // The outputs of an op that is given these, or what is wrong with them.
   Status Infer(Specs inputs, const Attributes& attributes, std::vector<Spec>& outputs) const;
   Status CheckUse(std::size_t inputs, const Attributes& attributes, std::size_t outputs) const;
@@ -32,6 +33,9 @@ struct Op : OpDefinition {
   int selector = -1;
   // Its result is not of its inputs' type, so a plain integer need not fit that.
   bool takes_any_number = false;
+  // It has as many outputs as its attribute "outputs" says. Outside a function, the handles of the
+  // inputs that "consumes" lists end with it, so that it can write to what it alone holds.
+  bool on_storages = false;
 };
 
 // Immutable once shared.
@@ -70,6 +74,7 @@ void AddReductions(Registry& registry);
 void AddLayout(Registry& registry);
 void AddVariables(Registry& registry);
 void AddCollectivePieces(Registry& registry);
+void AddAten(Registry& registry);
 
 // A built-in op with one output.
 inline Op MakeOp(std::string name, int inputs, decltype(Op::infer) infer,

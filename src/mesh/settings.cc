@@ -1,11 +1,12 @@
 #include "mesh/settings.h"
 
 #include <array>
-#include <charconv>
 #include <cstdlib>
 
 #include "base/wording.h"
 #include "transport/socket_address.h"
+
+#include "base/number.h"
 
 namespace plait {
 namespace {
@@ -15,14 +16,6 @@ constexpr int kLastPort = 65535;
 std::string_view Variable(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? "" : value;
-}
-
-template <typename Number>
-std::optional<Number> ParseNumber(std::string_view text, Number least, Number most) {
-  Number number{};
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  if (error != std::errc() || end != text.end()) return std::nullopt;
-  return number >= least && number <= most ? std::optional(number) : std::nullopt;
 }
 
 Status BadVariable(const char* name, std::string_view good) {

@@ -13,6 +13,7 @@
 
 #include "base/try.h"
 #include "base/wording.h"
+#include "kernels/aten.h"
 
 namespace plait::rpc {
 namespace {
@@ -75,10 +76,10 @@ Result<std::unique_ptr<Spawner>> Spawner::Create(const WorkerOptions& options,
                        fmt::format("--memory-limit={}", options.memory_limit)};
   for (const std::string& plugin : options.plugins)
     spawner->command_.push_back("--plugin=" + plugin);
-  spawner->environment_ = {"PLAIT_TOKEN=" + token};
+  spawner->environment_ = {"PLAIT_TOKEN=" + token, "PLAIT_PYTHON=" + kernels::Python()};
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
-    if (!text.starts_with("PLAIT_TOKEN=") && !text.starts_with("TF_CONFIG=")) {
+    if (!text.starts_with("PLAIT_TOKEN=") && !text.starts_with("PLAIT_PYTHON=") && !text.starts_with("TF_CONFIG=")) {
       spawner->environment_.emplace_back(text);
     }
   }

@@ -2,16 +2,17 @@
 
 #include <algorithm>
 #include <cctype>
-#include <charconv>
 
 #include "base/wording.h"
+
+#include "base/number.h"
 
 namespace plait {
 namespace {
 
 bool ReadNumber(std::string_view text, int& number) {
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  return error == std::errc() && end == text.end() && number >= 0;
+  number = ParseNumber(text, 0).value_or(-1);
+  return number >= 0;
 }
 
 bool ReadPart(std::string_view part, DeviceName& name) {

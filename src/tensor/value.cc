@@ -59,9 +59,14 @@ Result<Value> Value::Allocate(const std::shared_ptr<Ledger>& ledger, DType dtype
   const std::size_t bytes = *count * SizeOf(dtype);
   if (ledger) PLAIT_RETURN_IF_ERROR(ledger->Charge(bytes));
   const bool apart = WantsHugePages(bytes);
-  void* memory = std::malloc(sizeof(Block) + (apart ? 0 : bytes));
+  const std::size_t alignment = bytes >= 1024 ? 64 : alignof(Block);
+  std::size_t room = apart ? 0 : bytes + alignment - alignof(Block);
+  void* memory = std::malloc(sizeof(Block) + room);
   void* data = nullptr;
-  if (memory != nullptr) data = apart ? AllocateHugePages(bytes) : static_cast<Block*>(memory) + 1;
+  if (memory != nullptr) {
+    data = static_cast<Block*>(memory) + 1;
+    data = apart ? AllocateHugePages(bytes) : std::align(alignment, bytes, data, room);
+  }
   if (data == nullptr) {
     std::free(memory);
     if (ledger) ledger->Refund(bytes);
@@ -78,6 +83,15 @@ Result<Value> Value::Copy(const std::shared_ptr<Ledger>& ledger, const Tensor& t
   Result<Value> copy = Allocate(ledger, tensor.dtype(), tensor.shape());
   if (copy.ok()) Pack(tensor, (*copy)->data());
   return copy;
+}
+
+Result<Value> Value::Adopt(const std::shared_ptr<Ledger>& ledger, Tensor tensor) {
+  PLAIT_RETURN_IF_ERROR(tensor.status());
+  if (!tensor.contiguous() || tensor.dtype() == DType::kBytes) {
+    return Invalid("only a row-major tensor of bool or numbers can be taken without a copy");
+  }
+  if (ledger) PLAIT_RETURN_IF_ERROR(ledger->Charge(tensor.bytes()));
+  return Value(new Block{.tensor = std::move(tensor), .adopted = true, .ledger = ledger});
 }
 
 Value Value::Variable(Value initial) {
@@ -107,8 +121,12 @@ void Value::Destroy(Block* block) {
     return;
   }
   const std::size_t bytes = block->tensor.bytes();
-  if (WantsHugePages(bytes)) std::free(block->tensor.data());
   if (block->ledger) block->ledger->Refund(bytes);
+  if (block->adopted) {
+    delete block;
+    return;
+  }
+  if (WantsHugePages(bytes)) std::free(block->tensor.data());
   block->~Block();
   std::free(block);
 }

@@ -49,10 +49,13 @@ class Value {
     }
   }
 
-  // `ledger` may be null. The elements are uninitialised, and aligned to 16 bytes.
+  // `ledger` may be null. The elements are uninitialised, and aligned to 16 bytes, or to 64 from
+  // 1 KiB on.
   static Result<Value> Allocate(const std::shared_ptr<Ledger>& ledger, DType dtype,
                                 const Dims& shape);
   static Result<Value> Copy(const std::shared_ptr<Ledger>& ledger, const Tensor& tensor);
+  // Without a copy. The tensor must be row-major, and keep its memory alive.
+  static Result<Value> Adopt(const std::shared_ptr<Ledger>& ledger, Tensor tensor);
   static Value Variable(Value initial);
 
   // The elements from `first` on, in another shape, which must fit.
@@ -78,6 +81,7 @@ class Value {
   struct alignas(16) Block {
     Tensor tensor;
     std::atomic<std::uint32_t> references{1};  // The last release publishes all uses.
+    bool adopted = false;                      // The tensor's owner frees the elements.
     Block* base = nullptr;                     // Of a view, which holds one reference to it.
     Cell* cell = nullptr;
     std::shared_ptr<Ledger> ledger;

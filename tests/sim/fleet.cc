@@ -28,7 +28,7 @@ SimWorker::SimWorker(World& world, std::string own_task, const std::string& name
   if (!courier->Listen(name).ok()) std::abort();
 }
 
-void SimWorker::Run(int device, kernels::Task work, kernels::Task done) {
+void SimWorker::Run(int device, std::uint64_t /*ticket*/, kernels::Task work, kernels::Task done) {
   TimePoint& end = busy_until_[device];
   end = std::max(end, host.Now()) + 10 * host.world().Delay();
   host.After(end - host.Now(), [work = std::move(work), done = std::move(done)] {

@@ -37,7 +37,7 @@ class SimWorker final : public PollingHost, kernels::Compute {
   bool killed = false;
 
  private:
-  void Run(int device, kernels::Task work, kernels::Task done) override;
+  void Run(int device, std::uint64_t ticket, kernels::Task work, kernels::Task done) override;
   std::function<void(kernels::Task)> Poster() override;
 
   std::map<int, TimePoint> busy_until_;  // By device.

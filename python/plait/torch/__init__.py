@@ -1,10 +1,14 @@
-"""Plait as a backend of torch.distributed.
+"""Plait for PyTorch: a backend of torch.distributed, and tensors and modules on workers.
 
-Nothing needs importing: `init_process_group("plait")` works once Plait is installed.
+The backend needs no import: `init_process_group("plait")` works once Plait is installed.
 """
 
 from plait.torch._adapter import build_adapter
+from plait.torch._device import device, device_of
+from plait.torch._function import function
+from plait.torch._loading import load
+from plait.torch._moving import to
 from plait.torch._shrink import shrink
 from plait.torch._tensors import empty
 
-__all__ = ["build_adapter", "empty", "shrink"]
+__all__ = ["build_adapter", "device", "device_of", "empty", "function", "load", "shrink", "to"]

@@ -1,0 +1,265 @@
+"""Running a module on fake tensors whose sizes are symbols, forwards and backwards."""
+
+import contextlib
+import copy
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._subclasses import fake_tensor
+from torch.fx.experimental import symbolic_shapes
+from torch.utils._pytree import tree_any
+
+from plait._errors import Error, TraceError
+from plait.torch import _device, _structure
+from plait.torch._recorder import Recorder, Step, UncapturableError, Value, View, storage_of
+
+_BY_VALUES = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    symbolic_shapes.GuardOnDataDependentSymNode,
+)
+# A recurrent layer looks its weights up again when they have changed.
+_REFRESHED = ("_flat_weights", "_flat_weight_refs")
+
+
+class Backward(NamedTuple):
+    steps: list[Step]
+    tangents: dict[int, Value]  # By the leaf of the results.
+    gradients: list[View | None]  # For each input.
+
+
+@contextlib.contextmanager
+def explained(module: nn.Module) -> Iterator[None]:
+    """Turns whatever goes wrong into an error that names the module's own line."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        own = (*_device.own_folders(), contextlib.__file__)
+        frames = traceback.extract_tb(error.__traceback__)[1:]
+        lines = [frame for frame in frames if not frame.filename.startswith(own)]
+        where = f" at {lines[-1].filename}:{lines[-1].lineno} ({lines[-1].line})" if lines else ""
+        why = str(error) if isinstance(error, UncapturableError) else repr(error)
+        if isinstance(error, _BY_VALUES):
+            why = f"what it does depends on the values in a tensor, through {error}"
+        raise TraceError(
+            f"{type(module).__name__} cannot be captured{where}: {why}. Remote tensors run any "
+            "code op by op: put the module on workers with plait.torch.to instead"
+        ) from error
+
+
+def _holds_fake(x: object) -> bool:
+    return tree_any(lambda leaf: isinstance(leaf, fake_tensor.FakeTensor), x)
+
+
+def _restore(part: nn.Module, before: dict[str, Any]) -> list[str]:
+    """Takes fake tensors out of it again, and gives the attributes that later calls would miss."""
+    changed = []
+    for name, now in list(vars(part).items()):
+        was = before.get(name)
+        counted = type(was) in (int, float) and now is not was and now != was
+        if name in ("_parameters", "_buffers"):
+            now.clear()
+            now.update(was)
+        elif counted or name in _REFRESHED or (name != "_modules" and _holds_fake(now)):
+            vars(part)[name] = was
+            if name not in before:
+                del vars(part)[name]
+            # Weight norm and pruning compute the attribute anew before each use.
+            derived = f"{name}_v" in part._parameters or f"{name}_orig" in part._parameters
+            if name not in _REFRESHED and not derived:
+                changed.append(name)
+    return changed
+
+
+@contextlib.contextmanager
+def _with_fakes(module: nn.Module, fakes: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    saved = {
+        part: {k: copy.copy(v) if type(v) in (list, dict) else v for k, v in vars(part).items()}
+        for part in module.modules()
+    }
+    tables = [(part, table) for part in saved for table in (part._parameters, part._buffers)]
+    for _, table in tables:
+        table.update({name: fakes[real] for name, real in table.items() if real is not None})
+    given = [dict(table) for _, table in tables]
+    try:
+        yield
+        changed = [
+            (part, name)
+            for (part, table), was in zip(tables, given, strict=True)
+            for name in table
+            if table[name] is not was.get(name)
+        ]
+    finally:
+        attributes = [(part, n) for part, before in saved.items() for n in _restore(part, before)]
+    for part, name in changed + attributes:
+        raise UncapturableError(
+            f"it assigns to {type(part).__name__}.{name}, which would happen only once. A buffer "
+            "can be changed in place, as with copy_"
+        )
+
+
+@contextlib.contextmanager
+def _scoped(assigned: Mapping[nn.Module, torch.device], scopes: list[torch.device]) -> Any:
+    def leave(*_: object) -> None:
+        scopes.pop()
+
+    with contextlib.ExitStack() as hooks:
+        for part in assigned:
+            enter = part.register_forward_pre_hook(
+                lambda part, _: scopes.append(assigned[part]), prepend=True
+            )
+            hooks.enter_context(enter)
+            hooks.enter_context(part.register_forward_hook(leave, always_call=True))
+        yield
+
+
+@contextlib.contextmanager
+def _as_when_compiling() -> Iterator[None]:
+    """Libraries then skip their looks at values, and the fused kernels that cannot be foreseen."""
+    was = torch.backends.mha.get_fastpath_enabled(), torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(
+        False
+    )  # For recurrent layers. A worker still uses it for the rest.
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.compiler._compile_session_context():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was[0])
+        torch._C._set_mkldnn_enabled(was[1])
+
+
+class Trace:
+    """One run of a module. Its inputs are the weights, and then the tensors among the leaves."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        assigned: Mapping[nn.Module, torch.device],
+        weights: Sequence[Tensor],
+        shape: _structure.Shape,
+        leaves: Sequence[Any],
+        varies: Sequence[bool],
+    ) -> None:
+        self.shapes = symbolic_shapes.ShapeEnv(
+            allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
+        )
+        self.sources: list[Any] = []  # Each whole number among the leaves, and each size.
+        self.symbols: dict[Any, int] = {}  # The source of each.
+        self._sizes: dict[torch.Size, list[Any]] = {}
+        self.recorder = Recorder(next(iter(assigned.values()), None) or _device.device(""))
+        grad = torch.is_grad_enabled()
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(grad),
+            _device.quietly(),
+            enable_python_dispatcher(),
+            _as_when_compiling(),
+            fake_tensor.FakeTensorMode(
+                shape_env=self.shapes, allow_non_fake_inputs=True, allow_fallback_kernels=False
+            ),
+        ):
+            fakes = {weight: self._fake_weight(weight) for weight in weights}
+            given = [self._fake_leaf(x, free) for x, free in zip(leaves, varies, strict=True)]
+            self.inputs = [*fakes.values(), *(x for x in given if isinstance(x, Tensor))]
+            self.initial = [self.recorder.view(x) for x in self.inputs]
+            objects: dict[int, Any] = {}
+            args, kwargs = _structure.build(shape, given, objects)
+            self.recorder.scopes += [assigned[module]] if module in assigned else []
+            with _with_fakes(module, fakes), _scoped(assigned, self.recorder.scopes):
+                with self.recorder:
+                    result = module.forward(*args, **kwargs)
+                self.recorder.scopes.clear()
+                self._take_results(result, [objects[n] for n in range(len(objects))])
+                self.backwards = self._differentiate() if grad else []
+
+    def _source(self, value: int, create: Any = None) -> Any:
+        """`create` makes its symbol. PyTorch takes sizes of 0 and 1 as they are."""
+        number: Any = value
+        if create is not None:
+            name = ConstantSource(f"t{len(self.sources)}")
+            symbol = create(value, name, symbolic_shapes.DimDynamic.DYNAMIC)
+            number = self.shapes.create_symintnode(symbol, hint=value)
+            if symbol.is_symbol:
+                self.symbols[symbol] = len(self.sources)
+        self.sources.append(number)
+        return number
+
+    def _fake_weight(self, weight: Tensor) -> Tensor:
+        count = weight.untyped_storage().nbytes() // weight.itemsize
+        whole = torch.empty(count, dtype=weight.dtype, device="cpu")
+        fake: Any = whole.as_strided(
+            weight.shape, weight.stride(), weight.storage_offset()
+        ).detach()
+        fake._is_param = isinstance(weight, nn.Parameter)
+        self.recorder.hold(fake, weight.device, is_weight=True)
+        fake.requires_grad_(weight.requires_grad)
+        return fake  # type: ignore[no-any-return]
+
+    def _fake_leaf(self, leaf: Any, varies: bool) -> Any:
+        if not isinstance(leaf, Tensor):
+            return self._source(leaf, self.shapes.create_unspecified_symbol if varies else None)
+        # Tensors of one shape, like those of a cache, share their symbols. Single sizes that are
+        # equal do not, since that is mostly by chance.
+        if leaf.shape in self._sizes:
+            self.sources += self._sizes[leaf.shape]
+        else:
+            create = self.shapes.create_symbol
+            self._sizes[leaf.shape] = [self._source(size, create) for size in leaf.shape]
+        fake = torch.empty(self._sizes[leaf.shape], dtype=leaf.dtype, device="cpu")
+        self.recorder.hold(fake, None)
+        return fake.requires_grad_(leaf.requires_grad)
+
+    def _take_results(self, result: Any, objects: list[Any]) -> None:
+        recorder = self.recorder
+        parts = _structure.Parts(objects)
+        self.shape = parts.take((result, tuple(objects)))
+        self.results = parts.leaves
+        self.views = {
+            n: recorder.view(x)
+            for n, x in enumerate(self.results)
+            if isinstance(x, fake_tensor.FakeTensor)
+        }
+        self.steps, recorder.steps = recorder.steps, []
+        self.final = [recorder.view(x) for x in self.inputs]
+        for x, was, now in zip(self.inputs, self.initial, self.final, strict=True):
+            if str(was.layout) != str(now.layout):
+                raise UncapturableError("it changes the shape of an argument or a weight in place")
+            if was.value is not now.value and x.grad_fn is not None:
+                raise UncapturableError("it writes a result that needs a gradient into an input")
+        for value, real in recorder.constants.items():
+            if value not in recorder.current.values() and id(real) not in recorder.literals:
+                raise UncapturableError("it writes to a tensor that is no buffer or argument")
+        # For each storage of an input, which input that is.
+        self.owners = {storage_of(x): n for n, x in enumerate(self.inputs)}
+
+    def _differentiate(self) -> list[Backward]:
+        """From the first result alone, which mostly is all that is used, and from all of them."""
+        ends = [n for n in self.views if self.results[n].grad_fn is not None]
+        starts = [x for x in self.inputs if x.requires_grad]
+        recorder = self.recorder
+        recorder.in_backward = True
+        after_forward = recorder.current
+        backwards = []
+        for used in [ends[:1], ends][: len(ends)]:
+            recorder.current = dict(after_forward)
+            results = [self.results[n] for n in used]
+            tangents = [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in results]
+            values = {n: recorder.hold(x, None) for n, x in zip(used, tangents, strict=True)}
+            with recorder:
+                found = torch.autograd.grad(results, starts, tangents, True, allow_unused=True)
+            views = {
+                id(x): recorder.view(g) for x, g in zip(starts, found, strict=True) if g is not None
+            }
+            backwards.append(
+                Backward(recorder.steps, values, [views.get(id(x)) for x in self.inputs])
+            )
+            recorder.steps = []
+        return backwards

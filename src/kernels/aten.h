@@ -1,0 +1,16 @@
+// The op "aten", whose kernel is PyTorch's. This side knows only storages, as tensors of bytes. What
+// they hold and what is done with them is in the attribute "call", which docs/wire.md describes.
+//
+// The kernel is in a library that is compiled for the installed PyTorch. A worker asks Python for it
+// when the op first runs, and so pays nothing for PyTorch unless it is used.
+#pragma once
+
+#include <string>
+
+namespace plait::kernels {
+
+// The interpreter to ask: PLAIT_PYTHON, else the one that was set here, else python3.
+std::string Python();
+void SetPython(std::string path);
+
+}  // namespace plait::kernels

@@ -1,0 +1,150 @@
+"""Whole models on workers: the examples, loading, and losing a worker."""
+
+import copy
+import json
+import os
+import runpy
+import signal
+import sys
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import nn
+
+import plait
+from jobs import ROOT, run
+from plait.torch import device_of, function, load, to
+from torch_workers import pair, same, two_workers  # noqa: F401
+from workers import W0, W1
+
+GPT2 = transformers.GPT2Config(
+    n_layer=2, n_embd=32, n_head=2, vocab_size=100, initializer_range=0.5
+)
+SPLIT = {"transformer": W0, "transformer.h.1": W1, "transformer.ln_f": W1, "lm_head": W1}
+MODELS = {
+    "split_generation": ["distilbert/distilgpt2"],
+    "split_encoders": ["microsoft/resnet-18", "sentence-transformers/all-MiniLM-L6-v2"],
+    "split_fine_tuning": ["distilbert/distilgpt2"],
+}
+
+
+@pytest.mark.parametrize("weights", ["random", "downloaded"])
+@pytest.mark.parametrize("name", MODELS)
+def test_the_examples_match_one_process(name, weights, monkeypatch, capsys):
+    for model in MODELS[name] if weights == "downloaded" else ():
+        try:
+            huggingface_hub.hf_hub_download(model, "model.safetensors")
+        except OSError as error:
+            pytest.skip(f"{model} cannot be downloaded: {error}")
+    monkeypatch.setattr(sys, "argv", [name, *["--random"][: weights == "random"]])
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+    assert capsys.readouterr().out.count("as in one process") >= 2
+
+
+def generate(model, tokens=8, **options):
+    prompt = torch.tensor([[5, 6, 7], [0, 8, 9]])
+    lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens, "pad_token_id": 0}
+    return model.generate(prompt, attention_mask=(prompt > 0).long(), **lengths, **options)
+
+
+def test_the_cache_stays_on_the_workers(pair):
+    local = transformers.GPT2LMHeadModel(GPT2).eval()
+    fast = function(copy.deepcopy(local), SPLIT)
+    result = generate(fast, 50, return_dict_in_generate=True)
+    same(result.sequences, generate(local, 50))
+    assert fast.traces <= 3
+    homes = [device_of(layer.keys) for layer in result.past_key_values.layers]
+    assert homes == [f"{task}/device:CPU:0" for task in (W0, W1)]
+    same(generate(fast, num_beams=2), generate(local, num_beams=2))
+
+
+def test_a_llama_with_a_sliding_window_generates_the_same(pair):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "vocab_size": 50}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "sliding_window": 64}
+    config = transformers.MistralConfig(**sizes, **heads, initializer_range=0.5)
+    local = transformers.MistralForCausalLM(config).eval()
+    fast = function(copy.deepcopy(local), "auto")
+    same(generate(fast, 12), generate(local, 12))
+    assert fast.traces <= 3
+
+
+@pytest.mark.parametrize("partitioned", [True, False])
+def test_a_worker_killed_in_generation_is_named_and_the_client_goes_on(partitioned):
+    local = transformers.GPT2LMHeadModel(GPT2).eval()
+    with plait.local_cluster(worker=2) as cluster:
+        model, pid = copy.deepcopy(local), cluster.stats()[W1]["pid"]
+        fast = function(model, SPLIT)
+
+        def kill(tokens, scores):
+            if tokens.shape[1] == 6:
+                os.kill(pid, signal.SIGKILL)
+            return scores
+
+        with pytest.raises(plait.PeerError, match=rf"{W1} \(host .*, pid {pid}\) was lost") as info:
+            generate(fast if partitioned else model, 20, logits_processor=[kill])
+        assert info.value.task == W1
+        same(generate(to(copy.deepcopy(local), W0)), generate(local))
+
+
+def hollow(config=GPT2):
+    with torch.device("meta"):
+        return transformers.GPT2LMHeadModel(config).eval()
+
+
+def test_a_model_on_the_meta_device_loads_from_shards(pair, tmp_path, capsys):
+    local = transformers.GPT2LMHeadModel(GPT2).eval()
+    local.transformer.save_pretrained(tmp_path, max_shard_size="20KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    capsys.readouterr()
+    model = load(hollow(), tmp_path, SPLIT)
+    assert "loading: 100%" in capsys.readouterr().err
+    same(model.state_dict(), local.state_dict())
+    assert device_of(model.transformer.ln_f.weight).startswith(W1)
+    halved = load(to(hollow().half(), W0), tmp_path, progress=False)
+    same(halved.state_dict(), local.half().state_dict())
+
+
+def test_loading_holds_one_tensor_at_a_time(tmp_path):
+    save_file({f"{n}.weight": torch.ones(2048, 4096) for n in range(8)}, tmp_path / "w.safetensors")
+    code = f"""
+import re, torch, plait.torch
+def peak(): return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+with plait.local_cluster(worker=2) as cluster:
+    import safetensors, tqdm.auto
+    model = torch.nn.Sequential(*(torch.nn.Linear(4096, 2048, False, "meta") for _ in range(8)))
+    plait.torch.device("")
+    before = peak()
+    plait.torch.load(model, {str(tmp_path)!r}, "auto")
+    print([peak() - before, *(row["live_bytes"] for row in cluster.stats().values())])
+"""
+    outcome = run(sys.executable, "-I", "-c", code)
+    growth, *held = json.loads(outcome.out or outcome.err)
+    assert held == [128 << 20] * 2
+    assert growth < 2 * (32 << 20)
+
+
+def test_what_cannot_be_loaded_is_refused_before_anything_changes(pair, tmp_path):
+    file = tmp_path / "w.safetensors"
+    layer = nn.Linear(2, 2, device="meta")
+    for stored, why in [
+        ({"weight": torch.ones(2, 2)}, "lacks bias"),
+        ({"weight": torch.ones(2, 3)}, r"weight has the shape \(2, 2\), but \(2, 3\)"),
+    ]:
+        save_file(stored, file)
+        with pytest.raises(plait.ArgumentError, match=why):
+            load(layer, file, W0)
+    save_file({"weight": torch.ones(2, 2), "bias": torch.ones(2)}, file)
+    layer.register_buffer("positions", torch.ones(2, device="meta"), persistent=False)
+    with pytest.raises(plait.ArgumentError, match="positions are never saved"):
+        load(layer, file, W0)
+    file.write_bytes(file.read_bytes()[:-1])
+    for path in (file, tmp_path / "none", tmp_path / "none.json"):
+        with pytest.raises(plait.ArgumentError, match=f"cannot read {path}"):
+            load(layer, path, W0)
+    assert layer.weight.is_meta
+    for unloaded in (to(layer, W0), function(layer)):
+        with pytest.raises(plait.Error, match="meta device has no values: use plait.torch.load"):
+            unloaded(torch.ones(2))

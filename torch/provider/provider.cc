@@ -1,0 +1,214 @@
+// The kernel of the op "aten": it runs any of PyTorch's ops by name, through the boxed dispatcher.
+// Nothing here knows of Python.
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Parallel.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <mutex>
+
+#include "storages.h"
+
+namespace plait::aten {
+namespace {
+
+std::string ToString(const Release& release) {
+  return c10::str(release[0], ".", release[1], ".", release[2]);
+}
+
+c10::OperatorHandle Find(const c10::OperatorName& name) {
+  TORCH_CHECK(name.name.starts_with("aten::"), "a worker runs only ATen's ops");
+  const std::optional<c10::OperatorHandle> op = c10::Dispatcher::singleton().findSchema(name);
+  TORCH_CHECK(op.has_value(), "there is no such op");
+  for (const c10::Argument& argument : op->schema().arguments()) {
+    TORCH_CHECK(argument.name() != "filename", "a worker refuses ops that reach the file system");
+  }
+  return *op;
+}
+
+// Runs an op that draws random numbers, from `state`, and gives the state that it leaves.
+at::Tensor Draw(const c10::OperatorHandle& op, torch::jit::Stack& stack, const at::Tensor& state) {
+  const std::optional<int> own = op.schema().argumentIndexWithName("generator");
+  if (own) {
+    at::Generator generator = at::detail::createCPUGenerator();
+    generator.set_state(state);
+    stack[*own] = generator;
+    op.callBoxed(stack);
+    return generator.get_state();
+  }
+  // The op can only use that of the process, which so is lent to one device at a time.
+  static std::mutex lending;
+  const std::lock_guard lock(lending);
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const std::shared_ptr<void> restore(
+      nullptr, [generator, was = generator.get_state()](void*) mutable { generator.set_state(was); });
+  generator.set_state(state);
+  op.callBoxed(stack);
+  return generator.get_state();
+}
+
+class Call {
+ public:
+  Call(KernelContext& context, Reader& reader, const c10::OperatorName& name)
+      : context_(context),
+        reader_(reader),
+        op_(Find(name)),
+        flags_(reader.Get<std::uint8_t>()),
+        storages_(context, (flags_ & kDescribes) != 0 ? 1 : 0) {}
+
+  void Run() {
+    ReadArguments();
+    const bool describes = (flags_ & kDescribes) != 0;
+    if (!describes) ReadForecast();
+    at::Tensor state;
+    if ((flags_ & kDraws) != 0) {
+      state = Draw(op_, stack_, storages_.NextInput());
+    } else {
+      op_.callBoxed(stack_);
+    }
+    Writer description;
+    describes ? Describe(description) : CheckWritten();
+    // A client that could not tell how many results a list has learns it, and calls again.
+    const auto outputs = *context_.attributes().Get<std::int64_t>("outputs");
+    storages_.GiveWritten();
+    if (state.defined()) storages_.Give(state, Layout::Of(state));
+    const auto room = static_cast<std::size_t>(outputs - storages_.next_output());
+    Reader::Require(describes || room == expected_.size());
+    results_.resize(room);
+    expected_.resize(room, {.sizes = {0}, .strides = {1}});
+    if (!describes) CollectResults();
+    stack_.clear();
+    for (std::size_t i = 0; i < room; ++i) storages_.Give(std::move(results_[i]), expected_[i]);
+    if (!describes) return;
+    const std::string& text = description.bytes();
+    const auto size = static_cast<std::int64_t>(text.size());
+    const Result<const Tensor*> output = context_.Allocate(0, DType::kUInt8, {size});
+    if (!output.ok()) throw Refused{output.status()};
+    std::memcpy((*output)->data(), text.data(), text.size());
+  }
+
+ private:
+  void ReadArguments() {
+    if ((flags_ & kHasSlots) != 0) {
+      Reader::Require(context_.inputs() > 0);
+      reader_.UseSlots(context_.input(context_.inputs() - 1).elements<const std::int64_t>());
+    }
+    storages_.Read(reader_);
+    const auto& arguments = op_.schema().arguments();
+    stack_.reserve(arguments.size());
+    for (const c10::Argument& argument : arguments) {
+      stack_.push_back(reader_.GetValue(argument.type(), [&](std::size_t index, const Layout& as) {
+        return storages_.View(index, as);
+      }));
+      if (argument.alias_info() == nullptr || !argument.alias_info()->isWrite()) continue;
+      ForEachTensor(stack_.back(), [&](const at::Tensor& tensor) { written_.push_back(tensor); });
+    }
+  }
+
+  // Visits what the op returns, but for what it was given to write to.
+  template <typename Visit>
+  void ForEachReturn(const Visit& visit) {
+    for (std::size_t i = 0; const c10::Argument& declared : op_.schema().returns()) {
+      if (declared.alias_info() == nullptr || !declared.alias_info()->isWrite()) visit(i);
+      ++i;
+    }
+  }
+
+  void ReadForecast() {
+    for (std::size_t i = 0; i < written_.size(); ++i) after_.push_back(reader_.GetLayout());
+    std::size_t bytes = 0;
+    const auto expect = [&](Tag tag) {
+      wanted_.push_back(tag == Tag::kTensor);
+      if (tag != Tag::kTensor) return void(reader_.GetPlain(tag));
+      reader_.Get<std::uint32_t>();
+      bytes += expected_.emplace_back(reader_.GetLayout()).Extent();
+    };
+    ForEachReturn([&](std::size_t /*index*/) {
+      const auto tag = reader_.Get<Tag>();
+      if (tag != Tag::kList) return expect(tag);
+      for (std::size_t left = reader_.GetCount(); left > 0; --left) expect(reader_.Get<Tag>());
+    });
+    if (const Status room = context_.CheckRoom(bytes); !room.ok()) throw Refused{room};
+  }
+
+  void CheckWritten() const {
+    for (std::size_t i = 0; i < written_.size(); ++i) {
+      TORCH_CHECK(Layout::Of(written_[i]).Matches(after_[i]), "it left a tensor of size ",
+                  written_[i].sizes(), " laid out otherwise than PyTorch had foreseen");
+    }
+  }
+
+  void CollectResults() {
+    std::size_t seen = 0;
+    std::size_t taken = 0;
+    const auto take = [&](const c10::IValue& value) {
+      TORCH_CHECK(seen < wanted_.size(), "it gave more results than PyTorch had foreseen");
+      if (wanted_[seen++]) results_[taken++] = value.isNone() ? at::Tensor() : value.toTensor();
+    };
+    ForEachReturn([&](std::size_t index) {
+      if (!stack_[index].isList()) return take(stack_[index]);
+      for (const c10::IValue& element : stack_[index].toListRef()) take(element);
+    });
+    TORCH_CHECK(seen == wanted_.size(), "it gave fewer results than PyTorch had foreseen");
+  }
+
+  void Describe(Writer& description) {
+    for (const at::Tensor& tensor : written_) description.PutLayout(Layout::Of(tensor));
+    ForEachReturn([&](std::size_t index) {
+      description.PutValue(stack_[index], [&](const at::Tensor& tensor) {
+        results_.push_back(tensor);
+        description.PutTensor(0, expected_.emplace_back(Layout::Packed(tensor)));
+      });
+    });
+  }
+
+  KernelContext& context_;
+  Reader& reader_;
+  const c10::OperatorHandle op_;
+  const std::uint8_t flags_;
+  Storages storages_;
+  torch::jit::Stack stack_;
+  std::vector<at::Tensor> written_;
+  std::vector<Layout> after_;          // Of those.
+  c10::SmallVector<bool, 8> wanted_;   // For each result, whether it is a tensor to keep.
+  c10::SmallVector<at::Tensor, 4> results_;
+  c10::SmallVector<Layout, 2> expected_;  // Of those.
+};
+
+Status Run(KernelContext& context) {
+  const Attribute* given = context.attributes().Find("call");
+  const auto* text = given == nullptr ? nullptr : std::get_if<std::string>(given);
+  c10::OperatorName name("aten", "");
+  const auto failure = [&](Code code, std::string_view why) {
+    return Status(code, c10::str(name, ": ", why));
+  };
+  try {
+    Reader reader(text == nullptr ? std::string_view() : *text);
+    if (const auto release = reader.Get<Release>(); release != kRelease) {
+      return {Code::kMismatch,
+              c10::str("the worker has PyTorch ", ToString(kRelease), " and the client ",
+                       ToString(release), ": install the same release everywhere")};
+    }
+    name.name = reader.GetText();
+    name.overload_name = reader.GetText();
+    at::internal::lazy_init_num_threads();
+    const at::AutoDispatchBelowADInplaceOrView no_autograd;
+    Call(context, reader, name).Run();
+    return {};
+  } catch (const Refused& refused) {
+    return failure(refused.status.code(), refused.status.message());
+  } catch (const c10::Error& error) {
+    return failure(Code::kInvalidArgument, error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    return failure(Code::kInvalidArgument, error.what());
+  }
+}
+
+}  // namespace
+}  // namespace plait::aten
+
+extern "C" {
+// NOLINTNEXTLINE(readability-identifier-naming): the worker looks it up by this name.
+__attribute__((visibility("default"))) auto* PlaitAtenV1 = &plait::aten::Run;
+}

@@ -1,0 +1,100 @@
+// The Python module of remote tensors.
+
+#include <pybind11/stl.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "function.h"
+#include "kernels.h"
+#include "random.h"
+#include "traits.h"
+#include "transfer.h"
+
+namespace plait::remote {
+namespace {
+
+Remote& Checked(const at::Tensor& tensor) {
+  Remote* remote = Remote::Of(tensor);
+  TORCH_CHECK(remote != nullptr, "the tensor is not remote");
+  return *remote;
+}
+
+// All that a capture takes for granted about these.
+py::bytes Signature(const std::vector<at::Tensor>& tensors) {
+  aten::Writer key;
+  for (const at::Tensor& tensor : tensors) {
+    const Remote* remote = Remote::Of(tensor);
+    key.Put(remote != nullptr ? remote->place.get() : nullptr).Put(tensor.requires_grad());
+    key.PutLayout(Layout::Of(tensor));
+  }
+  return key.bytes();
+}
+
+void BindStorages(py::module_& module) {
+  module.def("anchor", [](const at::Tensor& tensor) { Checked(tensor).anchored = true; });
+  module.def("mark_unloaded", [](const at::Tensor& tensor) { Checked(tensor).unloaded = true; });
+  module.def("is_unloaded", [](const at::Tensor& tensor) { return Checked(tensor).unloaded; });
+  module.def("name_of", [](const at::Tensor& it) { return Checked(it).place->options.device; });
+  module.def("is_at", [](const at::Tensor& tensor, c10::Device device) {
+    return tensor.device() == device && Checked(tensor).place == PlaceOf(device);
+  });
+  module.def("copy_to", CopyTo);
+  module.def("load", Load);
+  module.def("snapshot", Snapshot);
+  module.def("rebind", Rebind);
+  module.def("signature", Signature);
+  module.def("view", [](const at::Tensor& whole, std::string_view layout, const std::string& slots) {
+    std::vector<std::int64_t> numbers(slots.size() / sizeof(std::int64_t));
+    std::memcpy(numbers.data(), slots.data(), numbers.size() * sizeof(std::int64_t));
+    aten::Reader reader(layout);
+    reader.UseSlots(numbers);
+    return reader.GetLayout().View(whole.storage());
+  });
+}
+
+void BindCapture(py::module_& module) {
+  module.attr("release") = aten::kRelease;
+  module.def("number_of_type", [](c10::ScalarType type) { return static_cast<int>(type); });
+  module.def("number_of_format", [](c10::MemoryFormat it) { return static_cast<int>(it); });
+  py::class_<Traits>(module, "Traits")
+      .def(py::init([](const std::string& name, const std::string& overload) {
+        return Traits(c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str()));
+      }))
+      .def_readonly("local", &Traits::local)
+      .def_readonly("draws", &Traits::draws)
+      .def_readonly("writes", &Traits::writes)
+      .def_readonly("hidden_writes", &Traits::hidden_writes)
+      .def_readonly("switches", &Traits::switches)
+      .def_readonly("aliases", &Traits::aliases);
+  py::class_<Graph>(module, "Graph")
+      .def(py::init<const std::string&, const std::vector<int>&, bool,
+                    const std::vector<Graph::Node>&, const std::vector<int>&, int>())
+      .def("call", &Graph::Call)
+      .def("explain", [](const Graph& self, const std::string& slots,
+                         const std::vector<at::Tensor>& arguments) {
+        return py::bytes(self.Explain(slots, arguments));
+      });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(plait_torch_remote, module) {
+  module.attr("most_devices") = kMostPlaces;
+  module.def("register", [] {
+    RegisterDevice();
+    RegisterKernels();
+  });
+  module.def("set_place", [](int index, const py::capsule& cluster, std::string name, bool in_process) {
+    const c10::Device device(c10::DeviceType::PrivateUse1, static_cast<c10::DeviceIndex>(index));
+    const auto* owner = cluster.get_pointer<Cluster>();
+    SetPlace(index,
+             std::make_shared<Place>(Place{*owner, owner, {std::move(name)}, device, in_process}));
+  });
+  module.def("seed", [](std::uint64_t seed) { Drawing().Seed(seed); });
+  module.def("get_state", [] { return Snapshot(Drawing().state()); });
+  module.def("set_state", [](const at::Tensor& state) { Drawing().Set(Snapshot(state)); });
+  BindStorages(module);
+  BindCapture(module);
+}
+
+}  // namespace plait::remote
