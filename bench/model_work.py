@@ -1,7 +1,7 @@
 """One launch of distilgpt2 in one way: local, partitioned or remote. It prints one JSON object.
 
-Each process takes its number of threads from OMP_NUM_THREADS. The first worker has the embedding and
-the six blocks, and the second the head, which is nearly as much work.
+Each process takes its number of threads from OMP_NUM_THREADS. The first worker has the embedding
+and the six blocks, and the second the head, which is nearly as much work.
 """
 
 import json

@@ -1,6 +1,8 @@
 """Runs clang-tidy on the given sources, with the flags of a CMake build.
 
-    python tools/tidy.py BUILD SOURCE...
+    python tools/tidy.py BUILD FLAGS SOURCE...
+
+FLAGS are for the sources that the build does not compile.
 
 Nearly all of its time goes into the standard headers, so the files of a folder are checked joined
 into one. Where that fails, for a finding or because two files use one name, the halves are checked,
@@ -60,8 +62,8 @@ def findings(files: list[Path], flags: Flags) -> str:
 def main() -> None:
     known = flags_by_file(Path(sys.argv[1]))
     groups: dict[tuple[Path, Flags], list[Path]] = defaultdict(list)
-    for file in (Path(name).resolve() for name in sys.argv[2:]):
-        groups[file.parent, known[file]].append(file)
+    for file in (Path(name).resolve() for name in sys.argv[3:]):
+        groups[file.parent, known.get(file, tuple(sys.argv[2].split()))].append(file)
     largest_first = sorted(groups.items(), key=lambda group: -len(group[1]))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         report = "".join(pool.map(lambda group: findings(group[1], group[0][1]), largest_first))

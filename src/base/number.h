@@ -10,7 +10,8 @@ namespace plait {
 
 // Nothing unless the whole text is one number in that range.
 template <typename T>
-std::optional<T> ParseNumber(std::string_view text, T least, T most = std::numeric_limits<T>::max()) {
+std::optional<T> ParseNumber(std::string_view text, T least,
+                             T most = std::numeric_limits<T>::max()) {
   T value{};
   const char* const begin = text.data();
   const char* const end = begin + text.size();

@@ -21,8 +21,7 @@ Result<Address> Address::Parse(std::string_view text) {
     return std::isalnum(letter) != 0 || letter == '.' || letter == '-' || letter == '_' ||
            (bracketed && letter == ':');
   };
-  if (port < 0 || host.empty() ||
-      !std::ranges::all_of(host, allowed)) {
+  if (port < 0 || host.empty() || !std::ranges::all_of(host, allowed)) {
     return Invalid("\"{}\" is not an address like \"localhost:2222\", with a port up to 65535",
                    text);
   }

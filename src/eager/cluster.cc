@@ -131,7 +131,8 @@ Handle Cluster::UploadInPlace(const Tensor& tensor, const OpOptions& options, Si
   return Put(tensor, true, options, site);
 }
 
-Handle Cluster::Put(const Tensor& tensor, bool in_place, const OpOptions& options, Site site) const {
+Handle Cluster::Put(const Tensor& tensor, bool in_place, const OpOptions& options,
+                    Site site) const {
   if (driver_->inherited()) return Wrap(Orphans(1))[0];
   Wish wish = WishOf(options.device, options.timeout, site);
   Result<Value> copy = in_place ? Value::Adopt(nullptr, tensor) : Value::Copy(nullptr, tensor);

@@ -104,7 +104,8 @@ void Context::Admit(Item item, std::size_t entry) {
   }
   if (!refusal.ok()) return steps_.Pass(item.id);
 
-  const auto task = std::make_shared<Task>(Task{.item = std::move(item), .ticket = worker_.compute().Ticket(), .entry = entry});
+  const auto task = std::make_shared<Task>(
+      Task{.item = std::move(item), .ticket = worker_.compute().Ticket(), .entry = entry});
   const std::uint64_t id = task->item.id;
   const auto& body = task->item.body;
   reply_.entries[entry].pending = true;

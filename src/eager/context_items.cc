@@ -55,9 +55,15 @@ void Context::StartOp(const TaskPtr& task, RunOp& run) {
 void Context::Launch(Lane& lane) {
   const TaskPtr task = std::move(lane.waiting.extract(lane.waiting.begin()).mapped());
   auto& run = std::get<RunOp>(task->item.body);
-  const auto job = std::make_shared<kernels::Job>(kernels::Job{
-      task->op, std::move(run.attributes), worker_.devices()[task->item.device],
-      Gather(task->inputs, run.inputs), std::vector<Value>(task->outputs.size()), run.seed, {}, task->ticket});
+  const auto job =
+      std::make_shared<kernels::Job>(kernels::Job{task->op,
+                                                  std::move(run.attributes),
+                                                  worker_.devices()[task->item.device],
+                                                  Gather(task->inputs, run.inputs),
+                                                  std::vector<Value>(task->outputs.size()),
+                                                  run.seed,
+                                                  {},
+                                                  task->ticket});
   // What has been released meanwhile is now the kernel's alone, which may overwrite it.
   task->inputs.clear();
   task->abort = [scope = job->scope](const Status& /*cause*/) { scope.Cancel(); };
@@ -160,7 +166,8 @@ void Context::StartCall(const TaskPtr& task, Call& call) {
   };
   const auto step = std::make_shared<dataflow::Step>(
       dataflow::Step::Setting{worker_.scheduler(), worker_.compute(), worker_.devices(),
-                              worker_.incarnation(), task->table, send, call.seed, call.record, task->ticket},
+                              worker_.incarnation(), task->table, send, call.seed, call.record,
+                              task->ticket},
       program, Gather(std::span(task->inputs).subspan(1), call.arguments), done);
   task->inputs.clear();
   task->abort = [step](const Status& cause) { step->Abort(cause); };

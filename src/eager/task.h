@@ -50,7 +50,7 @@ struct Task {
   std::vector<SlotPtr> inputs;  // Null for a constant.
   std::vector<SlotPtr> outputs;
   std::vector<SlotPtr> claims;
-  std::size_t bytes = 0;  // Of its constants.
+  std::size_t bytes = 0;     // Of its constants.
   std::uint64_t ticket = 0;  // Its place in line for a device.
   int blockers = 0;
   std::size_t entry = kAnswered;  // Its place in the reply, while that is being made.

@@ -76,8 +76,9 @@ Result<std::string> AskPython() {
   while (said.ends_with('\n')) said.pop_back();
   said.erase(0, said.rfind('\n') + 1);
   if (said.starts_with('+')) return said.substr(1);
-  return Missing(fmt::format("{}. PLAIT_PYTHON must name a Python with Plait and PyTorch, and is {}",
-                             said.empty() ? "Python gave no answer" : said, python));
+  return Missing(
+      fmt::format("{}. PLAIT_PYTHON must name a Python with Plait and PyTorch, and is {}",
+                  said.empty() ? "Python gave no answer" : said, python));
 }
 
 Result<Provider> Open() {

@@ -1,8 +1,9 @@
-// The op "aten", whose kernel is PyTorch's. This side knows only storages, as tensors of bytes. What
-// they hold and what is done with them is in the attribute "call", which docs/wire.md describes.
+// The op "aten", whose kernel is PyTorch's. This side knows only storages, as tensors of bytes.
+// What they hold and what is done with them is in the attribute "call", which docs/wire.md
+// describes.
 //
-// The kernel is in a library that is compiled for the installed PyTorch. A worker asks Python for it
-// when the op first runs, and so pays nothing for PyTorch unless it is used.
+// The kernel is in a library that is compiled for the installed PyTorch. A worker asks Python for
+// it when the op first runs, and so pays nothing for PyTorch unless it is used.
 #pragma once
 
 #include <string>

@@ -79,7 +79,8 @@ Result<std::unique_ptr<Spawner>> Spawner::Create(const WorkerOptions& options,
   spawner->environment_ = {"PLAIT_TOKEN=" + token, "PLAIT_PYTHON=" + kernels::Python()};
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
-    if (!text.starts_with("PLAIT_TOKEN=") && !text.starts_with("PLAIT_PYTHON=") && !text.starts_with("TF_CONFIG=")) {
+    if (!text.starts_with("PLAIT_TOKEN=") && !text.starts_with("PLAIT_PYTHON=") &&
+        !text.starts_with("TF_CONFIG=")) {
       spawner->environment_.emplace_back(text);
     }
   }

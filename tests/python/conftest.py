@@ -45,3 +45,26 @@ def cluster(request, monkeypatch):
         # The traceback of a failed test keeps its handles.
         if request.session.testsfailed == failures:
             becomes_empty(started, but="live_functions")  # It keeps those of its collectives.
+
+
+@pytest.fixture(scope="module")
+def two_workers():
+    """Tests share them, since each takes a second to load PyTorch."""
+    with pytest.MonkeyPatch.context() as environment:
+        environment.setenv("OMP_NUM_THREADS", "1")
+        cluster = plait.local_cluster(worker=2)
+    with cluster:
+        yield cluster
+
+
+@pytest.fixture
+def pair(two_workers, request):
+    """The same, and they must be empty after the test."""
+    import torch
+
+    torch.manual_seed(0)
+    failures = request.session.testsfailed
+    yield two_workers
+    torch.manual_seed(0)  # This drops the generator's state, which a worker may hold.
+    if request.session.testsfailed == failures:
+        becomes_empty(two_workers)

@@ -17,7 +17,7 @@ from torch import nn
 import plait
 from jobs import ROOT, run
 from plait.torch import device_of, function, load, to
-from torch_workers import pair, same, two_workers  # noqa: F401
+from torch_workers import same
 from workers import W0, W1
 
 GPT2 = transformers.GPT2Config(
@@ -107,6 +107,15 @@ def test_a_model_on_the_meta_device_loads_from_shards(pair, tmp_path, capsys):
     same(halved.state_dict(), local.half().state_dict())
 
 
+def test_names_that_transformers_changes_on_saving_are_found(pair, tmp_path):
+    sizes = {"hidden_size": 12, "intermediate_size": 12, "num_hidden_layers": 1, "image_size": 32}
+    local = transformers.ViTModel(transformers.ViTConfig(**sizes))
+    local.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = transformers.ViTModel(local.config)
+    same(load(model, tmp_path, "auto").state_dict(), local.state_dict())
+
+
 def test_loading_holds_one_tensor_at_a_time(tmp_path):
     save_file({f"{n}.weight": torch.ones(2048, 4096) for n in range(8)}, tmp_path / "w.safetensors")
     code = f"""
@@ -145,6 +154,6 @@ def test_what_cannot_be_loaded_is_refused_before_anything_changes(pair, tmp_path
         with pytest.raises(plait.ArgumentError, match=f"cannot read {path}"):
             load(layer, path, W0)
     assert layer.weight.is_meta
-    for unloaded in (to(layer, W0), function(layer)):
-        with pytest.raises(plait.Error, match="meta device has no values: use plait.torch.load"):
+    for unloaded in (to(layer, W0), function(layer), layer.bias.data.mul_):
+        with pytest.raises(plait.Error, match=r"meta device has no values: use plait.torch.load"):
             unloaded(torch.ones(2))

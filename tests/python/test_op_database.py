@@ -2,7 +2,7 @@
 
 import pytest
 
-import plait
+import plait.torch
 from op_database import ENTRIES, REFUSED, name_of, verdict
 
 pytestmark = pytest.mark.filterwarnings("ignore")

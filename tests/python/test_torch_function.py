@@ -13,7 +13,7 @@ from torch import nn
 import plait
 from plait.torch import device_of, function, to
 from plait.torch._stages import Cost, balance
-from torch_workers import frozen, pair, same, two_workers  # noqa: F401
+from torch_workers import frozen, same
 from workers import W0, W1
 
 
@@ -104,8 +104,11 @@ def test_buffers_update_and_random_ops_keep_their_order(pair):
             model(batch).mean().backward()
             optimizer.step()
     same(fast.state_dict(), local.state_dict())
-    torch.manual_seed(5)
-    same(fast.eval()(batch), local.eval()(batch))
+    evaluated = []
+    for model in (fast, local):
+        torch.manual_seed(5)
+        evaluated.append(model.eval()(batch))
+    same(*evaluated)
     assert fast.traces == 2
 
 
@@ -138,7 +141,7 @@ def test_writes_to_arguments_are_seen_outside(pair, place):
         [torch.tensor([1.0, 2, 2, 1]), torch.full((2,), 2.0), torch.full((3, 2), 4.0)],
     )
     with pytest.raises(plait.ArgumentError, match="shares memory"):
-        function(Of(lambda _, x, y: x.add_(1) + y), W0)(whole, whole[:])
+        function(Of(lambda _, x, y: x.add_(1) + y), W0)(whole[1:], whole[1:])
 
 
 def test_tied_parameters_stay_one(pair):
@@ -167,9 +170,56 @@ def test_any_of_the_results_may_get_a_gradient(pair):
         model(x)[0].sum().backward()
         assert model.b[0].weight.grad is None
         first, second, _ = model(x)
+        assert torch.autograd.grad(
+            second.sum(), model.a[0].weight, None, True, allow_unused=True
+        ) == (None,)
         second.sum().backward(retain_graph=True)
         (first.sum() + second.square().sum()).backward()
     same(gradients(fast), gradients(local))
+
+
+def test_results_that_share_memory_do_so_for_autograd(pair):
+    fast = function(Of(lambda _, x: ((y := x * 1)[1], y[0], y)), W0)
+    x = torch.ones(2, 2, requires_grad=True)
+    _, row, whole = fast(x)
+    whole.mul_(2)
+    row.sum().backward()
+    assert (row.tolist(), x.grad.tolist()) == ([2, 2], [[2, 2], [0, 0]])
+
+
+def test_second_derivatives_are_refused(pair):
+    x = torch.ones(2, 4, requires_grad=True)
+    with pytest.raises(plait.TraceError, match="create_graph"):
+        torch.autograd.grad(function(mlp(), W0)(x).sum(), x, create_graph=True)
+
+
+def test_a_partitioned_module_may_be_part_of_another(pair):
+    local, x = mlp(), torch.randn(2, 4)
+    same(function(nn.Sequential(split(local, {"0": W0, "2": W1}), nn.ReLU()))(x), local(x).relu())
+
+
+def test_changes_to_the_module_are_followed(pair):
+    def body(self, x):
+        if not self.ready:
+            self.total.add_(1)
+            self.ready = True
+        self.counts["calls"] += self.step
+        return self.act(x).repeat(self.times) + self.total + self.counts["calls"]
+
+    members = {"ready": False, "counts": {"calls": 0}, "step": 0, "act": torch.sin, "times": (1,)}
+    local = Of(body, total=nn.Buffer(torch.zeros(1)), **members)
+    fast, x = split(local, W0), torch.randn(2)
+    for name, value in (
+        ("step", 0),
+        ("times", (2,)),
+        ("act", torch.cos),
+        ("ready", False),
+        ("step", 1),
+    ):
+        for model in (local, fast):
+            setattr(model, name, value)
+        for _ in range(3):
+            same(fast(x), local(x))
 
 
 def test_gradients_that_are_one_value_accumulate_apart(pair):
@@ -246,15 +296,24 @@ def test_what_cannot_be_captured_names_its_line(pair, body):
         (lambda self, x: setattr(self, "count", self.count + 1), "assigns to Of.count"),
         (lambda self, x: self.history.append(x), "assigns to Of.history"),
         (lambda self, x: setattr(self, "mean", self.mean + x), "assigns to Of.mean"),
+        (lambda self, x: setattr(self.cache, "count", x), "assigns to Of.cache"),
         (lambda self, x: self.plain.add_(x), "no buffer or argument"),
         (lambda self, x: torch.rand(1, generator=torch.Generator()), "generator of its own"),
     ],
 )
 def test_effects_that_would_happen_once_are_refused(pair, body, why):
-    module = Of(body, count=0, history=[], mean=nn.Buffer(torch.zeros(1)), plain=torch.zeros(1))
+    module = Of(
+        body,
+        count=0,
+        cache=Cache(),
+        history=[],
+        mean=nn.Buffer(torch.zeros(1)),
+        plain=torch.zeros(1),
+    )
     with pytest.raises(plait.TraceError, match=why):
         function(module, W0)(torch.ones(1))
     assert (module.count, module.history, module.mean.item()) == (0, [], 0)
+    assert module.cache.count == 0
     assert not hasattr(module, "state")
 
 
@@ -271,7 +330,7 @@ def test_an_op_that_fails_names_its_line_and_worker(pair):
 
 def test_wrong_devices_are_refused_before_anything_moves(pair):
     module = Of(None, encoder=mlp())
-    with pytest.raises(plait.ArgumentError, match='no submodule "encodr".*encoder'):
+    with pytest.raises(plait.ArgumentError, match=r'no submodule "encodr".*encoder'):
         function(module, {"encoder": W0, "encodr": W1})
     with pytest.raises(plait.ArgumentError, match="no device"):
         function(module, {"encoder.0": W0, "encoder.2": "/job:ps"})

@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import pickle
 import re
 import signal
 import struct
@@ -20,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 import plait
 from jobs import run
 from plait.torch import device, device_of, to
-from torch_workers import frozen, pair, same, two_workers  # noqa: F401
+from torch_workers import frozen, same
 from workers import W0, W1
 
 
@@ -172,7 +173,7 @@ def test_training_across_workers_follows_one_process(pair, make):
 def test_recurrent_layers(pair, kind):
     local = kind(3, 4, 2)
     remote, x = to(copy.deepcopy(local), W0), torch.randn(5, 2, 3)
-    outputs = remote(to(x, W0))[0], local(x)[0]
+    outputs = remote(to(x, W1))[0], local(x)[0]
     for out in outputs:
         out.sum().backward()
     same(*outputs)
@@ -189,6 +190,40 @@ def test_a_seed_gives_the_numbers_of_one_process(pair):
 
     for _ in range(2):
         same(draw(device(W0), device(W1)), draw("cpu", "cpu"))
+
+
+def test_no_number_is_drawn_both_here_and_on_a_worker(pair):
+    drawn = [torch.rand(50, device=where).double().cpu() for where in ("cpu", device(W0)) * 2]
+    assert torch.cat(drawn).unique().numel() == 200
+    assert torch.initial_seed() == 0
+
+
+def test_the_default_type_holds_on_workers(pair):
+    x = torch.tensor([16777217, 2])
+    torch.set_default_dtype(torch.float64)
+    try:
+        same([to(x, W0) > 16777216.5, to(x, W0).sqrt()], [x > 16777216.5, x.sqrt()], 0)
+        assert torch.ones(1, device=device(W0)).cpu().dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_transformer_with_padding(pair):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    local, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 3, 4)
+    mask = torch.tensor([[False] * 3, [False, False, True]])
+    with torch.no_grad():
+        remote = to(copy.deepcopy(local), W0)(to(x, W0), src_key_padding_mask=to(mask, W0))
+        same([remote[0], remote[1, :2]], [local(x[:1])[0], local(x[1:, :2])[0]])
+
+
+def test_what_reads_memory_directly_does_not_crash(pair):
+    x = to(torch.arange(8.0), W0)
+    assert pickle.loads(pickle.dumps(x)).tolist() == list(range(8))
+    same(*(torch.choose_qparams_optimized(it, 8, 2, 0.1, 8) for it in (x, x.cpu())))
+    x.untyped_storage().byteswap(torch.float32)
+    assert x.cpu().numpy().byteswap().tolist() == list(range(8))
+    torch.accelerator.empty_cache()
 
 
 def test_a_checkpoint_draws_the_same_numbers_again(pair):
@@ -245,6 +280,8 @@ def test_a_late_error_names_its_line_and_reaches_every_view(pair):
     assert info.value.task == W1
     x.copy_(torch.arange(4))
     assert view.tolist() == [2, 3]
+    x.index_add_(0, torch.tensor([9]), torch.ones(1))
+    assert x.zero_().tolist() == [0] * 4
 
 
 def test_what_a_worker_must_not_or_cannot_do_is_refused(pair, tmp_path):
@@ -253,7 +290,7 @@ def test_what_a_worker_must_not_or_cannot_do_is_refused(pair, tmp_path):
         torch.from_file(str(tmp_path / "secret"), size=4, device=device(W0)).cpu()
     with pytest.raises(plait.OpError, match="sparse"):
         to(torch.eye(2), W0).to_sparse()
-    with pytest.raises(plait.ArgumentError, match="no device .*task:7.*, only"):
+    with pytest.raises(plait.ArgumentError, match=r"no device .*task:7.*, only"):
         to(torch.ones(1), "/job:worker/task:7")
     with pytest.raises(plait.ArgumentError, match="not list"):
         to([1], W0)
@@ -261,12 +298,12 @@ def test_what_a_worker_must_not_or_cannot_do_is_refused(pair, tmp_path):
 
 def call_of(name, rest=b"", release=None):
     release = release or map(int, re.findall(r"\d+", torch.__version__)[:3])
-    call = struct.pack(f"<3HI{len(name)}sI", *release, len(name), name.encode(), 0) + rest
+    call = struct.pack(f"<3HI{len(name)}sIB", *release, len(name), name.encode(), 0, 6) + rest
     return plait.ops.run("aten", plait.tensor([0] * 8, "uint8"), call=call, outputs=1)
 
 
 def test_a_worker_checks_the_release_and_the_call(pair):
-    with pytest.raises(plait.MismatchError, match="has PyTorch 2.* and the client 1.2.3"):
+    with pytest.raises(plait.MismatchError, match=r"has PyTorch 2.* and the client 1.2.3"):
         call_of("aten::neg", release=(1, 2, 3)).wait()
     tensor = struct.pack("<BIBq BI BBI3q", 1, 1, 1, 0, 7, 0, 6, 0, 1, 0, 3, 1)
     for name, rest, why in [
@@ -301,11 +338,14 @@ def test_workers_run_no_python(pair):
 
 
 def test_tensors_of_a_closed_cluster_raise(pair):
+    before = to(torch.ones(3), W1)
     with plait.in_process(worker=1):
         torch.manual_seed(3)
         old = torch.rand(3, device=device(W0))
+        torch.manual_seed(3)
         same(old, torch.rand(3))
-        same(to(old, old.device), old.cpu())
+        with torch.no_grad():
+            same(old + before, old.cpu() + 1)
     with pytest.raises(plait.Error, match="closed"):
         (old + 1).cpu()
     assert torch.rand(3, device=device(W0)).isfinite().all()

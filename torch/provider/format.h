@@ -51,8 +51,10 @@ struct Layout {
   static Layout Of(const at::Tensor& tensor) {
     TORCH_CHECK(tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
                 "a remote tensor cannot be sparse, nested or quantized");
-    return {tensor.scalar_type(),    tensor.is_conj(),
-            tensor.is_neg(),         tensor.storage_offset(),
+    return {tensor.scalar_type(),
+            tensor.is_conj(),
+            tensor.is_neg(),
+            tensor.storage_offset(),
             {tensor.sizes().begin(), tensor.sizes().end()},
             {tensor.strides().begin(), tensor.strides().end()}};
   }

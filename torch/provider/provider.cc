@@ -5,8 +5,10 @@
 #include <ATen/Parallel.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/DefaultDtype.h>
 
 #include <mutex>
+#include <shared_mutex>
 
 #include "storages.h"
 
@@ -41,11 +43,26 @@ at::Tensor Draw(const c10::OperatorHandle& op, torch::jit::Stack& stack, const a
   static std::mutex lending;
   const std::lock_guard lock(lending);
   at::Generator generator = at::detail::getDefaultCPUGenerator();
-  const std::shared_ptr<void> restore(
-      nullptr, [generator, was = generator.get_state()](void*) mutable { generator.set_state(was); });
+  const std::shared_ptr<void> restore(nullptr, [generator, was = generator.get_state()](
+                                                   void*) mutable { generator.set_state(was); });
   generator.set_state(state);
   op.callBoxed(stack);
   return generator.get_state();
+}
+
+// The default type decides that of an integer's square root, and is one for the whole process.
+template <typename Work>
+void WithDefaultType(c10::ScalarType type, const Work& work) {
+  static std::shared_mutex mutex;
+  if (const std::shared_lock lock(mutex); type == c10::get_default_dtype_as_scalartype()) {
+    return work();
+  }
+  Reader::Require(c10::isFloatingType(type));
+  const std::lock_guard lock(mutex);
+  const std::shared_ptr<void> restore(
+      nullptr, [was = c10::get_default_dtype()](void*) { c10::set_default_dtype(was); });
+  c10::set_default_dtype(c10::scalarTypeToTypeMeta(type));
+  work();
 }
 
 class Call {
@@ -170,8 +187,8 @@ class Call {
   Storages storages_;
   torch::jit::Stack stack_;
   std::vector<at::Tensor> written_;
-  std::vector<Layout> after_;          // Of those.
-  c10::SmallVector<bool, 8> wanted_;   // For each result, whether it is a tensor to keep.
+  std::vector<Layout> after_;         // Of those.
+  c10::SmallVector<bool, 8> wanted_;  // For each result, whether it is a tensor to keep.
   c10::SmallVector<at::Tensor, 4> results_;
   c10::SmallVector<Layout, 2> expected_;  // Of those.
 };
@@ -194,7 +211,7 @@ Status Run(KernelContext& context) {
     name.overload_name = reader.GetText();
     at::internal::lazy_init_num_threads();
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
-    Call(context, reader, name).Run();
+    WithDefaultType(reader.Get<c10::ScalarType>(), [&] { Call(context, reader, name).Run(); });
     return {};
   } catch (const Refused& refused) {
     return failure(refused.status.code(), refused.status.message());

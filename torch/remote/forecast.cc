@@ -74,7 +74,6 @@ std::shared_ptr<const Forecast> Rehearse(const c10::OperatorHandle& op, const Tr
 
 std::shared_ptr<const Forecast> Foresee(const c10::OperatorHandle& op, const Traits& traits,
                                         std::span<const c10::IValue> arguments) {
-  if (traits.unforeseeable) return nullptr;
   static std::mutex mutex;  // Guards `known`.
   static auto* const known = new std::unordered_map<std::string, std::shared_ptr<const Forecast>>;
   std::string key = KeyOf(op, traits, arguments);
@@ -89,10 +88,11 @@ std::shared_ptr<const Forecast> Foresee(const c10::OperatorHandle& op, const Tra
     const c10::impl::ForceDispatchKeyGuard afresh(c10::default_included_set,
                                                   c10::default_excluded_set);
     const pybind11::gil_scoped_acquire gil;
-    pybind11::module_::import("plait.torch._device")
-        .attr("rehearse")(
-            pybind11::cpp_function([&] { forecast = Rehearse(op, traits, arguments); }));
+    pybind11::module_::import("plait.torch._device").attr("rehearse")(pybind11::cpp_function([&] {
+      forecast = Rehearse(op, traits, arguments);
+    }));
   }
+  if (!forecast && traits.ignores_numbers) return nullptr;  // One of those may have been at fault.
   const std::lock_guard lock(mutex);
   if (known->size() == kMostForecasts) known->clear();
   known->emplace(std::move(key), forecast);

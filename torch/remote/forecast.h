@@ -31,7 +31,8 @@ c10::IValue MapTensors(const c10::IValue& value, const Change& change) {
   if (value.isTensor() && value.toTensor().defined()) return change(value.toTensor());
   if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
   c10::impl::GenericList changed(value.toList().elementType());
-  for (const c10::IValue& element : value.toListRef()) changed.push_back(MapTensors(element, change));
+  for (const c10::IValue& element : value.toListRef())
+    changed.push_back(MapTensors(element, change));
   return changed;
 }
 

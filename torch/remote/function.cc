@@ -13,7 +13,7 @@ PlacePtr Numbered(int index) {
 
 // Gives it contents for all of its bytes.
 Remote& Materialised(const at::Tensor& tensor) {
-  Remote& remote = *Remote::Of(tensor);
+  Remote& remote = Remote::Checked(tensor);
   remote.CheckLoaded();
   if (!remote.contents) Flat(tensor.storage().nbytes()).View(tensor.storage()).zero_();
   return remote;
@@ -47,8 +47,9 @@ Graph::Graph(const std::string& name, const std::vector<int>& homes, bool draws,
     const PlacePtr place = Numbered(device);
     Terms terms;
     for (const int input : inputs) terms.emplace_back(values.at(input));
-    Symbols made = builder.AddMany("aten", terms, {{"call", call}, {"outputs", std::int64_t{outputs}}},
-                                   {place->options.device}, {Intern(file), line});
+    Symbols made =
+        builder.AddMany("aten", terms, {{"call", call}, {"outputs", std::int64_t{outputs}}},
+                        {place->options.device}, {Intern(file), line});
     if (!builder.status().ok()) Raise(builder.status());
     values.insert(values.end(), made.begin(), made.end());
     places.resize(values.size(), place);
@@ -92,14 +93,16 @@ std::vector<at::Tensor> Graph::Call(const std::string& slots,
     const python::WithoutGil released;
     std::optional<Drawing> drawing;
     if (draws_) operands[1] = drawing.emplace().StateAt(first_, site);
-    const Called called = first_->cluster.Call(*function_, operands, {first_->options.device}, site);
+    const Called called =
+        first_->cluster.Call(*function_, operands, {first_->options.device}, site);
     const std::size_t first = draws_ ? 1 : 0;
     if (draws_) {
       drawing->Leave(result_places_[0], called.results()[0]);
       if (first_->in_process) Wait(called.results()[0].Ready());  // It borrows this process's.
     }
     for (std::size_t i = first; i < result_places_.size(); ++i) {
-      tensors.push_back(MakeTensor(result_places_[i], Flat(bytes.at(i - first)), called.results()[i]));
+      tensors.push_back(
+          MakeTensor(result_places_[i], Flat(bytes.at(i - first)), called.results()[i]));
     }
   }
   RaiseIfInterrupted();
@@ -123,7 +126,7 @@ at::Tensor Snapshot(const at::Tensor& tensor) {
 }
 
 void Rebind(const at::Tensor& tensor, const at::Tensor& source) {
-  const Remote& from = *Remote::Of(source);
+  const Remote& from = Remote::Checked(source);
   Remote::Of(tensor)->HoldFrom(from.place, from.contents->handle, UserSite());
 }
 

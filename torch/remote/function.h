@@ -7,8 +7,8 @@
 
 namespace plait::remote {
 
-// Values are numbered: the arguments, and then each node's outputs. The first argument is the slots.
-// If the graph draws, its second argument and its first result are the generator's state.
+// Values are numbered: the arguments, and then each node's outputs. The first argument is the
+// slots. If the graph draws, its second argument and its first result are the generator's state.
 class Graph {
  public:
   // Its call, its inputs, how many outputs it has, its device, and its file and line.
@@ -25,7 +25,8 @@ class Graph {
   std::string Explain(const std::string& slots, const std::vector<at::Tensor>& arguments) const;
 
  private:
-  Operands Bind(const std::string& slots, const std::vector<at::Tensor>& arguments, Site site) const;
+  Operands Bind(const std::string& slots, const std::vector<at::Tensor>& arguments,
+                Site site) const;
 
   const PlacePtr first_;
   const bool draws_;

@@ -18,12 +18,16 @@ using c10::DispatchKey;
 using Stack = torch::jit::Stack;
 
 // What PyTorch's own kernels do well on any device: they allocate, or want an input to be local.
-const std::set<std::string_view> kLeftAlone = {
-    "aten::_pack_padded_sequence", "aten::_pin_memory",      "aten::_resize_output_",
-    "aten::empty_like",            "aten::empty_permuted",   "aten::new_empty",
-    "aten::new_empty_strided"};
+const std::set<std::string_view> kLeftAlone = {"aten::_pack_padded_sequence", "aten::_pin_memory",
+                                               "aten::_resize_output_",       "aten::empty_like",
+                                               "aten::empty_permuted",        "aten::new_empty",
+                                               "aten::new_empty_strided"};
 // Made of other ops, but they check first that their tensors are on one device.
-const std::set<std::string_view> kParticular = {"aten::scaled_dot_product_attention"};
+const std::set<std::string_view> kParticular = {"aten::gru", "aten::lstm", "aten::rnn_relu",
+                                                "aten::rnn_tanh",
+                                                "aten::scaled_dot_product_attention"};
+// Made of other ops too, but it reads its input's memory itself.
+constexpr std::string_view kReadsMemory = "aten::choose_qparams_optimized";
 
 template <typename Body>
 class Kernel final : public c10::OperatorKernel {
@@ -43,7 +47,8 @@ void Register(const c10::OperatorHandle& op, DispatchKey key, Body body) {
   static auto* const kept = new std::vector<c10::RegistrationHandleRAII>;
   kept->push_back(c10::Dispatcher::singleton().registerImpl(
       op.operator_name(), key,
-      c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Kernel<Body>>(op, std::move(body))),
+      c10::KernelFunction::makeFromBoxedFunctor(
+          std::make_unique<Kernel<Body>>(op, std::move(body))),
       std::nullopt, nullptr, "plait"));
 }
 
@@ -75,9 +80,10 @@ void RegisterOp(const c10::OperatorHandle& op) {
     return;
   }
   const bool on_cpu = op.hasKernelForDispatchKey(DispatchKey::CPU);
-  const bool on_all = op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
-                      op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional);
-  if ((!on_cpu && !on_all) || kLeftAlone.contains(name)) return;
+  const bool on_all =
+      op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
+      op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional);
+  if ((!on_cpu && !on_all && name != kReadsMemory) || kLeftAlone.contains(name)) return;
   if (Traits(op).local) {
     if (!on_cpu) return;
     return Register(op, DispatchKey::PrivateUse1, [](auto& own, auto& /*traits*/, Stack& stack) {
@@ -90,7 +96,8 @@ void RegisterOp(const c10::OperatorHandle& op) {
   }
 }
 
-Layout Dense(c10::IntArrayRef sizes, c10::ScalarType dtype, std::optional<c10::MemoryFormat> format) {
+Layout Dense(c10::IntArrayRef sizes, c10::ScalarType dtype,
+             std::optional<c10::MemoryFormat> format) {
   return Layout::Of(at::detail::empty_meta(sizes, dtype, format));
 }
 
@@ -122,9 +129,10 @@ at::Tensor& SetView(at::Tensor& self, c10::Storage storage, std::int64_t offset,
   TORCH_CHECK(self.device() == storage.device(), "a tensor on ", self.device(),
               " cannot be set to a storage on ", storage.device());
   TORCH_CHECK(offset >= 0, "a storage offset cannot be negative");
-  Layout layout = strides.empty() ? Dense(sizes, self.scalar_type(), {})
-                                  : Layout::Of(at::detail::empty_strided_meta(sizes, strides,
-                                                                              self.scalar_type()));
+  Layout layout =
+      strides.empty()
+          ? Dense(sizes, self.scalar_type(), {})
+          : Layout::Of(at::detail::empty_strided_meta(sizes, strides, self.scalar_type()));
   layout.offset = offset;
   self.unsafeGetTensorImpl()->set_storage_keep_dtype(std::move(storage));
   Reshape(self, layout);
@@ -202,8 +210,10 @@ void RegisterKernels() {
     const auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
     if (op && !op->hasKernelForDispatchKey(DispatchKey::PrivateUse1)) RegisterOp(*op);
   }
-  Library("_", DispatchKey::PrivateUse1).fallback(torch::CppFunction::makeFromBoxedFunction<Refuse>());
-  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(at::native::_fused_sdp_choice_cpp);
+  Library("_", DispatchKey::PrivateUse1)
+      .fallback(torch::CppFunction::makeFromBoxedFunction<Refuse>());
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(
+      at::native::_fused_sdp_choice_cpp);
 }
 
 }  // namespace plait::remote

@@ -13,12 +13,6 @@
 namespace plait::remote {
 namespace {
 
-Remote& Checked(const at::Tensor& tensor) {
-  Remote* remote = Remote::Of(tensor);
-  TORCH_CHECK(remote != nullptr, "the tensor is not remote");
-  return *remote;
-}
-
 // All that a capture takes for granted about these.
 py::bytes Signature(const std::vector<at::Tensor>& tensors) {
   aten::Writer key;
@@ -31,25 +25,29 @@ py::bytes Signature(const std::vector<at::Tensor>& tensors) {
 }
 
 void BindStorages(py::module_& module) {
-  module.def("anchor", [](const at::Tensor& tensor) { Checked(tensor).anchored = true; });
-  module.def("mark_unloaded", [](const at::Tensor& tensor) { Checked(tensor).unloaded = true; });
-  module.def("is_unloaded", [](const at::Tensor& tensor) { return Checked(tensor).unloaded; });
-  module.def("name_of", [](const at::Tensor& it) { return Checked(it).place->options.device; });
+  module.def("anchor", [](const at::Tensor& tensor) { Remote::Checked(tensor).anchored = true; });
+  module.def("mark_unloaded",
+             [](const at::Tensor& tensor) { Remote::Checked(tensor).unloaded = true; });
+  module.def("is_unloaded",
+             [](const at::Tensor& tensor) { return Remote::Checked(tensor).unloaded; });
+  module.def("name_of",
+             [](const at::Tensor& it) { return Remote::Checked(it).place->options.device; });
   module.def("is_at", [](const at::Tensor& tensor, c10::Device device) {
-    return tensor.device() == device && Checked(tensor).place == PlaceOf(device);
+    return tensor.device() == device && Remote::Checked(tensor).place == PlaceOf(device);
   });
   module.def("copy_to", CopyTo);
   module.def("load", Load);
   module.def("snapshot", Snapshot);
   module.def("rebind", Rebind);
   module.def("signature", Signature);
-  module.def("view", [](const at::Tensor& whole, std::string_view layout, const std::string& slots) {
-    std::vector<std::int64_t> numbers(slots.size() / sizeof(std::int64_t));
-    std::memcpy(numbers.data(), slots.data(), numbers.size() * sizeof(std::int64_t));
-    aten::Reader reader(layout);
-    reader.UseSlots(numbers);
-    return reader.GetLayout().View(whole.storage());
-  });
+  module.def("view",
+             [](const at::Tensor& whole, std::string_view layout, const std::string& slots) {
+               std::vector<std::int64_t> numbers(slots.size() / sizeof(std::int64_t));
+               std::memcpy(numbers.data(), slots.data(), numbers.size() * sizeof(std::int64_t));
+               aten::Reader reader(layout);
+               reader.UseSlots(numbers);
+               return reader.GetLayout().View(whole.storage());
+             });
 }
 
 void BindCapture(py::module_& module) {
@@ -58,7 +56,8 @@ void BindCapture(py::module_& module) {
   module.def("number_of_format", [](c10::MemoryFormat it) { return static_cast<int>(it); });
   py::class_<Traits>(module, "Traits")
       .def(py::init([](const std::string& name, const std::string& overload) {
-        return Traits(c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str()));
+        return Traits(
+            c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str()));
       }))
       .def_readonly("local", &Traits::local)
       .def_readonly("draws", &Traits::draws)
@@ -84,15 +83,22 @@ PYBIND11_MODULE(plait_torch_remote, module) {
     RegisterDevice();
     RegisterKernels();
   });
-  module.def("set_place", [](int index, const py::capsule& cluster, std::string name, bool in_process) {
+  module.def("set_place", [](int index, const py::capsule& cluster, std::string name,
+                             bool in_process) {
     const c10::Device device(c10::DeviceType::PrivateUse1, static_cast<c10::DeviceIndex>(index));
     const auto* owner = cluster.get_pointer<Cluster>();
     SetPlace(index,
              std::make_shared<Place>(Place{*owner, owner, {std::move(name)}, device, in_process}));
   });
-  module.def("seed", [](std::uint64_t seed) { Drawing().Seed(seed); });
-  module.def("get_state", [] { return Snapshot(Drawing().state()); });
-  module.def("set_state", [](const at::Tensor& state) { Drawing().Set(Snapshot(state)); });
+  // An empty state is that of a generator that has yet to begin.
+  module.def("get_state", [] {
+    const Drawing turn;
+    return turn.state().defined() ? Snapshot(turn.state())
+                                  : Flat(0).View(c10::Storage::create_legacy(c10::kCPU));
+  });
+  module.def("set_state", [](const at::Tensor& state) {
+    Drawing().state() = state.numel() > 0 ? Snapshot(state) : at::Tensor();
+  });
   BindStorages(module);
   BindCapture(module);
 }

@@ -1,5 +1,7 @@
 #include "op.h"
 
+#include <c10/core/DefaultDtype.h>
+
 #include <algorithm>
 
 #include "forecast.h"
@@ -19,7 +21,7 @@ void RunHere(const c10::OperatorHandle& op, const Traits& traits, Arguments argu
              torch::jit::Stack& stack) {
   std::vector<std::pair<at::Tensor, at::Tensor>> written;
   const torch::jit::Stack given(arguments.begin(), arguments.end());
-  for (int index = 0; c10::IValue& value : arguments) {
+  for (int index = 0; c10::IValue & value : arguments) {
     const bool writes = std::ranges::count(traits.writes, index++) > 0;
     value = MapTensors(value, [&](const at::Tensor& tensor) {
       if (!tensor.is_privateuseone()) return tensor;
@@ -66,7 +68,8 @@ class Issue {
   struct Use {
     at::Tensor tensor;
     Remote* remote;  // Null for a local one, which is sent along.
-    bool written;
+    bool written = false;
+    bool read = false;  // What is overwritten whole need not exist, and so recovers from an error.
   };
 
   void Prepare() {
@@ -74,11 +77,6 @@ class Issue {
       Layout after = forecast_->written[i];
       after.offset = written_[i].storage_offset();
       if (written_[i].sizes() != c10::IntArrayRef(after.sizes)) Reshape(written_[i], after);
-    }
-    // The worker does not know this process's default type.
-    if (traits_.device < 0 || forecast_->results.size() != 1) return;
-    if (const auto type = op_.schema().argumentIndexWithName("dtype")) {
-      arguments_[*type] = forecast_->results[0].dtype;
     }
   }
 
@@ -94,21 +92,26 @@ class Issue {
   void WriteTensor(at::Tensor tensor, bool written) {
     if (IsNumber(tensor)) return values_.PutNumber(tensor.item());
     Remote* remote = Remote::Of(tensor);
+    if (remote != nullptr && remote->place->owner != place_->owner && !written) {
+      return WriteTensor(Fetch(tensor), false);
+    }
     if (remote == nullptr) {
       TORCH_CHECK(tensor.is_cpu() && !written, op_.operator_name(), " on a worker cannot ",
                   written ? "write to" : "use", " a tensor on ", tensor.device());
       tensor = Pack(tensor);
       values_.PutTensor(uses_.size(), Layout::Packed(tensor));
-      return uses_.push_back({std::move(tensor), nullptr, false});
+      return uses_.push_back({std::move(tensor), nullptr, false, true});
     }
-    if (!written) remote->CheckLoaded();
+    const bool overwritten = written && traits_.overwrites;
+    if (!overwritten) remote->CheckLoaded();
     if (remote->place != place_ && !written && 2 * tensor.nbytes() < tensor.storage().nbytes()) {
       tensor = tensor.clone();  // So that the rest of its storage need not travel.
       remote = Remote::Of(tensor);
     }
     const auto [entry, first] = numbers_.emplace(remote, uses_.size());
     values_.PutTensor(entry->second, Layout::Of(tensor));
-    if (first) uses_.push_back({std::move(tensor), remote, false});
+    if (first) uses_.push_back({tensor, remote});
+    uses_[entry->second].read |= !overwritten || !Fills(tensor);
     uses_[entry->second].written |= written;
   }
 
@@ -118,15 +121,15 @@ class Issue {
     const bool draws = drawing_ || generator_.defined();
     aten::Writer call;
     call.Put(aten::kRelease).PutText(op_.operator_name().name);
-    call.PutText(op_.operator_name().overload_name);
+    call.PutText(op_.operator_name().overload_name).Put(c10::get_default_dtype_as_scalartype());
     call.Put<std::uint8_t>((forecast_ ? 0 : aten::kDescribes) | (draws ? aten::kDraws : 0));
     call.PutCount(uses_.size());
     Operands inputs;
     inputs.reserve(uses_.size() + 1);
     Ints consumed;
     std::size_t outputs = results + (forecast_ ? 0 : 1) + (draws ? 1 : 0);
-    for (const auto& [tensor, remote, written] : uses_) {
-      const bool held = remote == nullptr || remote->contents;
+    for (const auto& [tensor, remote, written, read] : uses_) {
+      const bool held = remote == nullptr || (read && remote->contents);
       call.Put<std::uint8_t>((held ? aten::kHeld : 0) | (written ? aten::kWritten : 0));
       call.Put<std::uint64_t>(remote != nullptr ? tensor.storage().nbytes() : 0);
       outputs += written ? 1 : 0;

@@ -24,7 +24,8 @@ PlacePtr ChoosePlace(const Traits& traits, std::span<const c10::IValue> argument
       const Remote* remote = Remote::Of(tensor);
       writes_here |= written && remote == nullptr;
       if (remote == nullptr) return;
-      auto* claim = std::ranges::find_if(claims, [&](auto& it) { return *it.place == remote->place; });
+      auto* claim =
+          std::ranges::find_if(claims, [&](auto& it) { return *it.place == remote->place; });
       if (claim == claims.end()) claim = &claims.emplace_back(Claim{&remote->place});
       const std::size_t bytes = std::min(tensor.nbytes(), tensor.storage().nbytes()) + 1;
       claim->written += written ? bytes : 0;
@@ -63,9 +64,11 @@ void GatherInputs(const Traits& traits, std::span<c10::IValue> arguments) {
   if (!scattered || !ours) return;
   const PlacePtr place = ChoosePlace(traits, arguments);
   const c10::Device device = place ? place->device : c10::kCPU;
-  for (int index = 0; c10::IValue& value : arguments) {
+  for (int index = 0; c10::IValue & value : arguments) {
     const int own = index++;
-    if (std::ranges::count(traits.writes, own) + std::ranges::count(traits.hidden_writes, own) > 0) {
+    if (own == traits.lengths ||
+        std::ranges::count(traits.writes, own) + std::ranges::count(traits.hidden_writes, own) >
+            0) {
       continue;
     }
     value = MapTensors(value, [&](const at::Tensor& it) { return stays(it) ? it : it.to(device); });

@@ -47,6 +47,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     return c10::Stream(c10::Stream::DEFAULT, device);
   }
   c10::Stream getDefaultStream(c10::Device device) const override { return getStream(device); }
+  c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
+    return getStream(device);
+  }
   c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
   void record(void** /*event*/, const c10::Stream& /*stream*/, c10::DeviceIndex /*index*/,
               c10::EventFlag /*flag*/) const override {}
@@ -90,7 +93,8 @@ PlacePtr PlaceOf(c10::Device device) {
     return table.places[index];
   }
   Raise({Code::kFailedPrecondition,
-         c10::str("plait:", index, " is no device of an open cluster: plait.torch.device gives one")});
+         c10::str("plait:", index,
+                  " is no device of an open cluster: plait.torch.device gives one")});
 }
 
 void RegisterDevice() {

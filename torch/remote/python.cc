@@ -13,8 +13,10 @@ namespace py = pybind11;
 
 // Null for a file of one of the two packages.
 const char* UserFile(PyObject* file) {
-  static const auto* const folders = new std::vector<std::string>(
-      py::module_::import("plait.torch._device").attr("own_folders")().cast<std::vector<std::string>>());
+  static const auto* const folders =
+      new std::vector<std::string>(py::module_::import("plait.torch._device")
+                                       .attr("own_folders")()
+                                       .cast<std::vector<std::string>>());
   // Each key is held, so that its address stays its own.
   static auto* const known = new std::unordered_map<PyObject*, const char*>;
   if (const auto entry = known->find(file); entry != known->end()) return entry->second;

@@ -8,14 +8,28 @@ namespace plait::remote {
 namespace {
 
 struct Generator {
-  std::mutex mutex;  // Guards the rest. Its holder may want the GIL.
-  std::uint64_t seed = 0;
-  at::Tensor state;  // Undefined until the seed is used.
+  std::mutex mutex;  // Guards `state`. Its holder may want the GIL.
+  at::Tensor state;
 };
 
 Generator& TheGenerator() {
   static auto* const generator = new Generator;  // It may outlive static destructors.
   return *generator;
+}
+
+at::Tensor TakeOverLocalState() {
+  at::Generator local = at::detail::getDefaultCPUGenerator();
+  const std::lock_guard lock(local.mutex());
+  at::Tensor state = local.get_state();
+  auto* own = local.get<at::CPUGeneratorImpl>();
+  at::mt19937 engine(own->random64());
+  at::mt19937_data_pod data = engine.data();
+  data.seed_ = own->current_seed();  // What torch.initial_seed() gives.
+  engine.set_data(data);
+  own->set_engine(engine);
+  own->set_next_float_normal_sample({});
+  own->set_next_double_normal_sample({});
+  return state;
 }
 
 bool Lost(const at::Tensor& state) {
@@ -30,36 +44,19 @@ Drawing::Drawing() {
   lock_ = std::unique_lock(TheGenerator().mutex);
 }
 
-at::Tensor Drawing::state() const {
-  constexpr std::uint64_t kFarApart = 0x9e3779b97f4a7c15;
-  Generator& generator = TheGenerator();
-  if (generator.state.defined() && Lost(generator.state)) {
-    generator.seed += kFarApart;
-    generator.state.reset();
-  }
-  if (!generator.state.defined()) {
-    generator.state = at::detail::createCPUGenerator(generator.seed).get_state();
-  }
-  return generator.state;
-}
+at::Tensor& Drawing::state() const { return TheGenerator().state; }
 
 Operand Drawing::StateAt(const PlacePtr& place, Site site) const {
-  const at::Tensor now = state();
+  at::Tensor& now = state();
+  if (!now.defined() || Lost(now)) now = TakeOverLocalState();
   const Remote* remote = Remote::Of(now);
   if (remote == nullptr) return aten::BytesOf(now.storage(), 0, now.nbytes());
   if (remote->place->owner == place->owner) return remote->At(place, site);
   return Wait(remote->contents->handle.Fetch());
 }
 
-void Drawing::Leave(const PlacePtr& place, Handle state) {
-  Set(MakeTensor(place, Flat(TheGenerator().state.nbytes()), std::move(state)));
-}
-
-void Drawing::Set(at::Tensor state) { TheGenerator().state = std::move(state); }
-
-void Drawing::Seed(std::uint64_t seed) {
-  TheGenerator().seed = seed;
-  Set({});
+void Drawing::Leave(const PlacePtr& place, Handle left) const {
+  state() = MakeTensor(place, Flat(state().nbytes()), std::move(left));
 }
 
 }  // namespace plait::remote

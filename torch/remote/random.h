@@ -1,7 +1,8 @@
 // The one generator that all remote ops draw from.
 //
 // Its state is a tensor, which goes from each random op to the next, from worker to worker if need
-// be. So after the same seed, workers draw the very numbers that this process would.
+// be. It begins as that of this process's generator, so workers draw the very numbers that this
+// process would have. The local generator then jumps elsewhere, so that no number comes twice.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -17,13 +18,12 @@ class Drawing {
  public:
   Drawing();
 
-  // It may be local or remote. If the op that was to give it has failed, or its worker is lost,
-  // the generator begins again from a seed that follows from the last.
-  at::Tensor state() const;
+  // If the op that was to give the state has failed, or its worker is lost, it begins anew.
   Operand StateAt(const PlacePtr& place, Site site) const;
-  void Leave(const PlacePtr& place, Handle state);
-  void Set(at::Tensor state);
-  void Seed(std::uint64_t seed);
+  void Leave(const PlacePtr& place, Handle left) const;
+
+  // Local or remote. It is undefined while the generator has yet to begin.
+  at::Tensor& state() const;
 
  private:
   std::unique_lock<std::mutex> lock_;

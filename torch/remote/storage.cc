@@ -1,5 +1,7 @@
 #include "storage.h"
 
+#include <c10/core/CachingDeviceAllocator.h>
+
 #include "python.h"
 
 namespace plait::remote {
@@ -21,7 +23,7 @@ c10::DataPtr Allocate(PlacePtr place, std::size_t bytes) {
   return {NextAddress(bytes), new Remote{std::move(place)}, DeleteRemote, device};
 }
 
-class Allocator final : public c10::Allocator {
+class Allocator final : public c10::DeviceAllocator {
  public:
   c10::DataPtr allocate(std::size_t bytes) override {
     return Allocate(PlaceOf(c10::DeviceType::PrivateUse1), bytes);
@@ -29,14 +31,32 @@ class Allocator final : public c10::Allocator {
   void copy_data(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) const override {
     TORCH_CHECK(false, "the memory of a remote tensor is not in this process");
   }
+
+  // torch.accelerator expects these. There is no cache, and Cluster.stats() has the figures.
+  bool initialized() override { return false; }
+  void emptyCache(c10::MempoolId_t /*pool*/) override {}
+  void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {}
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*index*/) override {
+    return {};
+  }
+  void resetAccumulatedStats(c10::DeviceIndex /*index*/) override {}
+  void resetPeakStats(c10::DeviceIndex /*index*/) override {}
 };
 
 }  // namespace
 
 Remote* Remote::Of(const at::Tensor& tensor) {
   if (!tensor.is_privateuseone() || !tensor.has_storage()) return nullptr;
-  return tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().cast_context<Remote>(
-      DeleteRemote);
+  return tensor.storage()
+      .unsafeGetStorageImpl()
+      ->_mutable_data_ptr_no_checks()
+      .cast_context<Remote>(DeleteRemote);
+}
+
+Remote& Remote::Checked(const at::Tensor& tensor) {
+  Remote* remote = Of(tensor);
+  TORCH_CHECK(remote != nullptr, "the tensor has no storage on a worker");
+  return *remote;
 }
 
 void Remote::Hold(Handle handle) {

@@ -24,6 +24,7 @@ struct Contents {
 struct Remote {
   // Null if the tensor is not remote.
   static Remote* Of(const at::Tensor& tensor);
+  static Remote& Checked(const at::Tensor& tensor);  // Throws instead.
 
   void Hold(Handle handle);
   // Its bytes at `target`, which they go to straight from where they are. It must have contents.

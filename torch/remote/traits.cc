@@ -6,13 +6,25 @@ namespace plait::remote {
 namespace {
 
 // Those that the schema and the tags do not give away.
-constexpr std::string_view kLocal[] = {
-    "_assert_tensor_metadata", "_fused_sdp_choice", "_has_same_storage_numel",
-    "_new_zeros_with_same_feature_meta", "_unsafe_view", "dense_dim", "is_coalesced", "is_pinned",
-    "is_same_size", "is_set_to", "lift", "sparse_dim", "unsafe_split", "unsafe_split_with_sizes"};
+constexpr std::string_view kLocal[] = {"_assert_tensor_metadata",
+                                       "_fused_sdp_choice",
+                                       "_has_same_storage_numel",
+                                       "_new_zeros_with_same_feature_meta",
+                                       "_unsafe_view",
+                                       "dense_dim",
+                                       "is_coalesced",
+                                       "is_pinned",
+                                       "is_same_size",
+                                       "is_set_to",
+                                       "lift",
+                                       "sparse_dim",
+                                       "unsafe_split",
+                                       "unsafe_split_with_sizes"};
 constexpr std::string_view kUpdateStatistics[] = {"batch_norm_update_stats", "native_batch_norm"};
 constexpr std::string_view kSwitches[] = {"dropout", "dropout_p", "train", "training"};
-constexpr std::string_view kUnforeseeable[] = {"_linalg_check_errors"};
+constexpr std::string_view kOverwrite[] = {"_foreach_copy_", "_foreach_zero_", "bernoulli_",
+                                           "copy_",          "fill_",          "normal_",
+                                           "random_",        "uniform_",       "zero_"};
 
 template <std::size_t kCount>
 bool Among(std::string_view name, const std::string_view (&names)[kCount]) {
@@ -35,6 +47,7 @@ Traits::Traits(const c10::OperatorHandle& op) {
       hidden_writes.push_back(index);
     }
     if (Among(argument.name(), kSwitches)) switches.push_back(index);
+    if (argument.name() == "batch_sizes") lengths = index;
     if (argument.name() == "device") device = index;
     if (argument.name() == "generator") generator = index;
     ++index;
@@ -50,7 +63,7 @@ Traits::Traits(const c10::OperatorHandle& op) {
   draws = generator >= 0 || op.hasTag(at::Tag::nondeterministic_seeded);
   ignores_numbers =
       op.hasTag(at::Tag::pointwise) || name.starts_with("_foreach_") || name.starts_with("fill");
-  unforeseeable = Among(name, kUnforeseeable);
+  overwrites = Among(name, kOverwrite);
 }
 
 bool Traits::Active(const c10::IValue* arguments) const {

@@ -19,12 +19,12 @@ struct Traits {
   bool draws = false;
   // Which numbers it is given has no bearing on the shapes of its results.
   bool ignores_numbers = false;
-  // PyTorch cannot foresee its results, or gets them wrong.
-  bool unforeseeable = false;
+  bool overwrites = false;         // It does not read what it writes to.
   std::vector<int> writes;         // Arguments.
   std::vector<int> hidden_writes;  // Those that the schema does not declare.
   std::vector<int> switches;
   std::vector<int> aliases;  // For each result, the argument that it is, or -1.
+  int lengths = -1;          // Those of a packed sequence, which PyTorch wants in this process.
   int device = -1;
   int generator = -1;
 };

@@ -15,8 +15,8 @@ bool Plain(const at::Tensor& tensor) {
 
 // A tensor whose storage is just its elements, and has been written.
 at::Tensor Whole(const at::Tensor& tensor) {
-  const Remote& remote = *Remote::Of(tensor);
-  return Fills(tensor) && Plain(tensor) && remote.contents ? tensor : tensor.clone();
+  return Remote::Checked(tensor).contents && Fills(tensor) && Plain(tensor) ? tensor
+                                                                            : tensor.clone();
 }
 
 // Whether the bytes of `source`, packed, are all that the storage of `target` is to hold.
@@ -27,18 +27,15 @@ bool Replaces(const at::Tensor& target, const at::Tensor& source) {
 void CopyOnWorker(const at::Tensor& target, const at::Tensor& source) {
   static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
   static const auto* const traits = new Traits(op);
-  // What is overwritten whole need not exist. That is how a tensor recovers from an error.
-  Remote& remote = *Remote::Of(target);
-  const bool whole = Fills(target) && Remote::Of(source) != &remote;
-  const at::Tensor fresh = whole ? MakeTensor(remote.place, Layout::Of(target)) : target;
-  torch::jit::Stack stack = {fresh, source, false};
+  torch::jit::Stack stack = {target, source, false};
   RunOp(op, *traits, stack);
-  if (whole) remote.Hold(Remote::Of(fresh)->contents->handle);
 }
 
 }  // namespace
 
 at::Tensor Pack(const at::Tensor& tensor) {
+  TORCH_CHECK(!tensor.has_storage() || tensor.storage().device().is_cpu(),
+              "a tensor that only stands for one cannot be sent to a worker");
   const Layout layout = Layout::Packed(tensor);
   if (tensor.is_non_overlapping_and_dense() && Plain(tensor)) return tensor;
   return at::empty_strided(layout.sizes, layout.strides, tensor.options()).copy_(tensor);
@@ -62,12 +59,12 @@ at::Tensor Fetch(const at::Tensor& tensor) {
 
 void Copy(const at::Tensor& target, const at::Tensor& source) {
   if (target.is_same(source) || target.is_meta()) return;
-  Remote* to = Remote::Of(target);
-  const Remote* from = Remote::Of(source);
+  Remote* to = target.is_privateuseone() ? &Remote::Checked(target) : nullptr;
+  const Remote* from = source.is_privateuseone() ? &Remote::Checked(source) : nullptr;
   if (to == nullptr) return void(target.copy_(Fetch(source)));
   if (from == nullptr && !source.is_cpu()) return Copy(target, source.cpu());
-  if (from != nullptr && from->place->owner != to->place->owner) return Copy(target, Fetch(source));
-  if ((from != nullptr && from->place == to->place) || !Replaces(target, source)) {
+  if ((from != nullptr && (from->place == to->place || from->place->owner != to->place->owner)) ||
+      !Replaces(target, source)) {
     return CopyOnWorker(target, source);
   }
   const Site site = UserSite();
@@ -78,6 +75,7 @@ void Copy(const at::Tensor& target, const at::Tensor& source) {
 }
 
 at::Tensor CopyTo(const at::Tensor& source, c10::Device device) {
+  TORCH_CHECK(!source.is_meta() || device.is_meta(), "a tensor on the meta device has no values");
   if (device.is_cpu()) return Fetch(source);
   const Layout layout = Layout::Packed(source);
   at::Tensor target =
@@ -89,9 +87,9 @@ at::Tensor CopyTo(const at::Tensor& source, c10::Device device) {
 void Load(const at::Tensor& target, const at::Tensor& source) {
   Remote& remote = *Remote::Of(target);
   const Place& place = *remote.place;
-  const at::Tensor staged = MakeTensor(
-      remote.place, Layout::Packed(source),
-      place.cluster.UploadInPlace(BytesOf(Pack(source)), place.options, UserSite()));
+  const at::Tensor staged =
+      MakeTensor(remote.place, Layout::Packed(source),
+                 place.cluster.UploadInPlace(BytesOf(Pack(source)), place.options, UserSite()));
   const Handle& handle = Remote::Of(staged)->contents->handle;
   Wait(handle.Ready());
   Replaces(target, source) ? remote.Hold(handle) : CopyOnWorker(target, staged);

@@ -5,7 +5,8 @@
 
 namespace plait::remote {
 
-// The same elements with no gaps between them. That is the tensor itself, if it is local and has none.
+// The same elements with no gaps between them. That is the tensor itself, if it is local and has
+// none.
 at::Tensor Pack(const at::Tensor& tensor);
 // Of a local tensor that is packed.
 Tensor BytesOf(const at::Tensor& tensor);

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from plait._errors import ArgumentError
-from plait.torch import _device, _structure
+from plait._errors import ArgumentError, TraceError
+from plait.torch import _attributes, _device, _structure
 from plait.torch._encoding import Slots, compiled
 from plait.torch._plan import Filled, Plan
-from plait.torch._recorder import Value, View, storage_of
-from plait.torch._tracing import Backward, Trace
+from plait.torch._recorder import Layout, Value, View, storage_of
+from plait.torch._tracing import Trace, explained
 
 
 class _Look(NamedTuple):
@@ -38,37 +38,59 @@ def _as_traced(x: Tensor) -> Tensor:
 
 
 class _Reverse:
-    """A backward pass."""
+    """The backward pass from some of the results."""
 
-    def __init__(self, name: str, backward: Backward, slots: Slots) -> None:
-        self.tangents = backward.tangents
-        self.gradients = [view and _Look.of(view, slots) for view in backward.gradients]
-        wanted = [look.value for look in self.gradients if look]
-        self.plan = Plan(f"{name}.backward", backward.steps, wanted, slots)
+    def __init__(self, name: str, trace: Trace, ends: tuple[int, ...]) -> None:
+        backward, slots = trace.differentiate(ends), Slots()
+        self._tangents = backward.tangents
+        self._gradients = [_Look.of(view, slots) if view else None for view in backward.gradients]
+        wanted = [look.value for look in self._gradients if look]
+        self._plan = Plan(f"{name}.backward", backward.steps, wanted, slots)
+        self._fill = slots.filler(trace.sources, trace.symbols)
+        self.fits = compiled(trace.guard(), len(trace.sources))
+        tangents = set(self._tangents.values())
+        self.needs = dict.fromkeys(value for value in self._plan.needs if value not in tangents)
+
+    def run(
+        self, sources: Sequence[int], values: dict[Value, Tensor], given: dict[int, Tensor]
+    ) -> list[Tensor | None]:
+        filled = Filled(*self._fill(*sources))
+        values.update({value: _as_traced(given[n]) for n, value in self._tangents.items()})
+        self._plan.run(filled, values)
+        # Two gradients may be one value, but autograd adds to each in place.
+        snapshot = _device.native().snapshot
+        return [it.at(snapshot(values[it.value]), filled) if it else None for it in self._gradients]
 
 
 class Capture:
     def __init__(self, name: str, trace: Trace, weights: int) -> None:
+        # That from all results says what to save. Others are traced when they are first needed.
+        self._reverses = {trace.ends: _Reverse(name, trace, trace.ends)} if trace.ends else {}
+        self._name, self._trace = name, trace if trace.ends else None
+        self._saved = list(self._reverses[trace.ends].needs) if trace.ends else []
         slots = Slots()
         self._weights = weights
         self._initial = [view.value for view in trace.initial]
-        self._constants = trace.recorder.constants
+        self._constants = dict(trace.recorder.constants)
         self._shape = trace.shape
         self._writes = {
             n: _Look.of(now, slots)
             for n, now in enumerate(trace.final)
             if now.value is not self._initial[n]
         }
-        # Each leaf of the results is fixed, a slot, an input, or made.
+        # Each leaf of the results is fixed, a slot, an input, made, or a view of one that is.
         self._fixed = [slots.fixed(x) for x in trace.results]
         self._slots: dict[int, int] = {}
         self._passed: dict[int, int] = {}
+        self._derived: dict[int, tuple[int, bytes]] = {}  # Its base, and its layout.
         self._made: dict[int, _Look] = {}
         self._aliases: dict[int, int] = {}  # The input whose storage one that is made has.
         inputs = {id(x): n for n, x in enumerate(trace.inputs)}
         for n, x in enumerate(self._fixed):
             if id(x) in inputs:
                 self._passed[n] = inputs[id(x)]
+            elif n in trace.derived:
+                self._derived[n] = trace.derived[n], slots.layout(Layout.of(x))
             elif n in trace.views:
                 self._made[n] = _Look.of(trace.views[n], slots)
                 if storage_of(x) in trace.owners:
@@ -78,17 +100,11 @@ class Capture:
             else:
                 continue
             self._fixed[n] = None
-        self._reverses = [_Reverse(name, backward, slots) for backward in trace.backwards]
-        tangents = {value for reverse in self._reverses for value in reverse.tangents.values()}
-        needs = (value for reverse in self._reverses for value in reverse.plan.needs)
-        self._saved = [value for value in dict.fromkeys(needs) if value not in tangents]
         looks = (*self._made.values(), *self._writes.values())
         self._plan = Plan(name, trace.steps, [*(it.value for it in looks), *self._saved], slots)
         self._fill = slots.filler(trace.sources, trace.symbols)
-        guards = trace.shapes.produce_guards_expression(trace.sources, ignore_static=False)
-        self.fits = compiled(
-            (guards or "True").replace("L['", "(").replace("']", ")"), len(trace.sources)
-        )
+        self.fits = compiled(trace.guard(), len(trace.sources))
+        self.differentiable = [n in trace.ends for n in self._made]
 
     def _bind(self, inputs: Sequence[Tensor]) -> dict[Value, Tensor]:
         weights, arguments = inputs[: self._weights], inputs[self._weights :]
@@ -98,7 +114,7 @@ class Capture:
             # A result that views it must not be a way to write to it.
             values[value] = snapshot(_as_traced(constant))
         if self._writes:
-            storages = [storage_of(values[value]) for value in self._initial]
+            storages = [storage_of(x) for x in inputs]
             if any(storages.count(storages[n]) > 1 for n in self._writes):
                 raise ArgumentError("the module writes to an input that shares memory with another")
         return values
@@ -123,37 +139,33 @@ class Capture:
         made = [it.at(values[sources.get(n, it.value)], filled) for n, it in self._made.items()]
         return made, saved
 
-    def differentiable(self) -> list[bool]:
-        return [n in self._reverses[-1].tangents for n in self._made]
-
     def backward(
-        self, filled: Filled, saved: Sequence[Tensor], given: Sequence[Any], blanks: Sequence[Any]
+        self, sources: Sequence[int], saved: Sequence[Tensor], given: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
-        """`given` has a gradient or None for each tensor made, and `blanks` how to make zeros."""
+        """`given` has a gradient or None for each tensor that was made."""
+        assert self._trace is not None
         present = {n: x for n, x in zip(self._made, given, strict=True) if x is not None}
-        reverse = next(it for it in self._reverses if present.keys() <= it.tangents.keys())
-        values = dict(zip(self._saved, saved, strict=True))
-        for n, (shape, dtype, device) in zip(self._made, blanks, strict=True):
-            if n in reverse.tangents:
-                x = present[n] if n in present else torch.zeros(shape, dtype=dtype, device=device)
-                values[reverse.tangents[n]] = _as_traced(x)
-        reverse.plan.run(filled, values)
-        # Two gradients may be one value, but autograd adds to each in place.
-        snapshot = _device.native().snapshot
-        return [
-            look and look.at(snapshot(values[look.value]), filled) for look in reverse.gradients
-        ]
+        if (ends := tuple(present)) not in self._reverses:
+            with _attributes.capturing, explained(self._trace.module):
+                self._reverses[ends] = _Reverse(self._name, self._trace, ends)
+        reverse, values = self._reverses[ends], dict(zip(self._saved, saved, strict=True))
+        if not (reverse.fits(*sources) and reverse.needs.keys() <= values.keys()):
+            raise TraceError(f"the backward pass of {self._name} does not fit its forward pass")
+        return reverse.run(sources, values, present)
 
     def call(self, sources: Sequence[int], inputs: Sequence[Tensor], objects: list[Any]) -> Any:
         filled = Filled(*self._fill(*sources))
         if self._reverses:
-            made = _Differentiated.apply(self, filled, *inputs)
+            made = _Differentiated.apply(self, sources, filled, *inputs)
         else:
             with torch.no_grad():
                 made, _ = self.forward(filled, inputs)
         leaves = list(self._fixed)
         for n, tensor in zip(self._made, made, strict=True):
             leaves[n] = tensor
+        for n, (base, layout) in self._derived.items():
+            view = _device.native().view(leaves[base], layout, filled.packed)
+            leaves[n] = leaves[base].as_strided(view.shape, view.stride(), view.storage_offset())
         for n, slot in self._slots.items():
             leaves[n] = filled.numbers[slot]
         for n, number in self._passed.items():
@@ -167,20 +179,26 @@ class Capture:
 
 class _Differentiated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, capture: Capture, filled: Filled, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, capture: Capture, sources: Sequence[int], filled: Filled, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
         made, saved = capture.forward(filled, inputs)
-        ctx.capture, ctx.filled = capture, filled
-        ctx.devices = [x.device for x in inputs]
-        ctx.blanks = [(x.shape, x.dtype, x.device) for x in made]
+        ctx.capture, ctx.sources, ctx.devices = capture, sources, [x.device for x in inputs]
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
-        pairs = zip(made, capture.differentiable(), strict=True)
+        pairs = zip(made, capture.differentiable, strict=True)
         ctx.mark_non_differentiable(*(x for x, differentiable in pairs if not differentiable))
         return tuple(made)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        found = ctx.capture.backward(ctx.filled, ctx.saved_tensors, given, ctx.blanks)
+        if torch.is_grad_enabled():
+            raise TraceError(
+                "the backward pass of a partitioned module cannot be differentiated, as "
+                "create_graph=True asks. That of remote tensors can: call the module itself"
+            )
+        if all(x is None for x in given):
+            return (None,) * (3 + len(ctx.devices))
+        found = ctx.capture.backward(ctx.sources, ctx.saved_tensors, given)
         pairs = zip(found, ctx.devices, strict=True)
-        return None, None, *(None if x is None else x.to(device) for x, device in pairs)
+        return None, None, None, *(None if x is None else x.to(device) for x, device in pairs)

@@ -111,13 +111,14 @@ def encode(step: Step, slots: Slots) -> bytes:
         return _plain(x)
 
     schema = step.op._schema
+    default_type = _device.native().number_of_type(torch.get_default_dtype())
     flags = _HAS_SLOTS | (_DRAWS if step.state else 0) | (_DESCRIBES if step.is_check else 0)
     return b"".join(
         [
             struct.pack("<3H", *_device.native().release),
             _text(schema.name),
             _text(schema.overload_name),
-            struct.pack("<BI", flags, len(storages)),
+            struct.pack("<BBI", default_type, flags, len(storages)),
             *(
                 struct.pack("<Bq", _HELD | (_WRITTEN if written else 0), slots.size(read.nbytes))
                 for read, written in step.reads.items()

@@ -1,14 +1,13 @@
 """Modules that run as one partitioned call."""
 
 import functools
-import threading
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from plait.torch import _device, _stages, _structure
+from plait.torch import _attributes, _device, _stages, _structure
 from plait.torch._moving import own_weights
 
 if TYPE_CHECKING:
@@ -18,13 +17,9 @@ _Module = TypeVar("_Module", bound=nn.Module)
 
 MOST_CAPTURES = 64
 
-_SETTINGS = frozenset((bool, int, float, str, type(None)))
-# A module holds fake weights while it is captured, and a few of PyTorch's settings differ.
-_capturing = threading.RLock()
-
 
 class _Entry(NamedTuple):
-    key: Hashable
+    key: object
     numbers: list[int | None]  # The leaves that are whole numbers.
     capture: "Capture"
 
@@ -37,7 +32,7 @@ class _Partitioned:
         self.entries: list[_Entry] = []  # The latest to be used comes first.
         self.traces = 0
 
-    def _survey(self, shape: Hashable, leaves: list[Any]) -> tuple[Hashable, list[Tensor]]:
+    def _survey(self, shape: Hashable, leaves: list[Any]) -> tuple[object, list[Tensor]]:
         """All that a capture depends on but sizes and whole numbers, and the weights."""
         parts = list(self.module.modules())
         weights = list(dict.fromkeys(weight for part in parts for weight in own_weights(part)))
@@ -45,14 +40,12 @@ class _Partitioned:
             shape,
             [isinstance(x, Tensor) and (x.dtype, x.ndim, x.requires_grad) for x in leaves],
             _device.native().signature(weights),
-            parts,
-            [x for part in parts for x in vars(part).values() if type(x) in _SETTINGS],
-            [(*part._forward_hooks, *part._forward_pre_hooks) for part in parts[1:]],
+            _attributes.fingerprint(parts),
             torch.is_grad_enabled(),
             torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
             torch.get_default_dtype(),
         )
-        return key, weights  # type: ignore[return-value]
+        return key, weights
 
     def _capture(self, shape: _structure.Shape, leaves: list[Any]) -> _Entry:
         from plait.torch._capture import Capture
@@ -72,18 +65,21 @@ class _Partitioned:
             trace = Trace(self.module, self.assigned, weights, shape, leaves, varies)
             capture = Capture(type(self.module).__name__, trace, len(weights))
         self.traces += 1
-        return _Entry(self._survey(shape, leaves)[0], numbers, capture)
+        # A run that has changed the module, as by setting a flag, is not one to repeat.
+        repeatable = self._survey(shape, leaves)[0] == key
+        return _Entry(key if repeatable else None, numbers, capture)
 
     def prepare(self, *given: Any) -> tuple["Capture", list[int], list[Tensor], list[Any]]:
         parts = _structure.Parts()
         shape = parts.take(given)
         leaves = parts.leaves
         sources = [n for x in leaves for n in (x.shape if isinstance(x, Tensor) else (x,))]
-        with _capturing:
+        with _attributes.capturing:
             key, weights = self._survey(shape, leaves)
             fitting = (it for it in self.entries if it.key == key and it.capture.fits(*sources))
             entry = next(fitting, None) or self._capture(shape, leaves)
-            self.entries = [entry, *(it for it in self.entries if it is not entry)][:MOST_CAPTURES]
+            others = (it for it in self.entries if it is not entry and it.key is not None)
+            self.entries = [entry, *others][:MOST_CAPTURES]
         inputs = weights + [x for x in leaves if isinstance(x, Tensor)]
         return entry.capture, sources, inputs, parts.objects
 
@@ -104,6 +100,8 @@ def function(module: _Module, devices: _stages.Devices = None) -> _Module:
 
     @functools.wraps(module.forward)
     def forward(*args: Any, **kwargs: Any) -> Any:
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+            return module.forward(*args, **kwargs)  # It is part of another that is being captured.
         capture, *rest = partitioned.prepare(args, kwargs)
         return capture.call(*rest)  # type: ignore[arg-type]
 

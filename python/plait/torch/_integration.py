@@ -17,7 +17,11 @@ def _device_module(native: Any) -> types.ModuleType:
     """`torch.plait`, which is to this device what `torch.cuda` is to a GPU."""
 
     def seed(seed: int) -> None:
-        native.seed(seed % 2**64)
+        native.set_state(torch.Generator().manual_seed(seed).get_state())
+
+    def follow(seed: int) -> None:
+        """`torch.manual_seed` calls this, and also seeds the local generator."""
+        native.set_state(torch.empty(0, device="cpu"))
 
     def synchronize(device: object = None) -> None:
         for cluster in _device.open_clusters():
@@ -34,7 +38,7 @@ def _device_module(native: Any) -> types.ModuleType:
         synchronize=synchronize,
         get_amp_supported_dtype=list,
         manual_seed=seed,
-        manual_seed_all=seed,
+        manual_seed_all=follow,
         get_rng_state=lambda device=None: native.get_state(),
         set_rng_state=lambda state, device=None: native.set_state(state),
         _initialized=True,
@@ -94,6 +98,23 @@ def _restored(storage: torch.UntypedStorage, location: str) -> torch.UntypedStor
     return torch.empty(0, dtype=torch.uint8).set_(storage).to(location).untyped_storage()
 
 
+def _guard_storages() -> None:
+    """These two would read a remote storage at its address, where there is no memory."""
+    storages: Any = torch.UntypedStorage
+    write, swap = storages._write_file, storages._byteswap
+
+    def write_file(self: Any, *given: Any) -> None:
+        write(self.cpu() if self.device.type == _device.NAME else self, *given)
+
+    def byteswap(self: Any, *given: Any) -> None:
+        here = self.cpu() if self.device.type == _device.NAME else self
+        swap(here, *given)
+        if here is not self:
+            self.copy_(here)
+
+    storages._write_file, storages._byteswap = write_file, byteswap
+
+
 def adapt_transformers() -> None:
     """On `train()` and `eval()` it picks kernels by a model's device, and refuses a new kind."""
     module: Any = sys.modules.get("transformers.integrations.hub_kernels")
@@ -106,11 +127,13 @@ def register(native: Any) -> None:
     torch.utils.rename_privateuse1_backend(_device.NAME)
     torch._register_device_module(_device.NAME, _device_module(native))
     native.register()
-    native.seed(torch.initial_seed())
     variable: Any = torch.autograd.Variable
     variable._execution_engine = _OnCallersThread(variable._execution_engine)
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         _library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         _library.impl("_thnn_fused_gru_cell", _gru_cell, key)
+        # A transformer then keeps its padding, instead of making nested tensors.
+        _library.impl("_nested_tensor_from_mask_left_aligned", lambda *_: False, key)
+    _guard_storages()
     # A file that holds remote tensors opens anywhere, with no cluster and no Plait.
     torch.serialization.register_package(11, _saved_as_local, _restored)  # type: ignore[arg-type]

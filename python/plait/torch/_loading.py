@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -66,8 +67,21 @@ def _is_hollow(weight: Tensor) -> bool:
     return weight.is_meta or (_device.is_remote(weight) and _device.native().is_unloaded(weight))
 
 
+def _renamed(module: nn.Module, stored: dict[str, _Stored]) -> dict[str, _Stored]:
+    """Also under the names that Transformers would give them, which differ from those in files."""
+    try:
+        mappings = sys.modules["transformers.conversion_mapping"]
+        loading = sys.modules["transformers.core_model_loading"]
+        changes = mappings.get_model_conversion_mapping(module)
+        renamings = [it for it in changes if isinstance(it, loading.WeightRenaming)]
+        names = {key: loading.rename_source_key(key, renamings, [])[0] for key in stored}
+    except (KeyError, AttributeError):
+        return stored
+    return {names[key]: entry for key, entry in stored.items()} | stored
+
+
 def _match(module: nn.Module, path: Path) -> dict[Tensor, _Stored]:
-    stored = _catalogue(path)
+    stored = _renamed(module, _catalogue(path))
     # Transformers saves a model with or without the prefix that its head gives it.
     prefix = f"{getattr(module, 'base_model_prefix', '')}."
     weights = [
@@ -83,7 +97,9 @@ def _match(module: nn.Module, path: Path) -> dict[Tensor, _Stored]:
             )
     saved = module.state_dict(keep_vars=True)
     if missing := [name for name, w in weights if w not in found and name in saved]:
-        raise ArgumentError(f"{path} lacks {_some(missing)}")
+        unused = sorted({it.key for it in set(stored.values()) - set(found.values())})
+        instead = f". It has {_some(unused)}" if unused else ""
+        raise ArgumentError(f"{path} lacks {_some(missing)}{instead}")
     if hollow := [name for name, w in weights if w not in found and _is_hollow(w)]:
         raise ArgumentError(
             f"the buffers {_some(hollow)} are never saved, and were built on the meta device. "

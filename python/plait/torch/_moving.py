@@ -31,7 +31,7 @@ def _moved(tensor: Tensor, device: torch.device) -> Tensor:
 def move_weight(weight: Tensor, device: torch.device) -> None:
     """It stays the same object, so ties and optimisers hold."""
     native = _device.native()
-    if isinstance(weight, nn.parameter.UninitializedTensorMixin):
+    if nn.parameter.is_lazy(weight):
         raise ArgumentError("a lazy module has no weights yet: call it once before it is moved")
     if not native.is_at(weight, device):
         weight.data = _moved(weight, device)
@@ -57,6 +57,8 @@ def to(what: _Movable, device: str | torch.device) -> _Movable:
         return what
     if what.is_meta:
         return _moved(what, target).requires_grad_(what.requires_grad)
+    if what.device == target and not _device.native().is_at(what, target):
+        what = what.cpu()  # Its cluster has been closed, which this raises.
     moved = what.to(target)
     if what.is_leaf and moved.requires_grad:
         _device.native().anchor(moved)

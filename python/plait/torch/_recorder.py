@@ -87,7 +87,7 @@ class Recorder(TorchDispatchMode):
     """Enter it inside a fake mode."""
 
     def __init__(self, first: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Step] = []
         self.current: dict[int, Value] = {}  # By storage.
         self.scopes: list[torch.device] = []  # Of the submodules that are running.
@@ -110,9 +110,10 @@ class Recorder(TorchDispatchMode):
         return value
 
     def view(self, fake: Tensor) -> View:
+        layout = Layout.of(fake)
         if storage_of(fake) not in self.current:
             raise UncapturableError("a tensor comes from another capture")
-        return View(self.current[storage_of(fake)], Layout.of(fake))
+        return View(self.current[storage_of(fake)], layout)
 
     def _constant(self, real: Tensor) -> Tensor:
         if isinstance(real, FakeTensor):
@@ -131,7 +132,7 @@ class Recorder(TorchDispatchMode):
         return frame.f_code.co_filename, frame.f_lineno
 
     def _place(self, inputs: list[Value]) -> tuple[torch.device, Site]:
-        """In its submodule; else with its weights or its latest input. Gradients go the same way."""
+        """In its submodule; else with its weights or its latest input. Gradients follow."""
         node = torch._C._current_autograd_node() if self.in_backward else None
         if node is not None and node._sequence_nr() in self._origins:
             return self._origins[node._sequence_nr()]
@@ -168,6 +169,8 @@ class Recorder(TorchDispatchMode):
         inputs = [x.value for x in tree_leaves(views) if isinstance(x, View)]
         device, site = self._place(inputs)
         result = func(*args, **kwargs)
+        for x in _tensors(result):
+            Layout.of(x)  # It refuses what is not dense.
         traits = _traits(func)
         resizes = func.overloadpacket in (torch.ops.aten.resize_, torch.ops.aten.resize_as_)
         if traits.local and not resizes:

@@ -82,9 +82,8 @@ def _named(module: nn.Module, devices: Devices) -> dict[str, torch.device]:
     known = [name for name, _ in module.named_modules(remove_duplicate=False)]
     for name in devices or ():
         if name not in known:
-            raise ArgumentError(
-                f'{type(module).__name__} has no submodule "{name}"{_core.suggest(str(name), known)}'
-            )
+            hint = _core.suggest(str(name), known)
+            raise ArgumentError(f'{type(module).__name__} has no submodule "{name}"{hint}')
     return {name: _device.device(device) for name, device in (devices or {}).items()}
 
 

@@ -22,7 +22,7 @@ _LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 _OPAQUE = (type, types.ModuleType, enum.Enum, torch.nn.Module)
 
 
-def _is_plain(x: object) -> bool:
+def is_plain(x: object) -> bool:
     """Whether its attributes are all there is to it."""
     return (
         type(x).__new__ is object.__new__
@@ -52,7 +52,7 @@ class Parts:
             return LEAF, number
         if isinstance(x, tuple):
             return TUPLE, type(x), tuple(map(self.take, x))
-        if isinstance(x, list | dict) or _is_plain(x):
+        if isinstance(x, list | dict) or is_plain(x):
             return self._take_object(x)
         if not isinstance(x, Hashable):
             raise TraceError(f"a partitioned module cannot take or give a {type(x).__name__}")
@@ -86,7 +86,7 @@ def build(shape: Shape, leaves: Sequence[Any], objects: dict[int, Any]) -> Any:
         return objects[shape[1]]
     if kind == TUPLE:
         values = [build(part, leaves, objects) for part in shape[2]]
-        return getattr(shape[1], "_make", shape[1])(values)
+        return shape[1]._make(values) if hasattr(shape[1], "_make") else shape[1](values)
     _, number, cls, items, attributes = shape
     if number not in objects:
         objects[number] = cls.__new__(cls)

@@ -1,7 +1,6 @@
 """Running a module on fake tensors whose sizes are symbols, forwards and backwards."""
 
 import contextlib
-import copy
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,19 +11,16 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses import fake_tensor
 from torch.fx.experimental import symbolic_shapes
-from torch.utils._pytree import tree_any
 
 from plait._errors import Error, TraceError
-from plait.torch import _device, _structure
-from plait.torch._recorder import Recorder, Step, UncapturableError, Value, View, storage_of
+from plait.torch import _attributes, _device, _structure
+from plait.torch._recorder import Layout, Recorder, Step, UncapturableError, Value, View, storage_of
 
 _BY_VALUES = (
     fake_tensor.DataDependentOutputException,
     fake_tensor.DynamicOutputShapeException,
     symbolic_shapes.GuardOnDataDependentSymNode,
 )
-# A recurrent layer looks its weights up again when they have changed.
-_REFRESHED = ("_flat_weights", "_flat_weight_refs")
 
 
 class Backward(NamedTuple):
@@ -44,6 +40,7 @@ def explained(module: nn.Module) -> Iterator[None]:
         own = (*_device.own_folders(), contextlib.__file__)
         frames = traceback.extract_tb(error.__traceback__)[1:]
         lines = [frame for frame in frames if not frame.filename.startswith(own)]
+        lines = lines or [frame for frame in frames if "/torch/nn/modules/" in frame.filename]
         where = f" at {lines[-1].filename}:{lines[-1].lineno} ({lines[-1].line})" if lines else ""
         why = str(error) if isinstance(error, UncapturableError) else repr(error)
         if isinstance(error, _BY_VALUES):
@@ -52,57 +49,6 @@ def explained(module: nn.Module) -> Iterator[None]:
             f"{type(module).__name__} cannot be captured{where}: {why}. Remote tensors run any "
             "code op by op: put the module on workers with plait.torch.to instead"
         ) from error
-
-
-def _holds_fake(x: object) -> bool:
-    return tree_any(lambda leaf: isinstance(leaf, fake_tensor.FakeTensor), x)
-
-
-def _restore(part: nn.Module, before: dict[str, Any]) -> list[str]:
-    """Takes fake tensors out of it again, and gives the attributes that later calls would miss."""
-    changed = []
-    for name, now in list(vars(part).items()):
-        was = before.get(name)
-        counted = type(was) in (int, float) and now is not was and now != was
-        if name in ("_parameters", "_buffers"):
-            now.clear()
-            now.update(was)
-        elif counted or name in _REFRESHED or (name != "_modules" and _holds_fake(now)):
-            vars(part)[name] = was
-            if name not in before:
-                del vars(part)[name]
-            # Weight norm and pruning compute the attribute anew before each use.
-            derived = f"{name}_v" in part._parameters or f"{name}_orig" in part._parameters
-            if name not in _REFRESHED and not derived:
-                changed.append(name)
-    return changed
-
-
-@contextlib.contextmanager
-def _with_fakes(module: nn.Module, fakes: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    saved = {
-        part: {k: copy.copy(v) if type(v) in (list, dict) else v for k, v in vars(part).items()}
-        for part in module.modules()
-    }
-    tables = [(part, table) for part in saved for table in (part._parameters, part._buffers)]
-    for _, table in tables:
-        table.update({name: fakes[real] for name, real in table.items() if real is not None})
-    given = [dict(table) for _, table in tables]
-    try:
-        yield
-        changed = [
-            (part, name)
-            for (part, table), was in zip(tables, given, strict=True)
-            for name in table
-            if table[name] is not was.get(name)
-        ]
-    finally:
-        attributes = [(part, n) for part, before in saved.items() for n in _restore(part, before)]
-    for part, name in changed + attributes:
-        raise UncapturableError(
-            f"it assigns to {type(part).__name__}.{name}, which would happen only once. A buffer "
-            "can be changed in place, as with copy_"
-        )
 
 
 @contextlib.contextmanager
@@ -155,30 +101,41 @@ class Trace:
         self.symbols: dict[Any, int] = {}  # The source of each.
         self._sizes: dict[torch.Size, list[Any]] = {}
         self.recorder = Recorder(next(iter(assigned.values()), None) or _device.device(""))
+        self.module = module
+        self._mode = fake_tensor.FakeTensorMode(
+            shape_env=self.shapes, allow_non_fake_inputs=True, allow_fallback_kernels=False
+        )
         grad = torch.is_grad_enabled()
+        with self._faking(grad):
+            self._fakes = {weight: self._fake_weight(weight) for weight in weights}
+            given = [self._fake_leaf(x, free) for x, free in zip(leaves, varies, strict=True)]
+            self.inputs = [*self._fakes.values(), *(x for x in given if isinstance(x, Tensor))]
+            self.initial = [self.recorder.view(x) for x in self.inputs]
+            objects: dict[int, Any] = {}
+            args, kwargs = _structure.build(shape, given, objects)
+            self.recorder.scopes += [assigned[module]] if module in assigned else []
+            with (
+                _attributes.with_fakes(module, self._fakes),
+                _scoped(assigned, self.recorder.scopes),
+            ):
+                with self.recorder:
+                    result = module.forward(*args, **kwargs)
+                self.recorder.scopes.clear()
+                self._take_results(result, [objects[n] for n in range(len(objects))])
+        # The results that can get a gradient.
+        self.ends = tuple(n for n in self.views if grad and self.results[n].grad_fn is not None)
+
+    @contextlib.contextmanager
+    def _faking(self, grad: bool) -> Iterator[None]:
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(grad),
             _device.quietly(),
             enable_python_dispatcher(),
             _as_when_compiling(),
-            fake_tensor.FakeTensorMode(
-                shape_env=self.shapes, allow_non_fake_inputs=True, allow_fallback_kernels=False
-            ),
+            self._mode,
         ):
-            fakes = {weight: self._fake_weight(weight) for weight in weights}
-            given = [self._fake_leaf(x, free) for x, free in zip(leaves, varies, strict=True)]
-            self.inputs = [*fakes.values(), *(x for x in given if isinstance(x, Tensor))]
-            self.initial = [self.recorder.view(x) for x in self.inputs]
-            objects: dict[int, Any] = {}
-            args, kwargs = _structure.build(shape, given, objects)
-            self.recorder.scopes += [assigned[module]] if module in assigned else []
-            with _with_fakes(module, fakes), _scoped(assigned, self.recorder.scopes):
-                with self.recorder:
-                    result = module.forward(*args, **kwargs)
-                self.recorder.scopes.clear()
-                self._take_results(result, [objects[n] for n in range(len(objects))])
-                self.backwards = self._differentiate() if grad else []
+            yield
 
     def _source(self, value: int, create: Any = None) -> Any:
         """`create` makes its symbol. PyTorch takes sizes of 0 and 1 as they are."""
@@ -222,16 +179,29 @@ class Trace:
         parts = _structure.Parts(objects)
         self.shape = parts.take((result, tuple(objects)))
         self.results = parts.leaves
+        fakes = [x for x in self.results if isinstance(x, fake_tensor.FakeTensor)]
+        # Autograd must know of results that share memory, so these are made from their base later.
+        self.derived = {
+            n: parts.take(x._base)[1]
+            for n, x in enumerate(list(self.results))
+            if isinstance(x, fake_tensor.FakeTensor)
+            and x._base is not None
+            and x._base.grad_fn is not None
+            and x.grad_fn is not None
+            and Layout.of(x)[:2] == Layout.of(x._base)[:2]
+            and sum(storage_of(x) == storage_of(other) for other in fakes) > 1
+        }
         self.views = {
             n: recorder.view(x)
             for n, x in enumerate(self.results)
-            if isinstance(x, fake_tensor.FakeTensor)
+            if isinstance(x, fake_tensor.FakeTensor) and n not in self.derived
         }
+        self._after_forward = dict(recorder.current)
         self.steps, recorder.steps = recorder.steps, []
         self.final = [recorder.view(x) for x in self.inputs]
         for x, was, now in zip(self.inputs, self.initial, self.final, strict=True):
             if str(was.layout) != str(now.layout):
-                raise UncapturableError("it changes the shape of an argument or a weight in place")
+                raise UncapturableError("it changes the layout of an argument or a weight in place")
             if was.value is not now.value and x.grad_fn is not None:
                 raise UncapturableError("it writes a result that needs a gradient into an input")
         for value, real in recorder.constants.items():
@@ -240,26 +210,29 @@ class Trace:
         # For each storage of an input, which input that is.
         self.owners = {storage_of(x): n for n, x in enumerate(self.inputs)}
 
-    def _differentiate(self) -> list[Backward]:
-        """From the first result alone, which mostly is all that is used, and from all of them."""
-        ends = [n for n in self.views if self.results[n].grad_fn is not None]
-        starts = [x for x in self.inputs if x.requires_grad]
+    def differentiate(self, ends: Sequence[int]) -> Backward:
+        """The backward pass from these results."""
         recorder = self.recorder
         recorder.in_backward = True
-        after_forward = recorder.current
-        backwards = []
-        for used in [ends[:1], ends][: len(ends)]:
-            recorder.current = dict(after_forward)
-            results = [self.results[n] for n in used]
+        recorder.current, recorder.steps = dict(self._after_forward), []
+        results = [self.results[n] for n in ends]
+        starts = [x for x in self.inputs if x.requires_grad]
+        # A checkpoint runs parts of the module again.
+        with self._faking(True), _attributes.with_fakes(self.module, self._fakes):
             tangents = [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in results]
-            values = {n: recorder.hold(x, None) for n, x in zip(used, tangents, strict=True)}
+            values = {n: recorder.hold(x, None) for n, x in zip(ends, tangents, strict=True)}
             with recorder:
                 found = torch.autograd.grad(results, starts, tangents, True, allow_unused=True)
+            pairs = zip(starts, found, strict=True)
             views = {
-                id(x): recorder.view(g) for x, g in zip(starts, found, strict=True) if g is not None
+                id(x): recorder.view(gradient) for x, gradient in pairs if gradient is not None
             }
-            backwards.append(
-                Backward(recorder.steps, values, [views.get(id(x)) for x in self.inputs])
-            )
-            recorder.steps = []
-        return backwards
+            for x, after in zip(self.inputs, self.final, strict=True):
+                if recorder.view(x).value is not after.value:
+                    raise UncapturableError("its backward pass writes to a buffer or an argument")
+        return Backward(recorder.steps, values, [views.get(id(x)) for x in self.inputs])
+
+    def guard(self) -> str:
+        """What has been taken for granted so far, as an expression of the sources t0, t1..."""
+        text = self.shapes.produce_guards_expression(self.sources, ignore_static=False)
+        return (text or "True").replace("L['", "(").replace("']", ")")
