@@ -49,12 +49,25 @@ plait_require(nlohmann_json nlohmann-json3-dev)
 file(GLOB core_sources CONFIGURE_DEPENDS
      src/base/*.cc src/tensor/*.cc src/transport/*.cc src/mesh/*.cc src/collective/*.cc
      src/rendezvous/*.cc src/kernels/*.cc src/graph/*.cc src/executor/*.cc src/eager/*.cc)
+# UCX and PMIx are optional, and are loaded only when they are used.
+find_path(UCX_INCLUDE_DIR ucp/api/ucp.h)
+find_path(PMIX_INCLUDE_DIR pmix.h PATHS /usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}/pmix2/include)
+if(NOT UCX_INCLUDE_DIR)
+  list(FILTER core_sources EXCLUDE REGEX "/ucx_[a-z]+.cc$")
+endif()
 add_library(plait_core SHARED ${core_sources})
+if(UCX_INCLUDE_DIR)
+  target_include_directories(plait_core SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
+  set_source_files_properties(src/transport/ucx.cc PROPERTIES COMPILE_DEFINITIONS PLAIT_HAS_UCX)
+endif()
+if(PMIX_INCLUDE_DIR)
+  target_include_directories(plait_core SYSTEM PRIVATE ${PMIX_INCLUDE_DIR})
+endif()
 add_library(plait::core ALIAS plait_core)
 target_include_directories(plait_core PUBLIC include PRIVATE src)
 target_compile_features(plait_core PUBLIC cxx_std_20)
 target_link_libraries(plait_core PUBLIC Threads::Threads
-                      PRIVATE fmt::fmt spdlog::spdlog hwy::hwy OpenSSL::Crypto Eigen3::Eigen
+                      PRIVATE fmt::fmt spdlog::spdlog hwy::hwy OpenSSL::SSL Eigen3::Eigen
                               nlohmann_json::nlohmann_json)
 # Eigen's quick square root is wrong for infinity and for the smallest numbers.
 target_compile_definitions(plait_core PRIVATE EIGEN_FAST_MATH=0)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import geometric_mean
 
+import clusters
 import models
 import peers
 import remote
@@ -229,6 +230,9 @@ CASES: dict[str, Callable[[int], None]] = {
     "functions": remote.functions,
     "chain": models.chain,
     "model": models.model,
+    "slow": clusters.slow_link,
+    "links": clusters.links,
+    "scale": clusters.scale,
 }
 
 

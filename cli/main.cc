@@ -8,6 +8,7 @@
 
 #include "bench.h"
 #include "launch.h"
+#include "mesh/placement.h"
 #include "plait/plait.h"
 #include "status.h"
 #include "worker.h"
@@ -52,8 +53,9 @@ void AddBench(CLI::App& bench, BenchOptions& options, int& ranks) {
 
 int Bench(const BenchOptions& options, int ranks, std::vector<std::string> arguments) {
   constexpr const char* kIsRank = "PLAIT_BENCH_RANK";
+  const Result<Placement> placement = Placement::FromEnvironment();
   const bool is_rank =
-      std::getenv(kIsRank) != nullptr || (ranks == 0 && std::getenv("RANK") != nullptr);
+      std::getenv(kIsRank) != nullptr || (ranks == 0 && (!placement.ok() || placement->launched));
   Status status = CheckBench(options);
   const int code = status.ok() ? 1 : kUsageError;
   if (status.ok() && !is_rank) {
@@ -70,8 +72,12 @@ int Bench(const BenchOptions& options, int ranks, std::vector<std::string> argum
 void AddWorker(CLI::App& worker, WorkerCommand& command) {
   WorkerOptions& options = command.server.worker;
   worker.add_option("--cluster", command.cluster, "The cluster's JSON file (default: $TF_CONFIG)");
+  worker.add_option("--save-cluster", command.save_cluster,
+                    "Where to write the cluster that a launcher has started");
   worker.add_option("--job", command.job, "This worker's job (default: worker)");
-  worker.add_option("--task", command.task, "Its number in that job (default: 0)")
+  worker
+      .add_option("--task", command.task,
+                  "Its number in that job (default: its rank under a launcher, or 0)")
       ->check(CLI::NonNegativeNumber);
   worker.add_option("--listen", command.listen,
                     "HOST:PORT (default: its address in the cluster, or a free port on loopback)");

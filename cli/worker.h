@@ -7,6 +7,7 @@ namespace plait::cli {
 
 struct WorkerCommand {
   std::string cluster;
+  std::string save_cluster;
   std::string job;
   int task = -1;
   std::string listen;

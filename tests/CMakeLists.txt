@@ -42,4 +42,9 @@ target_link_libraries(plugins PRIVATE plait::core)
 add_executable(remote_chain EXCLUDE_FROM_ALL ../bench/remote_chain.cc)
 target_link_libraries(remote_chain PRIVATE plait::rpc fmt::fmt)
 
+add_executable(sim_scale EXCLUDE_FROM_ALL ../bench/sim_scale.cc sim/cluster.cc sim/measure.cc
+               sim/node.cc sim/world.cc)
+target_include_directories(sim_scale PRIVATE .)
+target_link_libraries(sim_scale PRIVATE plait_internal)
+
 add_subdirectory(fuzz)

@@ -93,6 +93,7 @@ class Backend final : public c10d::Backend {
   c10::intrusive_ptr<Backend> CarryOn(std::optional<std::chrono::milliseconds> timeout, bool world);
   void UseStore(StorePtr store) { origin_.store = std::move(store); }
   int global_rank() const { return origin_.global_rank; }
+  std::string host() const { return group().host(); }
   std::vector<int> global_ranks() const { return group().global_ranks(); }
 
   void abort() override;

@@ -1,6 +1,7 @@
 #include "joining.h"
 
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "errors.h"
 #include "interpreter.h"
@@ -50,6 +51,12 @@ Group JoinThrough(const c10::intrusive_ptr<c10d::Store>& store, const std::strin
   const auto visit = store->add(c10::str("plait/", label, "/visits/", options.rank), 1);
   options.store = std::make_shared<TorchStore>(
       c10::make_intrusive<c10d::PrefixStore>(c10::str(label, "/", visit), store));
+  c10::intrusive_ptr<c10d::Store> base = store;
+  if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(base.get())) {
+    base = prefixed->getUnderlyingNonPrefixStore();
+  }
+  if (const auto* tcp = dynamic_cast<c10d::TCPStore*>(base.get()))
+    options.store_host = tcp->getHost();
   options.interrupted = python::Interrupted;
   const Result<Group> group = Init(options);
   ThrowIfFailed(group.status());

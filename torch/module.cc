@@ -50,6 +50,7 @@ PYBIND11_MODULE(plait_torch_adapter, module) {
       .def_property_readonly("options", &Backend::getBackendOptions)
       .def_property_readonly("global_rank", &Backend::global_rank)
       .def_property_readonly("global_ranks", &Backend::global_ranks)
+      .def_property_readonly("host", &Backend::host)
       .def("get_error", &Backend::getError)  // Older releases lack it on the base class.
       .def("use_store", &Backend::UseStore)
       .def("carry_on", &Backend::CarryOn);

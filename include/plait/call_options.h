@@ -15,14 +15,15 @@ namespace plait {
 // The numbers cross the wire, so new ones go at the end.
 enum class Algorithm : std::uint8_t {
   kAuto,     // By size and topology.
-  kRing,     // all_reduce, all_gather.
+  kRing,     // all_reduce, all_gather, reduce_scatter.
   kDirect,   // All but barrier: every rank talks to every other, and moves only what it must.
   kOneShot,  // all_reduce: every rank reduces the whole.
   kRecursiveDoubling,  // all_reduce.
   kTree,               // broadcast, reduce.
+  kHierarchical,  // all_reduce, all_gather, reduce_scatter: inside each host, and between hosts.
 };
 
-// auto, ring, direct, one_shot, recursive_doubling and tree.
+// auto, ring, direct, one_shot, recursive_doubling, tree and hierarchical.
 std::string_view Name(Algorithm algorithm);
 Result<Algorithm> ParseAlgorithm(std::string_view name);
 

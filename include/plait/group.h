@@ -35,6 +35,8 @@ class Group {
   const std::string& name() const;
   // By rank: what each was in the group that the job began with.
   std::vector<int> global_ranks() const;
+  // The numeric address at which the other ranks reach this one. Loopback if they share a host.
+  std::string host() const;
   // Why a collective would fail now, if the group has ended or a rank is known to have gone.
   Status failure() const;
 

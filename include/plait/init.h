@@ -15,11 +15,14 @@ struct InitOptions {
   // The deadline of start-up, and the default one of each call.
   Duration timeout = std::chrono::minutes(30);
 
-  // With a store, this process is number `rank` of `size`. Without one, RANK, WORLD_SIZE,
-  // MASTER_ADDR and MASTER_PORT say so, and a process that has none of them is alone.
+  // With a store, this process is number `rank` of `size`. Without one, its launcher says so:
+  // torchrun, mpirun, srun or an indexed Job of Kubernetes. A process that has none is alone.
   std::shared_ptr<Store> store;
   int rank = 0;
   int size = 1;
+  // Where `store` is served, by default MASTER_ADDR. This process gives the others the address by
+  // which it reaches that.
+  std::string store_host;
 
   std::string name = "world";  // For messages.
   // For a group that is part of a larger job: this process's rank there, which messages then give

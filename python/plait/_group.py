@@ -11,7 +11,9 @@ from plait._exit import on_exit, reason_for, reason_in_flight
 from plait._future import Future
 
 Op = Literal["sum", "mean", "prod", "min", "max", "band", "bor", "bxor"]
-Algorithm = Literal["auto", "ring", "direct", "one_shot", "recursive_doubling", "tree"]
+Algorithm = Literal[
+    "auto", "ring", "direct", "one_shot", "recursive_doubling", "tree", "hierarchical"
+]
 
 Splits = Sequence[int] | None
 

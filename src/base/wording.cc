@@ -53,6 +53,13 @@ std::string NameRanks(std::span<const int> ranks) {
   return fmt::format("{} and {}", fmt::join(parts.begin(), parts.end() - 1, ", "), parts.back());
 }
 
+std::vector<std::string> Split(std::string_view text, char separator) {
+  std::vector<std::string> words(1);
+  for (const char letter : text)
+    letter == separator ? void(words.emplace_back()) : words.back().push_back(letter);
+  return words;
+}
+
 Status NotOneOf(std::string_view what, std::string_view given,
                 std::span<const std::string_view> names) {
   return {Code::kInvalidArgument,

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "plait/status.h"
 
@@ -17,6 +18,9 @@ std::string NameRanks(std::span<const int> ranks);
 
 // "; did you mean \"matmul\"?", with the nearest of `names`. Empty if there are none.
 std::string SuggestNearest(std::string_view given, std::span<const std::string_view> names);
+
+// It gives at least one word.
+std::vector<std::string> Split(std::string_view text, char separator);
 
 template <typename... Args>
 [[gnu::cold]] Status Invalid(fmt::format_string<Args...> format, Args&&... args) {

@@ -8,8 +8,8 @@
 namespace plait {
 namespace {
 
-constexpr std::array<std::string_view, 6> kAlgorithmNames = {
-    "auto", "ring", "direct", "one_shot", "recursive_doubling", "tree"};
+constexpr std::array<std::string_view, 7> kAlgorithmNames = {
+    "auto", "ring", "direct", "one_shot", "recursive_doubling", "tree", "hierarchical"};
 
 // The side with a part for each rank, for the calls in which all ranks know all its sizes.
 const Side* SharedParts(const Call& call) {

@@ -6,6 +6,7 @@
 #include "collective/member.h"
 #include "collective/shrink.h"
 #include "collective/split.h"
+#include "transport/socket_address.h"
 
 namespace plait {
 namespace {
@@ -44,6 +45,13 @@ std::vector<int> Group::global_ranks() const {
   std::vector<int> ranks(size());
   for (int rank = 0; rank < size(); ++rank) ranks[rank] = impl_->state.GlobalRankOf(rank);
   return ranks;
+}
+
+std::string Group::host() const {
+  const Roster& roster = *impl_->member->meeting().roster;
+  const Result<SocketAddress> own =
+      SocketAddress::Parse(roster.members[impl_->state.members[rank()]].tcp_address);
+  return own.ok() ? own->host() : "127.0.0.1";
 }
 
 Status Group::failure() const {

@@ -1,9 +1,11 @@
 #include "plait/init.h"
 
+#include "base/try.h"
 #include "base/wording.h"
 #include "collective/member.h"
+#include "mesh/environment.h"
 #include "mesh/launcher_report.h"
-#include "mesh/socket_store.h"
+#include "mesh/venue.h"
 
 namespace plait {
 namespace {
@@ -34,31 +36,17 @@ Status Validate(int devices, const InitOptions& options) {
   return {};
 }
 
-Result<Settings> ReadSettings(const InitOptions& options) {
-  Result<Settings> settings = Settings::FromEnvironment();
-  if (!settings.ok() || options.transport.empty()) return settings;
-  const Result<Transport> transport = ParseTransport("the transport", options.transport);
-  if (!transport.ok()) return transport.status();
-  settings->transport = *transport;
-  return settings;
-}
-
-struct Venue {
-  std::shared_ptr<Store> store;
-  int task;
-  int tasks;
-};
-
-Result<Venue> FindVenue(const InitOptions& options, const Settings& settings) {
-  if (options.store) return Venue{options.store, options.rank, options.size};
-  const Result<Placement> placement = Placement::FromEnvironment();
-  if (!placement.ok()) return placement.status();
-  if (placement->size == 1) return Venue{MakeMemoryStore(), 0, 1};
+Result<Venue> FindVenue(const InitOptions& options, const Settings& settings,
+                        const Patience& patience) {
+  if (options.store) {
+    const std::string host =
+        options.store_host.empty() ? std::string(Variable("MASTER_ADDR")) : options.store_host;
+    return Venue{options.store, options.rank, options.size, host};
+  }
+  PLAIT_TRY(const Placement placement, Placement::FromEnvironment());
+  if (placement.size == 1) return Venue{MakeMemoryStore()};
   static std::atomic<int> rounds{0};  // Publishes nothing.
-  const Result<std::shared_ptr<Store>> store =
-      OpenSocketStore(*placement, settings, rounds.fetch_add(1, std::memory_order_relaxed));
-  if (!store.ok()) return store.status();
-  return Venue{*store, placement->rank, placement->size};
+  return OpenVenue(placement, settings, rounds.fetch_add(1, std::memory_order_relaxed), patience);
 }
 
 Status AwaitAll(const std::vector<Future<>>& futures, const Patience& patience) {
@@ -75,16 +63,16 @@ Status AwaitAll(const std::vector<Future<>>& futures, const Patience& patience) 
   return {};
 }
 
-Status Join(std::vector<std::shared_ptr<Member>>& members, int devices,
-            const InitOptions& options) {
+Status Join(std::vector<std::shared_ptr<Member>>& members, int devices, InitOptions options) {
   PLAIT_RETURN_IF_ERROR(Validate(devices, options));
-  const Result<Settings> settings = ReadSettings(options);
+  const Result<Settings> settings = Settings::FromEnvironment(options.transport);
   if (!settings.ok()) return settings.status();
   SetLogLevel(settings->log_level);
   const Patience patience = {Later(SystemClock().Now(), options.timeout), options.interrupted};
   // Rank 0 keeps the store open until the barrier below, when all have read it.
-  const Result<Venue> venue = FindVenue(options, *settings);
+  const Result<Venue> venue = FindVenue(options, *settings, patience);
   if (!venue.ok()) return venue.status();
+  options.store_host = venue->host;  // For the groups that are split from this one.
 
   std::vector<Mesh*> meshes;
   for (int device = 0; device < devices; ++device) {
@@ -93,7 +81,7 @@ Status Join(std::vector<std::shared_ptr<Member>>& members, int devices,
     meshes.push_back(&members.emplace_back(*std::move(member))->mesh());
   }
   const Result<Meeting> meeting = Meet({*venue->store, venue->task, venue->tasks, patience}, meshes,
-                                       options.global_rank, *settings);
+                                       options.global_rank, venue->host, *settings);
   if (!meeting.ok()) return meeting.status();
 
   const auto hub = std::make_shared<LocalHub>();

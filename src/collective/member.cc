@@ -45,6 +45,8 @@ Future<> Member::Start(const Meeting& meeting, int rank, const Settings& setting
                     .name = options.name,
                     .peer_timeout = settings.peer_timeout,
                     .hub = std::move(hub),
+                    .tls = settings.tls,
+                    .ports = {settings.first_port, settings.last_port},
                     .on_event = [this](MeshEvent event) { driver_->Post(std::move(event)); },
                     .activity =
                         [this] {

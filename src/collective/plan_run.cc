@@ -265,7 +265,12 @@ bool PlanRun::Store(std::size_t lane) {
   if (state.stored == Passed(lane, plan_->lanes[lane].steps.size() - 1)) return false;
   std::byte* output = operands_.Output(plan_->lanes[lane], state.stored * plan_->piece);
   const Piece piece = PieceOf(lane, state.stored++);
-  if (output != nullptr) Narrow(operands_.reduction.dtype, piece.output, output, piece.count);
+  if (output == nullptr) return true;
+  if (plan_->widened) {
+    Narrow(operands_.reduction.dtype, piece.output, output, piece.count);
+  } else {
+    CachedCopy(output, piece.output, piece.count * element_bytes_);
+  }
   return true;
 }
 

@@ -6,6 +6,7 @@
 
 #include "collective/direct.h"
 #include "collective/doubling.h"
+#include "collective/hierarchy.h"
 #include "collective/ring.h"
 #include "collective/tree.h"
 #include "tensor/reduce.h"
@@ -28,7 +29,8 @@ struct Tuning {
     } else {
       piece = (pair ? 512 : 256) * kKiB;
       window = 2;
-      ride = (pair ? 512 : 32) * kKiB;
+      // What rides crosses the network once for each rank of a host.
+      ride = (pair ? 512 : topology.flat() ? 32 : 1) * kKiB;
     }
   }
 
@@ -65,19 +67,24 @@ Algorithm Select(const Task& task) {
   const Topology& topology = task.topology;
   const bool small = task.largest() * SizeOf(task.dtype) <= Tuning(topology).ride;
   // Where hosts have several ranks, direct sends would cross the network more than once.
-  const bool flat = topology.hosts == 1 || topology.hosts == topology.size;
+  const bool flat = topology.flat();
   const bool direct = topology.all_pairs() && (flat || small);
   switch (task.kind) {
     case Collective::kAllReduce:
       // Between two ranks one hop moves no more than two do.
-      if (!small && topology.size > 2) return direct ? Algorithm::kDirect : Algorithm::kRing;
+      if (!small && topology.size > 2) {
+        if (direct) return Algorithm::kDirect;
+        const bool trees = HostsFormTrees(topology.hosts, task.largest() * SizeOf(task.dtype));
+        return flat && !trees ? Algorithm::kRing : Algorithm::kHierarchical;
+      }
       return topology.all_pairs() ? Algorithm::kOneShot : Algorithm::kRecursiveDoubling;
     case Collective::kBroadcast:
       return direct && (topology.shared_memory || small) ? Algorithm::kDirect : Algorithm::kTree;
     case Collective::kReduce:
       return direct ? Algorithm::kDirect : Algorithm::kTree;
     case Collective::kAllGather:
-      return direct ? Algorithm::kDirect : Algorithm::kRing;
+    case Collective::kReduceScatter:
+      return direct ? Algorithm::kDirect : flat ? Algorithm::kRing : Algorithm::kHierarchical;
     default:
       return Algorithm::kDirect;
   }
@@ -94,6 +101,8 @@ Lanes AllReduceLanes(const Task& task, Algorithm algorithm) {
       return DirectAllReduce(topology.size, task.rank, count, element);
     case Algorithm::kRecursiveDoubling:
       return DoublingAllReduce(topology.size, task.rank, count);
+    case Algorithm::kHierarchical:
+      return HierarchicalAllReduce(topology.RanksByHost(), task.rank, count, element);
     default:
       break;
   }
@@ -118,11 +127,18 @@ Lanes AllLanes(const Task& task, Algorithm algorithm) {
       return direct ? DirectReduce(size, rank, task.largest(), task.root)
                     : TreeReduce(task.topology, rank, task.largest(), task.root);
     case Collective::kReduceScatter:
-      return DirectReduceScatter(rank, task.inputs);
+      if (direct) return DirectReduceScatter(rank, task.inputs);
+      // Inside one host that is a ring.
+      return HierarchicalReduceScatter(
+          (algorithm == Algorithm::kRing ? Topology{.size = size} : task.topology).RanksByHost(),
+          rank, task.inputs);
     case Collective::kBroadcast:
       return direct ? DirectBroadcast(size, rank, task.largest(), task.root)
                     : TreeBroadcast(task.topology, rank, task.largest(), task.root);
     case Collective::kAllGather:
+      if (algorithm == Algorithm::kHierarchical) {
+        return HierarchicalAllGather(task.topology.RanksByHost(), rank, task.outputs);
+      }
       return direct ? DirectAllGather(rank, task.outputs) : RingAllGather(rank, task.outputs);
     default:
       return PairwiseMoves(size, rank, task.inputs, task.outputs, task.root);
@@ -139,17 +155,26 @@ Plan PlanWithoutRide(const Task& task) {
   const Tuning tuning(task.topology);
   Plan plan = {.algorithm = Select(task), .window = tuning.window};
   const bool reduces_in_tree =
-      task.kind == Collective::kReduce && plan.algorithm == Algorithm::kTree;
+      (task.kind == Collective::kReduce || task.kind == Collective::kReduceScatter) &&
+      plan.algorithm != Algorithm::kDirect;
   // An integer mean is right even where the sum would not fit the type.
   plan.widened =
       task.topology.size > 1 && Widened(task.dtype) != task.dtype &&
       (IsHalf(task.dtype) ? plan.algorithm == Algorithm::kRecursiveDoubling || reduces_in_tree
                           : task.op == ReduceOp::kMean);
-  plan.piece = tuning.piece / SizeOf(plan.widened ? Widened(task.dtype) : task.dtype);
+  std::size_t piece = tuning.piece;
+  if (task.kind == Collective::kAllReduce && plan.algorithm == Algorithm::kHierarchical) {
+    // A piece has many hops to go, and there are few lanes to fill them.
+    const bool trees = HostsFormTrees(task.topology.hosts, task.largest() * SizeOf(task.dtype));
+    piece = std::min(piece, (trees ? 16 : 128) * kKiB);
+    plan.window = trees ? 64 : 8;
+  }
+  plan.piece = piece / SizeOf(plan.widened ? Widened(task.dtype) : task.dtype);
   plan.lanes = LanesFor(task, plan.algorithm);
-  const auto merges = [](const Lane& lane) { return lane.steps[0].sources.size() > 1; };
-  plan.in_scratch = plan.widened || (reduces_in_tree && task.rank != task.root &&
-                                     std::ranges::any_of(plan.lanes, merges));
+  const auto lacks_room = [](const Lane& lane) {
+    return lane.steps[0].sources.size() > 1 && lane.output_part == kNoPart;
+  };
+  plan.in_scratch = plan.widened || std::ranges::any_of(plan.lanes, lacks_room);
   const std::size_t written = std::reduce(task.outputs.begin(), task.outputs.end());
   plan.streams = !Reduces(task.kind) && written * SizeOf(task.dtype) >= kSmallestStreamedOutput;
   return plan;
@@ -203,14 +228,15 @@ std::shared_ptr<const Plan> PlanForMapped(const Task& task, Plan plan) {
 
 std::span<const Algorithm> AlgorithmsFor(Collective kind) {
   using enum Algorithm;
-  static constexpr std::array kAllReduces = {kRing, kDirect, kOneShot, kRecursiveDoubling};
+  static constexpr std::array kAllReduces = {kRing, kDirect, kOneShot, kRecursiveDoubling,
+                                             kHierarchical};
   static constexpr std::array kRooted = {kDirect, kTree};
-  static constexpr std::array kAllGathers = {kRing, kDirect};
+  static constexpr std::array kWithParts = {kRing, kDirect, kHierarchical};
   static constexpr std::array kOthers = {kDirect};
   if (kind == Collective::kAllReduce) return kAllReduces;
   if (kind == Collective::kBroadcast || kind == Collective::kReduce) return kRooted;
-  if (kind == Collective::kAllGather) return kAllGathers;
-  if (Reduces(kind) || Pairwise(kind)) return kOthers;
+  if (kind == Collective::kAllGather || kind == Collective::kReduceScatter) return kWithParts;
+  if (Pairwise(kind)) return kOthers;
   return {};
 }
 

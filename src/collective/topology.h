@@ -15,11 +15,17 @@ struct Topology {
   // Whether the group is small enough for each rank to keep a link to every other.
   bool all_pairs() const { return size <= (shared_memory ? kMostAllPairs : 4); }
   static constexpr int kMostAllPairs = 8;
+  // Whether a rank is as far from any other as from the next: all are on one host, or none share
+  // one.
+  bool flat() const { return hosts == 1 || hosts == size; }
+  // Each ascends.
+  std::vector<std::vector<int>> RanksByHost() const;
 
   int size = 1;
   std::vector<int> task_sizes = {1};  // The runs of adjacent ranks that share a process.
   int hosts = 1;
   bool shared_memory = true;  // No pair needs TCP.
+  std::vector<int> host_of;   // By rank, counting hosts as they first come. Empty for one host.
 };
 
 }  // namespace plait

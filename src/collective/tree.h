@@ -1,5 +1,6 @@
-// Broadcast down a binary tree of tasks, then down one of the devices in each task. A task is
-// represented by the root if it has it, else by its first device, so the value enters it once.
+// Broadcast down a binary tree of hosts, then one of the tasks on each host, and then one of the
+// devices in each task. A host or a task is represented by the root if it has it, else by its first
+// rank, so the value enters it once.
 #pragma once
 
 #include "collective/plan.h"
@@ -7,9 +8,18 @@
 
 namespace plait {
 
+// A rank's neighbours in a tree.
+struct Edges {
+  std::vector<int> parent;  // Empty at the top.
+  std::vector<int> children;
+};
+
 Lanes TreeBroadcast(const Topology& topology, int rank, std::size_t count, int root);
 
-// Reduces up the same tree: each rank merges its input with its children's results, in that order.
+// Reduces up the same tree.
 Lanes TreeReduce(const Topology& topology, int rank, std::size_t count, int root);
+
+// A rank merges its input with its children's results, in that order. It uses `tag` and the next.
+std::vector<Step> ReduceSteps(const Edges& edges, std::uint32_t tag);
 
 }  // namespace plait

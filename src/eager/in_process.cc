@@ -17,7 +17,7 @@ class ThreadFleet final : public Fleet {
                                          const std::function<bool()>& /*never blocks*/) override {
     std::vector<std::string> addresses;
     for (const auto& [job, task] : tasks) {
-      const char* host = settings_.transport == Transport::kTcp ? "127.0.0.1" : "";
+      const char* host = settings_.transport >= Transport::kTcp ? "127.0.0.1" : "";
       PLAIT_TRY(auto station, Station::Start(job, task, options_, settings_, host));
       const std::lock_guard lock(mutex_);
       stations_[addresses.emplace_back(fmt::format("thread {}", stations_.size()))] =

@@ -28,6 +28,9 @@ Handshake::Handshake(Scheduler& scheduler, Random& random, Terms terms,
       introduction_(introduction.value_or(Introduction())),
       done_(std::move(done)),
       timer_(scheduler) {
+  if (terms_.tls && socket_->remote().starts_with("tcp:")) {
+    socket_ = terms_.tls->Wrap(scheduler, std::move(socket_), dialer_);
+  }
   WireWriter greeting;
   greeting.PutRaw(kMagic).Put(terms_.version);
   if (dialer_) greeting.Put(introduction_.purpose).Put(introduction_.from).Put(introduction_.to);
@@ -72,7 +75,13 @@ Result<bool> Handshake::Advance() {
     if (!read.ok()) return read.status();
     received_.append(buffer, *read);
     if (messages_received_ == 0 && !received_.starts_with(kMagic.substr(0, received_.size()))) {
-      return Status(Code::kMismatch, "the other side does not speak Plait's protocol");
+      if (!received_.starts_with("\x15\x03") && !received_.starts_with("\x16\x03")) {
+        return Status(Code::kMismatch, "the other side does not speak Plait's protocol");
+      }
+      refusal_ = {Code::kMismatch,
+                  "the other side uses TLS: set PLAIT_TLS_CA and the rest on all or on none"};
+      unsent_ = kMagic;  // For it to see that.
+      continue;
     }
     if (received_.size() < wanted) return false;
     refusal_ = messages_received_++ == 0 ? TakeGreeting() : TakeProof();

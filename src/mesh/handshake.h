@@ -17,20 +17,21 @@
 
 #include "base/clock.h"
 #include "base/random.h"
-#include "transport/network.h"
+#include "transport/tls.h"
 
 namespace plait {
 
-inline constexpr std::uint32_t kProtocolVersion = 1;
+inline constexpr std::uint32_t kProtocolVersion = 2;
 
 enum class Purpose : std::uint8_t {
   kOverlay,
   kLink,
   kKnock,  // Asks the acceptor to dial a link, which is always the lower rank's job.
   kStore,
-  kStatus,   // Needs no secret on a Unix socket, which has checked that the user is the same.
-  kCourier,  // A link of the rendezvous. `from` and `to` are the halves of the dialer's
-             // incarnation.
+  kStatus,      // Needs no secret on a Unix socket, which has checked that the user is the same.
+  kCourier,     // A link of the rendezvous. `from` and `to` are the halves of the dialer's
+                // incarnation.
+  kUcxCourier,  // The same, over UCX.
 };
 
 struct Introduction {
@@ -51,6 +52,7 @@ class Handshake {
     std::string secret;
     Duration timeout;
     std::uint32_t version = kProtocolVersion;
+    std::shared_ptr<const Tls> tls;  // If it is set, all of a TCP connection goes inside TLS.
   };
 
   // Runs later, and may destroy the handshake. The error is kMismatch where trying again cannot

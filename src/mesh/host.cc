@@ -5,7 +5,26 @@
 
 #include <fstream>
 
+#include "base/fd.h"
+#include "base/try.h"
+#include "transport/socket_address.h"
+
 namespace plait {
+
+namespace {
+
+// Keeps Plait's other processes off the port, for a listener that cannot take it in one step.
+Result<Fd> Claim(int port) {
+  PLAIT_TRY(const SocketAddress name,
+            SocketAddress::Parse(fmt::format("unix:plait-port-{}", port)));
+  PLAIT_TRY(Fd fd, Fd::Open("cannot create a socket",
+                            [] { return socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0); }));
+  if (bind(fd.get(), name.raw(), name.size) != 0)
+    return SystemError("another process is taking it");
+  return fd;
+}
+
+}  // namespace
 
 std::string HostName() {
   char name[256] = {};
@@ -25,7 +44,8 @@ Result<std::string> ListenOnFreePort(
     std::string_view host, const Settings& settings,
     const std::function<Result<std::string>(std::string_view)>& listen) {
   for (int port = settings.first_port;; ++port) {
-    Result<std::string> address = listen(fmt::format("tcp:{}:{}", host, port));
+    const Result<Fd> claim = port == 0 ? Fd() : Claim(port);
+    Result<std::string> address = claim.ok() ? listen(TcpAddress(host, port)) : claim.status();
     if (address.ok() || port == 0) return address;
     if (port == settings.last_port) {
       return Status(Code::kResourceExhausted,

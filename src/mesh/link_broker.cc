@@ -6,11 +6,12 @@
 namespace plait {
 
 LinkBroker::LinkBroker(Gate& gate, const Roster& roster, int rank, std::shared_ptr<LocalHub> hub,
-                       OnMeshEvent emit)
+                       PortRange ports, OnMeshEvent emit)
     : gate_(gate),
       roster_(roster),
       rank_(rank),
       hub_(std::move(hub)),
+      ports_(ports),
       emit_(std::move(emit)),
       begun_(roster.size()) {}
 
@@ -60,7 +61,9 @@ void LinkBroker::OnDeparture(int peer) {
 
 void LinkBroker::Upgrade(int peer, std::unique_ptr<Socket> socket) {
   if (roster_.KindBetween(rank_, peer) == LinkKind::kTcp) {
-    return Settle(peer, MakeStreamLink(std::move(socket)));
+    const bool ucx = roster_.members[rank_].ucx || roster_.members[peer].ucx;
+    return Settle(peer,
+                  ucx ? MakeUcxLink(std::move(socket), ports_) : MakeStreamLink(std::move(socket)));
   }
   if (const Status status = OpenShm(peer, std::move(socket)); !status.ok()) Settle(peer, status);
 }

@@ -9,6 +9,7 @@
 #include "mesh/roster.h"
 #include "transport/local_link.h"
 #include "transport/shm_opening.h"
+#include "transport/ucx.h"
 
 namespace plait {
 
@@ -16,7 +17,7 @@ namespace plait {
 class LinkBroker {
  public:
   LinkBroker(Gate& gate, const Roster& roster, int rank, std::shared_ptr<LocalHub> hub,
-             OnMeshEvent emit);
+             PortRange ports, OnMeshEvent emit);
   ~LinkBroker();
 
   void Request(int peer);
@@ -33,6 +34,7 @@ class LinkBroker {
   const Roster& roster_;
   const int rank_;
   const std::shared_ptr<LocalHub> hub_;
+  const PortRange ports_;
   OnMeshEvent emit_;
   std::vector<bool> begun_;  // By peer: its LinkEvent is on its way, or was sent.
   std::shared_ptr<shm::Arena> arena_;

@@ -17,8 +17,19 @@ namespace {
 struct Card {
   std::string Encode() const {
     WireWriter writer;
-    writer.Put(kProtocolVersion).Put(tasks).Put(devices).Put(pid).Put(global_rank).Put(transport);
-    writer.PutString(host_name).PutString(host_id).PutString(cpus).PutString(name).PutString(salt);
+    writer.Put(kProtocolVersion)
+        .Put(tasks)
+        .Put(devices)
+        .Put(pid)
+        .Put(global_rank)
+        .Put(transport)
+        .Put(tls);
+    writer.PutString(host_name)
+        .PutString(host_id)
+        .PutString(cpus)
+        .PutString(name)
+        .PutString(salt)
+        .PutString(store_host);
     return writer.bytes();
   }
 
@@ -29,12 +40,14 @@ struct Card {
     for (int* number : {&card.tasks, &card.devices, &card.pid, &card.global_rank})
       *number = reader.Get<int>();
     card.transport = reader.Get<Transport>();
-    for (std::string* text : {&card.host_name, &card.host_id, &card.cpus, &card.name, &card.salt}) {
+    card.tls = reader.Get<bool>();
+    for (std::string* text :
+         {&card.host_name, &card.host_id, &card.cpus, &card.name, &card.salt, &card.store_host}) {
       *text = reader.GetString();
     }
     if (version == kProtocolVersion && reader.Finished() && card.devices > 0 &&
         card.devices <= kMostRanks && card.global_rank < kMostRanks &&
-        card.transport <= Transport::kTcp) {
+        card.transport <= Transport::kUcx) {
       return card;
     }
     return Status(Code::kMismatch,
@@ -57,10 +70,18 @@ struct Card {
   std::string host_id;
   std::string cpus;
   std::string name;
-  std::string salt;  // That of task 0 goes into the secret.
+  std::string salt;        // That of task 0 goes into the secret.
+  std::string store_host;  // Numeric, as this process reaches it. Empty if that is its own host.
+  bool tls = false;
 };
 
-Card OwnCard(int tasks, int devices, int global_rank, const Settings& settings) {
+std::string Resolved(const std::string& host) {
+  const Result<SocketAddress> address = SocketAddress::Parse(TcpAddress(host, 0));
+  return !host.empty() && address.ok() ? address->host() : "";
+}
+
+Card OwnCard(int tasks, int devices, int global_rank, const std::string& store_host,
+             const Settings& settings) {
   return {tasks,
           devices,
           getpid(),
@@ -70,7 +91,9 @@ Card OwnCard(int tasks, int devices, int global_rank, const Settings& settings) 
           HostId(),
           AffinityMask(),
           Hex(SystemRandom().Bytes(12)),
-          SystemRandom().Bytes(16)};
+          SystemRandom().Bytes(16),
+          IsOwnHost(store_host) ? "" : store_host,
+          settings.tls != nullptr};
 }
 
 Result<Roster> DrawRoster(const std::vector<Card>& cards, const Settings& settings) {
@@ -84,14 +107,25 @@ Result<Roster> DrawRoster(const std::vector<Card>& cards, const Settings& settin
                     fmt::format("rank {} has PLAIT_TRANSPORT=shm, but the job spans {} hosts",
                                 roster.size(), hosts.size()));
     }
+    if (card.tls != cards[0].tls) {
+      return Status(Code::kMismatch,
+                    fmt::format("rank {} uses TLS and rank {} does not: set PLAIT_TLS_CA and the "
+                                "rest on all or on none",
+                                card.tls ? roster.size() : 0, card.tls ? 0 : roster.size()),
+                    {roster.size()});
+    }
+    // UCX is for between hosts. On a single one it is there to be tried out, and so takes all.
+    const bool ucx = card.transport == Transport::kUcx;
+    const Transport otherwise = hosts.size() > 1 ? Transport::kAuto : Transport::kTcp;
     if (roster.size() + card.devices > kMostRanks) {
       return Status(Code::kInvalidArgument,
                     fmt::format("the job has more members than the limit of {}", kMostRanks));
     }
     for (int device = 0; device < card.devices; ++device) {
       const int global_rank = card.global_rank < 0 ? roster.size() : card.global_rank + device;
-      roster.members.push_back({card.host_name, card.pid, hosts[card.host_id], task, card.transport,
-                                card.UnixAddress(device), "", global_rank});
+      roster.members.push_back({card.host_name, card.pid, hosts[card.host_id], task,
+                                ucx ? otherwise : card.transport, card.UnixAddress(device), "",
+                                global_rank, ucx});
     }
     ++task;
   }
@@ -122,10 +156,10 @@ Result<std::string> ListenOnTcp(Mesh& mesh, std::string_view host, const Setting
 }
 
 Status ShareTcpAddresses(const RollCall& roll_call, std::span<Mesh* const> meshes,
-                         const Settings& settings, Roster& roster) {
+                         const std::string& toward, const Settings& settings, Roster& roster) {
   const bool one_host = std::ranges::all_of(roster.members, [](auto& m) { return m.host == 0; });
-  const Result<std::string> host = one_host ? Result(std::string("127.0.0.1"))
-                                            : OutwardHost(settings.interface, settings.master_host);
+  const Result<std::string> host =
+      one_host ? Result(std::string("127.0.0.1")) : OutwardHost(settings.interfaces, toward);
   // A failure is posted too, so that the others hear of it and need not wait.
   Status own = host.status();
   WireWriter addresses;
@@ -151,10 +185,11 @@ Status ShareTcpAddresses(const RollCall& roll_call, std::span<Mesh* const> meshe
 }  // namespace
 
 Result<Meeting> Meet(const RollCall& roll_call, std::span<Mesh* const> meshes, int global_rank,
-                     const Settings& settings) {
+                     const std::string& store_host, const Settings& settings) {
   const int task = roll_call.task;
   const int tasks = roll_call.tasks;
-  const Card own = OwnCard(tasks, static_cast<int>(meshes.size()), global_rank, settings);
+  const std::string reached = Resolved(store_host);
+  const Card own = OwnCard(tasks, static_cast<int>(meshes.size()), global_rank, reached, settings);
   for (int device = 0; device < own.devices; ++device) {
     PLAIT_RETURN_IF_ERROR(meshes[device]->Listen(own.UnixAddress(device)).status());
   }
@@ -180,7 +215,12 @@ Result<Meeting> Meet(const RollCall& roll_call, std::span<Mesh* const> meshes, i
   if (members.size() > 1 && std::ranges::any_of(members, [](const Roster::Member& member) {
         return member.host != 0 || member.transport == Transport::kTcp;
       })) {
-    PLAIT_RETURN_IF_ERROR(ShareTcpAddresses(roll_call, meshes, settings, *roster));
+    // On the store's host its name may mean loopback, or nothing. The others know better.
+    const auto knows =
+        std::ranges::find_if(cards, [](const Card& it) { return !it.store_host.empty(); });
+    const std::string& toward =
+        own.store_host.empty() && knows != cards.end() ? knows->store_host : reached;
+    PLAIT_RETURN_IF_ERROR(ShareTcpAddresses(roll_call, meshes, toward, settings, *roster));
   }
   const auto first = std::ranges::find(members, task, &Roster::Member::task) - members.begin();
   return Meeting{std::make_shared<Roster>(*std::move(roster)), static_cast<int>(first),

@@ -24,9 +24,9 @@ struct Meeting {
 
 // Blocks until all processes have come. `meshes`, one for each device of this process, are left
 // listening but not started. `global_rank` is that of the first, or negative if it is its rank
-// here.
+// here. It advertises the address that leads to `store_host`, which may be empty.
 Result<Meeting> Meet(const RollCall& roll_call, std::span<Mesh* const> meshes, int global_rank,
-                     const Settings& settings);
+                     const std::string& store_host, const Settings& settings);
 
 // Has `mesh` listen as `member` does, under new addresses.
 Result<Addresses> ListenLike(const Roster::Member& member, Mesh& mesh, const Settings& settings);

@@ -13,9 +13,9 @@ Future<> Mesh::Start(Options options) {
   // The overlay's verdict on a silent rank must come before a dial gives up, which would look to
   // that rank like this one's death.
   gate_.Open(
-      {roster.secret + roster.epoch, 2 * options_.peer_timeout},
+      {roster.secret + roster.epoch, 2 * options_.peer_timeout, kProtocolVersion, options_.tls},
       [this](Connection connection) { Accept(std::move(connection)); }, roster.size());
-  broker_ = std::make_unique<LinkBroker>(gate_, roster, rank, options_.hub,
+  broker_ = std::make_unique<LinkBroker>(gate_, roster, rank, options_.hub, options_.ports,
                                          [this](MeshEvent event) { Emit(std::move(event)); });
   overlay_ = std::make_unique<Overlay>(
       scheduler_, gate_, roster, rank, options_.peer_timeout,

@@ -22,6 +22,8 @@ class Mesh {
     std::string name;
     Duration peer_timeout{};
     std::shared_ptr<LocalHub> hub;  // Shared by the members of one process.
+    std::shared_ptr<const Tls> tls;
+    PortRange ports;
     OnMeshEvent on_event;
     std::function<Activity()> activity;  // Runs on the scheduler, and must not block for long.
     std::function<void(std::string_view)> warn;  // Thread-safe.

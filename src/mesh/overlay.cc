@@ -271,9 +271,14 @@ void Overlay::Tick() {
     const Duration before = std::exchange(neighbour.silence, neighbour.silence + tick_);
     if (before >= peer_timeout_ + (deaf ? 2 * tick_ : Duration())) {
       Depart({neighbour.rank, How::kLost,
-              fmt::format("has not answered rank {} for {:g} s (PLAIT_PEER_TIMEOUT): it is frozen "
-                          "or its network is cut{}",
-                          rank_, Seconds(peer_timeout_), neighbour.setback)},
+              fmt::format(
+                  "has not answered rank {} for {:g} s (PLAIT_PEER_TIMEOUT): it is frozen "
+                  "or its network is cut{}",
+                  rank_, Seconds(peer_timeout_),
+                  neighbour.was_connected
+                      ? neighbour.setback
+                      : fmt::format(", so that {} cannot be reached{}",
+                                    roster_.AddressOf(neighbour.rank, rank_), neighbour.setback))},
              nullptr);
     } else if (before >= kWarnAfter) {
       newly_silent.push_back(neighbour.rank);

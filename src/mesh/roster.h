@@ -21,6 +21,7 @@ struct Roster {
     std::string unix_address;
     std::string tcp_address;  // Empty in a job that needs no TCP.
     int global_rank = 0;      // In the group that the job began with.
+    bool ucx = false;         // Its links that would be TCP go over UCX.
   };
 
   int size() const { return static_cast<int>(members.size()); }

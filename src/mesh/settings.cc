@@ -1,34 +1,14 @@
 #include "mesh/settings.h"
 
+#include <algorithm>
 #include <array>
-#include <cstdlib>
 
-#include "base/wording.h"
-#include "transport/socket_address.h"
-
-#include "base/number.h"
+#include "base/try.h"
+#include "mesh/environment.h"
+#include "transport/ucx.h"
 
 namespace plait {
 namespace {
-
-constexpr int kLastPort = 65535;
-
-std::string_view Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
-Status BadVariable(const char* name, std::string_view good) {
-  const std::string_view value = Variable(name);
-  return {Code::kInvalidArgument,
-          fmt::format("{} is {}, but must be {}", name,
-                      value.empty() ? "not set" : fmt::format("\"{}\"", value), good)};
-}
-
-Result<int> WholeVariable(const char* name, int least, int most) {
-  if (const auto number = ParseNumber(Variable(name), least, most)) return *number;
-  return BadVariable(name, fmt::format("a whole number from {} to {}", least, most));
-}
 
 Status ReadSeconds(const char* name, Duration& time) {
   if (Variable(name).empty()) return {};
@@ -50,20 +30,34 @@ Status ReadPorts(std::string_view text, Settings& settings) {
   return {};
 }
 
-}  // namespace
-
-Result<Transport> ParseTransport(std::string_view what, std::string_view name) {
-  constexpr std::array<std::string_view, 3> kNames = {"auto", "shm", "tcp"};
-  return Choose<Transport>(what, name, kNames);
+Status ReadTls(Settings& settings) {
+  constexpr std::array kNames = {"PLAIT_TLS_CA", "PLAIT_TLS_CERT", "PLAIT_TLS_KEY"};
+  if (std::ranges::none_of(kNames, IsSet)) return {};
+  for (const char* name : kNames) {
+    if (!IsSet(name))
+      return BadVariable(name, "a PEM file, since TLS needs a CA, a certificate and a key");
+  }
+  if (settings.transport == Transport::kUcx) {
+    return Invalid("PLAIT_TLS_CA is set, but links over UCX cannot be encrypted: choose one");
+  }
+  PLAIT_TRY(settings.tls,
+            Tls::Load({std::getenv(kNames[0]), std::getenv(kNames[1]), std::getenv(kNames[2])}));
+  return {};
 }
 
-Result<Settings> Settings::FromEnvironment() {
+}  // namespace
+
+Result<Settings> Settings::FromEnvironment(std::string_view transport) {
   Settings settings;
-  if (const std::string_view name = Variable("PLAIT_TRANSPORT"); !name.empty()) {
-    const Result<Transport> transport = ParseTransport("PLAIT_TRANSPORT", name);
-    if (!transport.ok()) return transport.status();
-    settings.transport = *transport;
+  if (!transport.empty() || IsSet("PLAIT_TRANSPORT")) {
+    constexpr std::array<std::string_view, 4> kNames = {"auto", "shm", "tcp", "ucx"};
+    PLAIT_TRY(settings.transport,
+              transport.empty()
+                  ? Choose<Transport>("PLAIT_TRANSPORT", Variable("PLAIT_TRANSPORT"), kNames)
+                  : Choose<Transport>("the transport", transport, kNames));
   }
+  PLAIT_RETURN_IF_ERROR(ReadTls(settings));
+  if (settings.transport == Transport::kUcx) PLAIT_RETURN_IF_ERROR(CheckUcx());
   if (const std::string_view name = Variable("PLAIT_LOG"); !name.empty()) {
     constexpr std::array<std::string_view, 5> kNames = {"debug", "info", "warning", "error", "off"};
     const Result<LogLevel> level = Choose<LogLevel>("PLAIT_LOG", name, kNames);
@@ -75,33 +69,12 @@ Result<Settings> Settings::FromEnvironment() {
   if (const std::string_view text = Variable("PLAIT_PORTS"); !text.empty()) {
     PLAIT_RETURN_IF_ERROR(ReadPorts(text, settings));
   }
-  settings.interface = Variable("PLAIT_IFNAME");
-  if (!settings.interface.empty()) PLAIT_RETURN_IF_ERROR(CheckInterface(settings.interface));
+  if (const char* name = IsSet("PLAIT_IFNAME") ? "PLAIT_IFNAME" : "GLOO_SOCKET_IFNAME";
+      IsSet(name)) {
+    PLAIT_TRY(settings.interfaces, SelectInterfaces(name, Variable(name), Interfaces()));
+  }
   settings.token = Variable("PLAIT_TOKEN");
-  settings.master_host = Variable("MASTER_ADDR");
   return settings;
-}
-
-Result<Placement> Placement::FromEnvironment() {
-  if (Variable("RANK").empty() && Variable("WORLD_SIZE").empty()) return Placement();
-  const Result<int> size = WholeVariable("WORLD_SIZE", 1, kMostRanks);
-  if (!size.ok()) return size.status();
-  const Result<int> rank = WholeVariable("RANK", 0, *size - 1);
-  if (!rank.ok()) return rank.status();
-  if (*size == 1) return Placement();
-
-  const Result<int> port = WholeVariable("MASTER_PORT", 1, kLastPort - 1);
-  if (!port.ok()) return port.status();
-  const std::string_view host = Variable("MASTER_ADDR");
-  if (host.empty()) return BadVariable("MASTER_ADDR", "the name or address of rank 0's host");
-
-  // MASTER_PORT itself is PyTorch's. The choice must not depend on how a name resolves, which
-  // differs from host to host.
-  const bool one_host = host == "localhost" || host == "::1" || host.starts_with("127.") ||
-                        Variable("LOCAL_WORLD_SIZE") == Variable("WORLD_SIZE");
-  return Placement{*rank, *size,
-                   one_host ? fmt::format("unix:plait-store-{}", *port)
-                            : fmt::format("tcp:{}:{}", host, *port + 1)};
 }
 
 }  // namespace plait

@@ -1,5 +1,4 @@
-// What the environment says. An empty variable counts as unset, and a bad one is an error that
-// names it and says what would be good.
+// What the environment says about how to connect, wait and log.
 #pragma once
 
 #include <cstdint>
@@ -9,35 +8,26 @@
 
 #include "base/log.h"
 #include "plait/future.h"
+#include "transport/interfaces.h"
+#include "transport/tls.h"
 
 namespace plait {
 
-enum class Transport : std::uint8_t { kAuto, kShm, kTcp };
-
-Result<Transport> ParseTransport(std::string_view what, std::string_view name);
+enum class Transport : std::uint8_t { kAuto, kShm, kTcp, kUcx };
 
 struct Settings {
-  static Result<Settings> FromEnvironment();
+  // `transport` overrides PLAIT_TRANSPORT.
+  static Result<Settings> FromEnvironment(std::string_view transport = {});
 
   Transport transport = Transport::kAuto;
-  std::string interface;
-  int first_port = 0;  // 0 lets the system choose.
+  std::vector<Interface> interfaces;  // Those that it may use. Empty is any.
+  int first_port = 0;                 // 0 lets the system choose.
   int last_port = 0;
   std::string token;
   Duration peer_timeout = std::chrono::seconds(60);
   Duration stall_warning = std::chrono::seconds(30);
   LogLevel log_level = LogLevel::kWarning;
-  std::string master_host;
-};
-
-// A process's place in the job, as torchrun and `plait run` describe it.
-struct Placement {
-  // Without RANK and WORLD_SIZE, the process is alone.
-  static Result<Placement> FromEnvironment();
-
-  int rank = 0;
-  int size = 1;
-  std::string store_address;  // Where rank 0 keeps the store.
+  std::shared_ptr<const Tls> tls;  // For all that goes over TCP, if it is set.
 };
 
 inline constexpr int kMostRanks = 1 << 16;

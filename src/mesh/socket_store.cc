@@ -1,168 +1,117 @@
 #include "mesh/socket_store.h"
 
-#include <list>
-#include <map>
+#include <algorithm>
 
+#include "base/try.h"
 #include "base/wire.h"
-#include "mesh/channel.h"
-#include "mesh/gate.h"
+#include "mesh/settings.h"
 #include "transport/socket_address.h"
-#include "transport/system_network.h"
 
 namespace plait {
 namespace {
-
-using Entries = std::map<std::string, std::string, std::less<>>;
 
 std::string Encode(const std::string& key, const std::string& value) {
   return WireWriter().PutString(key).PutString(value).bytes();
 }
 
-// Returns whether the entry was new.
-bool Insert(std::string_view frame, Entries& entries) {
+}  // namespace
+
+bool StoreEnd::Insert(std::string_view frame) {
   WireReader reader(frame);
   const std::string_view key = reader.GetString();
   const std::string_view value = reader.GetString();
   return reader.Finished() && entries.emplace(key, value).second;
 }
 
-// A gate on an event loop of its own.
-struct Station {
-  explicit Station(std::unique_ptr<EventLoop> made)
-      : loop(std::move(made)), network(*loop), gate({*loop, network, SystemRandom()}) {}
-
-  std::unique_ptr<EventLoop> loop;
-  SystemNetwork network;
-  Gate gate;
-};
-
-class Relay {
- public:
-  explicit Relay(std::unique_ptr<EventLoop> loop) : station_(std::move(loop)) {}
-  ~Relay() { station_.loop->Stop(); }
-
-  Status Start(std::string_view address, Handshake::Terms terms, int round, int ranks) {
-    PLAIT_RETURN_IF_ERROR(station_.gate.Listen(address).status());
-    const auto accept = [this, round](Connection connection) {
-      const Introduction& caller = connection.introduction;
-      if (caller.purpose == Purpose::kStore && caller.to == round)
-        Add(std::move(connection.socket));
-    };
-    station_.gate.Open(std::move(terms), accept, ranks);
-    return station_.loop->Start("plait-store");
-  }
-
- private:
-  void Add(std::unique_ptr<Socket> socket) {
-    const auto client = clients_.emplace(clients_.end());
-    *client = std::make_unique<Channel>(
-        std::move(socket),
-        [this](std::string_view frame) {
-          if (entries_.size() >= 4 * std::size_t{kMostRanks} || !Insert(frame, entries_)) return;
-          for (const auto& channel : clients_) channel->Send(frame);
-        },
-        [this, client](const Status& /*why*/) { clients_.erase(client); });
-    for (const auto& [key, value] : entries_) (*client)->Send(Encode(key, value));
-  }
-
-  Station station_;
-  Entries entries_;
-  std::list<std::unique_ptr<Channel>> clients_;
-};
-
-// Its loop runs only inside Get, which start-up calls until all entries are there.
-class SocketStore final : public Store {
- public:
-  SocketStore(std::unique_ptr<EventLoop> loop, std::unique_ptr<Relay> relay, std::string address,
-              Handshake::Terms terms, Introduction introduction)
-      : relay_(std::move(relay)),
-        station_(std::move(loop)),
-        address_(std::move(address)),
-        introduction_(introduction) {
-    station_.gate.Open(std::move(terms), nullptr);
-  }
-
-  Status Set(const std::string& key, const std::string& value) override {
-    own_.push_back(Encode(key, value));
-    if (channel_) channel_->Send(own_.back());
-    return {};
-  }
-
-  Result<std::optional<std::string>> Get(const std::string& key) override {
-    if (!entries_.contains(key)) {
-      if (!channel_ && !dialing_) Dial();
-      constexpr int kMostTurns = 4;
-      for (int turn = 0; turn < kMostTurns; ++turn) station_.loop->RunOnce(Duration::zero());
-    }
-    PLAIT_RETURN_IF_ERROR(refusal_);
-    const auto entry = entries_.find(key);
-    return entry == entries_.end() ? std::nullopt : std::optional(entry->second);
-  }
-
- private:
-  void Dial() {
-    dialing_ = true;
-    station_.gate.Dial(address_, introduction_, [this](Result<Connection> connection) {
-      dialing_ = false;
-      if (!connection.ok()) {
-        // Rank 0 may simply not be there yet.
-        const Code code = connection.status().code();
-        if (code != Code::kMismatch && code != Code::kResourceExhausted) return;
-        refusal_ = connection.status().WithContext(
-            fmt::format("cannot use the store of rank 0 at {}", address_));
-        return;
-      }
-      channel_ = std::make_unique<Channel>(
-          std::move(connection->socket),
-          [this](std::string_view frame) { Insert(frame, entries_); },
-          [this](const Status& /*why*/) { channel_.reset(); });
-      for (const std::string& frame : own_) channel_->Send(frame);
-    });
-  }
-
-  std::unique_ptr<Relay> relay_;
-  Station station_;
-  const std::string address_;
-  const Introduction introduction_;
-  std::unique_ptr<Channel> channel_;
-  bool dialing_ = false;
-  Status refusal_;
-  std::vector<std::string> own_;
-  Entries entries_;
-};
-
-// Rank 0's name may mean loopback to itself and something else to the other hosts.
-Result<std::string> ListeningAddress(const std::string& address) {
-  const Result<SocketAddress> parsed = SocketAddress::Parse(address);
-  if (!parsed.ok()) return parsed.status();
-  if (parsed->family() == AF_UNIX || !parsed->loopback()) return address;
-  return fmt::format("tcp:{}{}", parsed->family() == AF_INET ? "0.0.0.0" : "::",
-                     address.substr(address.rfind(':')));
+Result<std::unique_ptr<Relay>> Relay::Create() {
+  PLAIT_TRY(std::unique_ptr<EventLoop> loop, EventLoop::Create());
+  return std::make_unique<Relay>(std::move(loop));
 }
 
-}  // namespace
+Status Relay::Start(Handshake::Terms terms, int round, int ranks) {
+  const auto accept = [this, round](Connection connection) {
+    const Introduction& caller = connection.introduction;
+    if (caller.purpose == Purpose::kStore && caller.to == round) Add(std::move(connection.socket));
+  };
+  end_.gate.Open(std::move(terms), accept, ranks);
+  return end_.loop->Start("plait-store");
+}
 
-Result<std::shared_ptr<Store>> OpenSocketStore(const Placement& placement, const Settings& settings,
-                                               int round) {
-  // A caller runs its loop only between polls, so it gets more time than a peer would.
-  const Handshake::Terms terms = {settings.token, std::chrono::seconds(60)};
-  const Result<std::string> own_address = ListeningAddress(placement.store_address);
-  if (!own_address.ok()) return own_address.status().WithContext("MASTER_ADDR is not usable");
+void Relay::Add(std::unique_ptr<Socket> socket) {
+  const auto client = clients_.emplace(clients_.end());
+  *client = std::make_unique<Channel>(
+      std::move(socket),
+      [this](std::string_view frame) {
+        if (end_.entries.size() >= 4 * std::size_t{kMostRanks} || !end_.Insert(frame)) return;
+        for (const auto& channel : clients_) channel->Send(frame);
+      },
+      [this, client](const Status& /*why*/) { clients_.erase(client); });
+  for (const auto& [key, value] : end_.entries) (*client)->Send(Encode(key, value));
+}
 
-  std::unique_ptr<Relay> relay;
-  if (placement.rank == 0) {
-    Result<std::unique_ptr<EventLoop>> loop = EventLoop::Create();
-    if (!loop.ok()) return loop.status();
-    relay = std::make_unique<Relay>(*std::move(loop));
-    PLAIT_RETURN_IF_ERROR(relay->Start(*own_address, terms, round, placement.size)
-                              .WithContext("rank 0 cannot open the store (is another job or "
-                                           "another rank 0 using this MASTER_PORT?)"));
+Result<std::shared_ptr<SocketStore>> SocketStore::Create(std::unique_ptr<Relay> relay,
+                                                         const std::vector<std::string>& addresses,
+                                                         Handshake::Terms terms,
+                                                         Introduction introduction) {
+  PLAIT_TRY(std::unique_ptr<EventLoop> loop, EventLoop::Create());
+  auto store = std::make_shared<SocketStore>(std::move(loop));
+  store->relay_ = std::move(relay);
+  store->introduction_ = introduction;
+  for (const std::string& address : addresses) store->ways_.push_back({address});
+  store->end_.gate.Open(std::move(terms), nullptr);
+  return store;
+}
+
+Result<bool> SocketStore::Connect() {
+  constexpr int kMostTurns = 4;
+  // Rank 0 may simply not be there yet. And one of several addresses may be somebody else's.
+  const auto hopeless = [](const Way& way) {
+    return way.failure.code() == Code::kMismatch || way.failure.code() == Code::kResourceExhausted;
+  };
+  for (Way& way : ways_) {
+    if (!channel_ && !way.dialing && !hopeless(way)) Dial(way);
   }
-  Result<std::unique_ptr<EventLoop>> loop = EventLoop::Create();
-  if (!loop.ok()) return loop.status();
-  return std::shared_ptr<Store>(new SocketStore(*std::move(loop), std::move(relay),
-                                                placement.store_address, terms,
-                                                {Purpose::kStore, placement.rank, round}));
+  for (int turn = 0; turn < kMostTurns; ++turn) end_.loop->RunOnce(Duration::zero());
+  if (channel_ || !std::ranges::all_of(ways_, hopeless)) return channel_ != nullptr;
+  if (ways_.empty()) return Status(Code::kUnavailable, "rank 0 has no address but loopback");
+  return ways_[0].failure.WithContext(
+      fmt::format("cannot use the store of rank 0 at {}", ways_[0].address));
+}
+
+std::string SocketStore::trouble() const {
+  std::string text;
+  for (const Way& way : ways_) {
+    text += fmt::format("{} at {}: {}", text.empty() ? "" : ";", way.address,
+                        way.failure.ok() ? "there is no answer" : way.failure.message());
+  }
+  return text;
+}
+
+void SocketStore::Dial(Way& way) {
+  way.dialing = true;
+  end_.gate.Dial(way.address, introduction_, [this, &way](Result<Connection> connection) {
+    way.dialing = false;
+    way.failure = connection.status();
+    if (!connection.ok() || channel_) return;
+    const std::string remote = connection->socket->remote();
+    if (remote.starts_with("tcp:")) host_ = SocketAddress::Parse(remote)->host();
+    channel_ = std::make_unique<Channel>(
+        std::move(connection->socket), [this](std::string_view frame) { end_.Insert(frame); },
+        [this](const Status& /*why*/) { channel_.reset(); });
+    for (const std::string& frame : own_) channel_->Send(frame);
+  });
+}
+
+Status SocketStore::Set(const std::string& key, const std::string& value) {
+  own_.push_back(Encode(key, value));
+  if (channel_) channel_->Send(own_.back());
+  return {};
+}
+
+Result<std::optional<std::string>> SocketStore::Get(const std::string& key) {
+  if (!end_.entries.contains(key)) PLAIT_RETURN_IF_ERROR(Connect().status());
+  const auto entry = end_.entries.find(key);
+  return entry == end_.entries.end() ? std::nullopt : std::optional(entry->second);
 }
 
 }  // namespace plait

@@ -7,6 +7,7 @@
 #include "base/wording.h"
 #include "mesh/host.h"
 #include "transport/stream_link.h"
+#include "transport/ucx.h"
 
 namespace plait::rendezvous {
 namespace {
@@ -27,7 +28,7 @@ Courier::Courier(Platform platform, const Settings& settings, std::string host_i
       on_broken_(std::move(on_broken)),
       gate_(platform),
       ticker_(platform.scheduler) {
-  gate_.Open({"courier " + settings.token, settings.peer_timeout},
+  gate_.Open({"courier " + settings.token, settings.peer_timeout, kProtocolVersion, settings.tls},
              [this](Connection connection) { Accept(std::move(connection)); });
 }
 
@@ -66,8 +67,11 @@ Line& Courier::LineTo(const Endpoint& peer) {
     return *known->second->line;
   }
   Entry& entry = Add(peer.incarnation);
+  // UCX is for between hosts. A cluster on loopback uses it too, so that it can be tried out.
+  const bool ucx = settings_.transport == Transport::kUcx;
   const bool near = peer.host_id == own_.host_id && !peer.unix_address.empty() &&
-                    settings_.transport != Transport::kTcp;
+                    settings_.transport != Transport::kTcp &&
+                    !(ucx && peer.tcp_address.starts_with("tcp:127."));
   const std::string address = near ? peer.unix_address : peer.tcp_address;
   entry.awaits_caller = address.empty();
   if (entry.awaits_caller) return *entry.line;
@@ -75,15 +79,15 @@ Line& Courier::LineTo(const Endpoint& peer) {
     entry.line->Break(Invalid("PLAIT_TRANSPORT is shm, but the two cannot share memory"));
     return *entry.line;
   }
-  const Introduction introduction = {Purpose::kCourier, static_cast<int>(own_.incarnation >> 32),
+  const Introduction introduction = {ucx && !near ? Purpose::kUcxCourier : Purpose::kCourier,
+                                     static_cast<int>(own_.incarnation >> 32),
                                      static_cast<int>(own_.incarnation)};
   gate_.Dial(address, introduction,
              [this, weak = std::weak_ptr(entry.line), address](Result<Connection> connection) {
                Entry* dialled = Find(weak.lock().get());
                if (dialled == nullptr) return;
-               const Status status = connection.ok()
-                                         ? Upgrade(*dialled, std::move(connection->socket))
-                                         : connection.status();
+               const Status status = connection.ok() ? Upgrade(*dialled, *std::move(connection))
+                                                     : connection.status();
                if (!status.ok()) dialled->line->Break(status.WithContext(address));
              });
   return *entry.line;
@@ -91,18 +95,19 @@ Line& Courier::LineTo(const Endpoint& peer) {
 
 void Courier::Accept(Connection connection) {
   const Introduction& caller = connection.introduction;
-  if (caller.purpose != Purpose::kCourier) return;
+  if (caller.purpose != Purpose::kCourier && caller.purpose != Purpose::kUcxCourier) return;
   const std::uint64_t peer =
       static_cast<std::uint64_t>(caller.from) << 32 | static_cast<std::uint32_t>(caller.to);
   const auto known = preferred_.find(peer);
   const bool awaited =
       known != preferred_.end() && std::exchange(known->second->awaits_caller, false);
   Entry& entry = awaited ? *known->second : Add(peer);
-  const Status status = Upgrade(entry, std::move(connection.socket));
+  const Status status = Upgrade(entry, std::move(connection));
   if (!status.ok()) entry.line->Break(status);
 }
 
-Status Courier::Upgrade(Entry& entry, std::unique_ptr<Socket> socket) {
+Status Courier::Upgrade(Entry& entry, Connection connection) {
+  std::unique_ptr<Socket>& socket = connection.socket;
   const auto attach = [&entry](Result<std::unique_ptr<Link>> link) {
     Line& line = *entry.line;
     if (link.ok()) Log(LogLevel::kDebug, "{} link to task {:x}", (*link)->kind(), line.peer());
@@ -110,7 +115,10 @@ Status Courier::Upgrade(Entry& entry, std::unique_ptr<Socket> socket) {
     entry.opening.reset();
   };
   if (!socket->remote().starts_with("unix:")) {
-    attach(MakeStreamLink(std::move(socket)));
+    const bool ucx = connection.introduction.purpose == Purpose::kUcxCourier;
+    if (ucx && settings_.tls) return Invalid("links over UCX cannot be encrypted");
+    attach(ucx ? MakeUcxLink(std::move(socket), {settings_.first_port, settings_.last_port})
+               : MakeStreamLink(std::move(socket)));
     return {};
   }
   // An arena of its own, which goes with the link: a worker outlives many clients.

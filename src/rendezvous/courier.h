@@ -61,7 +61,7 @@ class Courier final : public Poller {
   Entry& Add(std::uint64_t peer);
   Entry* Find(const Line* line);
   void Accept(Connection connection);
-  Status Upgrade(Entry& entry, std::unique_ptr<Socket> socket);
+  Status Upgrade(Entry& entry, Connection connection);
   void Tick();
 
   const Settings settings_;

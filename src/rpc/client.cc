@@ -10,6 +10,7 @@
 #include "eager/address.h"
 #include "eager/driver.h"
 #include "eager/pipe.h"
+#include "rpc/credentials.h"
 #include "rpc/entry.h"
 #include "rpc/plumbing.h"
 #include "rpc/spawner.h"
@@ -18,15 +19,16 @@ namespace plait {
 namespace rpc {
 namespace {
 
-std::shared_ptr<grpc::Channel> OpenChannel(const eager::Address& address) {
+std::shared_ptr<grpc::Channel> OpenChannel(const eager::Address& address,
+                                           const Settings& settings) {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(eager::kLongestMessage);
   // A connection of its own, so that a worker that has come back is not met with a back-off.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-  return grpc::CreateCustomChannel("dns:///" + address.ToString(),
-                                   grpc::InsecureChannelCredentials(), arguments);
+  return grpc::CreateCustomChannel("dns:///" + address.ToString(), ClientCredentials(settings.tls),
+                                   arguments);
 }
 
 void Sign(grpc::ClientContext& call, const std::string& token) {
@@ -37,11 +39,11 @@ void Sign(grpc::ClientContext& call, const std::string& token) {
 class Session : public std::enable_shared_from_this<Session> {
  public:
   Session(Reactor& reactor, grpc::CompletionQueue& queue, const eager::Address& address,
-          std::string token, eager::Stream::Events& events)
+          const Settings& settings, eager::Stream::Events& events)
       : reactor_(reactor),
         queue_(queue),
-        channel_(OpenChannel(address)),
-        token_(std::move(token)),
+        channel_(OpenChannel(address, settings)),
+        token_(settings.token),
         events_(&events) {
     Sign(call_, token_);
     call_.set_initial_metadata_corked(true);  // It goes with the first request.
@@ -156,7 +158,7 @@ class GrpcFleet final : public eager::Fleet {
     return [workers](Reactor& reactor, const Settings& settings) -> Result<std::unique_ptr<Fleet>> {
       PLAIT_RETURN_IF_ERROR(CheckToken(settings.token));
       PLAIT_RETURN_IF_ERROR(StartGrpc());
-      auto fleet = std::make_unique<GrpcFleet>(reactor, settings.token);
+      auto fleet = std::make_unique<GrpcFleet>(reactor, settings);
       if (workers != nullptr) {
         PLAIT_TRY(fleet->spawner_, Spawner::Create(*workers, settings.token));
       }
@@ -165,7 +167,8 @@ class GrpcFleet final : public eager::Fleet {
     };
   }
 
-  GrpcFleet(Reactor& reactor, std::string token) : reactor_(reactor), token_(std::move(token)) {}
+  GrpcFleet(Reactor& reactor, Settings settings)
+      : reactor_(reactor), settings_(std::move(settings)) {}
 
   Result<std::vector<std::string>> Spawn(const std::vector<std::pair<std::string, int>>& tasks,
                                          const std::function<bool()>& interrupted) override {
@@ -178,7 +181,7 @@ class GrpcFleet final : public eager::Fleet {
     const Result<eager::Address> address = eager::Address::Parse(text);
     if (!address.ok()) return MakeBrokenPipe(reactor_, events, address.status());
     return std::make_unique<GrpcStream>(
-        std::make_shared<Session>(reactor_, queue_, *address, token_, events));
+        std::make_shared<Session>(reactor_, queue_, *address, settings_, events));
   }
 
   void Hurry() override {
@@ -231,7 +234,7 @@ class GrpcFleet final : public eager::Fleet {
   }
 
   Reactor& reactor_;
-  const std::string token_;
+  const Settings settings_;
   std::unique_ptr<Spawner> spawner_;
   grpc::CompletionQueue queue_;
   std::thread thread_;
@@ -280,7 +283,8 @@ Result<WorkerStats> AskWorker(const std::string& address) {
   rpc::Sign(call, settings.token);
   call.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(5));
   v1::Stats wire;
-  const grpc::Status status = v1::Worker::Stub(rpc::OpenChannel(parsed)).GetStats(&call, {}, &wire);
+  const grpc::Status status =
+      v1::Worker::Stub(rpc::OpenChannel(parsed, settings)).GetStats(&call, {}, &wire);
   if (status.error_code() == grpc::DEADLINE_EXCEEDED) {
     return Status(Code::kPeerFailed, "it has not answered for 5 s");
   }

@@ -60,6 +60,19 @@ Status FromGrpc(const grpc::Status& status) {
     case grpc::INVALID_ARGUMENT:
       return {Code::kMismatch, message};
     default:
+      if (const std::size_t at = message.find("the certificate \""); at != std::string::npos) {
+        return {Code::kMismatch, message.substr(at)};
+      }
+      if (says("Ssl handshake failed")) {
+        return {Code::kMismatch, "the TLS handshake failed: is PLAIT_TLS_CA set there too?"};
+      }
+      // Connecting has not got as far as HTTP/2.
+      if (says("failed to connect") &&
+          (says("Socket closed") || says("Connection reset") || says("Broken pipe"))) {
+        return {Code::kUnavailable,
+                "it hung up at once, as when it is exiting, wants TLS, or refuses this one's "
+                "certificate"};
+      }
       if (says("Connection refused")) return {Code::kUnavailable, "nothing listens there"};
       if (says("Socket closed") || says("Connection reset") || says("Broken pipe")) {
         return {Code::kUnavailable, "its connection closed, as when it exits or is killed"};

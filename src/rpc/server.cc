@@ -6,7 +6,9 @@
 
 #include "eager/address.h"
 #include "eager/station.h"
+#include "mesh/host.h"
 #include "plait/rpc.h"
+#include "rpc/credentials.h"
 #include "rpc/health.h"
 #include "rpc/plumbing.h"
 #include "transport/socket_address.h"
@@ -191,9 +193,9 @@ void Serve(grpc::CompletionQueue& queue) {
 }
 
 // gRPC would not say why it cannot listen.
-Status TryListening(eager::Station& station, const SocketAddress& address) {
+Status TryListening(eager::Station& station, std::string_view address) {
   const Reactor::Turn turn(station.reactor());
-  return SystemNetwork(station.reactor().loop()).Listen(address.ToString(), nullptr).status();
+  return SystemNetwork(station.reactor().loop()).Listen(address, nullptr).status();
 }
 
 }  // namespace
@@ -230,16 +232,16 @@ Result<Server> Server::Start(const ServerOptions& options) {
   PLAIT_RETURN_IF_ERROR(rpc::CheckToken(settings.token));
   PLAIT_TRY(eager::Address address, eager::Address::Parse(options.listen));
   PLAIT_TRY(const SocketAddress resolved,
-            SocketAddress::Parse(fmt::format("tcp:{}:{}", address.host, address.port)));
-  if (!resolved.loopback() && settings.token.empty()) {
+            SocketAddress::Parse(TcpAddress(address.host, address.port)));
+  if (!resolved.loopback() && settings.token.empty() && !settings.tls) {
     return Invalid(
         "{} is not on loopback, and anybody who reaches a worker can use it. Set PLAIT_TOKEN to a "
-        "secret, here and for its clients",
+        "secret, here and for its clients, or use TLS",
         options.listen);
   }
   std::string outward = address.host = resolved.host();
   if (outward == "0.0.0.0" || outward == "::") {
-    const Result<std::string> found = OutwardHost(settings.interface, "");
+    const Result<std::string> found = OutwardHost(settings.interfaces, "");
     outward = found.ok() ? *found : "127.0.0.1";
     if (!options.outward_host.empty() && options.outward_host != address.host)
       outward = options.outward_host;
@@ -250,17 +252,27 @@ Result<Server> Server::Start(const ServerOptions& options) {
   desk.token = settings.token;
   PLAIT_TRY(desk.station,
             eager::Station::Start(options.job, options.task, options.worker, settings, outward));
-  PLAIT_RETURN_IF_ERROR(rpc::TryListening(*desk.station, resolved));
   PLAIT_RETURN_IF_ERROR(rpc::StartGrpc());
-  grpc::ServerBuilder builder;
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  builder.SetMaxReceiveMessageSize(eager::kLongestMessage);
-  builder.AddListeningPort(address.ToString(), grpc::InsecureServerCredentials(), &address.port);
-  builder.RegisterService(&desk.service);
-  desk.queue = builder.AddCompletionQueue();
-  impl->health.emplace(builder, *desk.queue, desk.station->reactor());
-  impl->server = builder.BuildAndStart();
-  if (!impl->server) return Status(Code::kUnavailable, "cannot listen at " + options.listen);
+  const auto listen = [&](std::string_view at) -> Result<std::string> {
+    if (desk.queue)
+      return Status(Code::kUnavailable, "gRPC cannot listen at " + address.ToString());
+    PLAIT_RETURN_IF_ERROR(rpc::TryListening(*desk.station, at));
+    address.port = SocketAddress::Parse(at)->port();
+    grpc::ServerBuilder builder;
+    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    builder.SetMaxReceiveMessageSize(eager::kLongestMessage);
+    builder.AddListeningPort(address.ToString(), rpc::WorkerCredentials(settings.tls),
+                             &address.port);
+    builder.RegisterService(&desk.service);
+    desk.queue = builder.AddCompletionQueue();
+    impl->health.emplace(builder, *desk.queue, desk.station->reactor());
+    impl->server = builder.BuildAndStart();
+    if (!impl->server) return Status(Code::kUnavailable, "cannot listen at " + options.listen);
+    return std::string(at);
+  };
+  PLAIT_RETURN_IF_ERROR((address.port != 0 ? listen(resolved.ToString())
+                                           : ListenOnFreePort(address.host, settings, listen))
+                            .status());
   impl->address = address.ToString();
   impl->health->Await();
   rpc::Session::Await(desk);

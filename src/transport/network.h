@@ -1,6 +1,7 @@
 // Non-blocking byte streams as interfaces, so that a simulator can supply its own.
 #pragma once
 
+#include <poll.h>
 #include <sys/uio.h>
 
 #include <functional>
@@ -13,22 +14,35 @@
 
 namespace plait {
 
-// Made on a scheduler. Once unwatched, it may be used and destroyed on any one thread.
-class Socket {
+// For one thread at a time.
+class ByteStream {
  public:
-  virtual ~Socket() = default;
+  virtual ~ByteStream() = default;
 
   // Both return 0 where they would block. The error is kPeerFailed if the other side's system has
   // closed or refused the connection, which a failure of the network between them cannot cause.
+  // After a write that took only a part, the next must go on with the same bytes.
   virtual Result<std::size_t> Read(std::span<const iovec> parts) = 0;
   virtual Result<std::size_t> Write(std::span<const iovec> parts) = 0;
 
+  // Fills in what to pass to poll(2) to sleep until a Read, or if asked a Write, would not return
+  // 0. Returns false if it must not sleep.
+  virtual bool Arm(bool writable, pollfd& watch) = 0;
+  // Bytes that were written and that the peer's system has not yet confirmed.
+  virtual std::size_t Unconfirmed() const = 0;
+};
+
+// Made on a scheduler. Once unwatched, it may be used and destroyed on any one thread.
+class Socket : public ByteStream {
+ public:
   // Has the scheduler call `ready` while a Read, or if asked a Write, would not return 0.
   virtual void Watch(bool writable, std::function<void()> ready) = 0;
   virtual void Unwatch() = 0;
 
-  // Bytes that were written and that the peer's system has not yet confirmed.
-  virtual std::size_t Unconfirmed() const = 0;
+  bool Arm(bool writable, pollfd& watch) override {
+    watch = {fd(), static_cast<short>(POLLIN | (writable ? POLLOUT : 0)), 0};
+    return true;
+  }
   virtual std::string remote() const = 0;
   virtual int fd() const = 0;
 };

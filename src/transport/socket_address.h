@@ -16,6 +16,7 @@ struct SocketAddress {
 
   std::string ToString() const;
   std::string host() const;  // Numeric.
+  int port() const;
   bool loopback() const;
   int family() const { return storage.ss_family; }
   sockaddr* raw() { return reinterpret_cast<sockaddr*>(&storage); }
@@ -25,11 +26,7 @@ struct SocketAddress {
   socklen_t size = sizeof storage;
 };
 
-// The numeric address at which other hosts can reach this one. It is that of `interface` if one is
-// given, else the one that leads to `peer_host`, else that of the first interface that is up.
-Result<std::string> OutwardHost(std::string_view interface, std::string_view peer_host);
-
-// Fails, listing the interfaces, unless `interface` is one with an address.
-Status CheckInterface(std::string_view interface);
+// With an IPv6 address in brackets.
+std::string TcpAddress(std::string_view host, int port);
 
 }  // namespace plait

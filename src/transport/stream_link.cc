@@ -14,9 +14,10 @@ namespace {
 
 class StreamLink final : public Link {
  public:
-  explicit StreamLink(std::unique_ptr<Socket> socket) : socket_(std::move(socket)) {}
+  StreamLink(std::unique_ptr<ByteStream> socket, std::string_view kind)
+      : socket_(std::move(socket)), kind_(kind) {}
 
-  std::string_view kind() const override { return "tcp"; }
+  std::string_view kind() const override { return kind_; }
 
   bool Send(const Outgoing& outgoing) override {
     if (outgoing.now_or_never) return false;  // A socket might take only a part.
@@ -60,9 +61,7 @@ class StreamLink final : public Link {
   }
 
   bool Arm(Watches watches) override {
-    const bool sending = !queue_.empty() && !write_failed_;
-    watches[0] = {socket_->fd(), static_cast<short>(POLLIN | (sending ? POLLOUT : 0)), 0};
-    return true;
+    return socket_->Arm(!queue_.empty() && !write_failed_, watches[0]);
   }
 
   void Disarm(Watches /*watches*/) override {}
@@ -170,7 +169,8 @@ class StreamLink final : public Link {
     return true;
   }
 
-  std::unique_ptr<Socket> socket_;
+  const std::unique_ptr<ByteStream> socket_;
+  const std::string_view kind_;
 
   Fifo<Outgoing> queue_;
   std::size_t written_ = 0;  // Of the first message in the queue.
@@ -189,8 +189,8 @@ class StreamLink final : public Link {
 
 }  // namespace
 
-std::unique_ptr<Link> MakeStreamLink(std::unique_ptr<Socket> socket) {
-  return std::make_unique<StreamLink>(std::move(socket));
+std::unique_ptr<Link> MakeStreamLink(std::unique_ptr<ByteStream> socket, std::string_view kind) {
+  return std::make_unique<StreamLink>(std::move(socket), kind);
 }
 
 }  // namespace plait

@@ -1,4 +1,5 @@
-// The TCP link. On the stream a message is its header, its key and its payload, with no padding.
+// The link over TCP, TLS or UCX. On the stream a message is its header, its key and its payload,
+// with no padding.
 #pragma once
 
 #include <memory>
@@ -8,7 +9,8 @@
 
 namespace plait {
 
-// `socket` must not be watched.
-std::unique_ptr<Link> MakeStreamLink(std::unique_ptr<Socket> socket);
+// A socket must not be watched. `kind` must last.
+std::unique_ptr<Link> MakeStreamLink(std::unique_ptr<ByteStream> socket,
+                                     std::string_view kind = "tcp");
 
 }  // namespace plait

@@ -161,6 +161,8 @@ Result<std::unique_ptr<Listener>> SystemNetwork::Listen(std::string_view address
   Result<Fd> fd = OpenSocket(*own);
   if (!fd.ok()) return fd.status();
   Enable(*fd, SOL_SOCKET, SO_REUSEADDR);
+  const int off = 0;  // "::" then stands for all addresses of both families.
+  if (own->family() == AF_INET6) setsockopt(fd->get(), IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof off);
   if (bind(fd->get(), own->raw(), own->size) != 0 || listen(fd->get(), SOMAXCONN) != 0) {
     return SystemError(fmt::format("cannot listen at {}", address));
   }

@@ -13,7 +13,8 @@ class Concurrency : public Jobs {};
 
 INSTANTIATE_TEST_SUITE_P(, Concurrency,
                          testing::Values(Layout{{3}}, Layout{{1, 1}}, Layout{{1, 1, 1}},
-                                         Layout{{1, 1, 1}, "tcp"}, Layout{{5, 4}}),
+                                         Layout{{1, 1, 1}, "tcp"}, Layout{{5, 4}},
+                                         Layout{{1, 1, 1}, "ucx"}),
                          LayoutName);
 
 std::size_t CountOf(std::size_t call) { return call % 25 == 0 ? 200000 + call : call * 37 % 3000; }

@@ -26,7 +26,8 @@ class Failures : public Jobs {
 
 INSTANTIATE_TEST_SUITE_P(, Failures,
                          testing::Values(Layout{{3}}, Layout{{1, 1, 1}}, Layout{{1, 1, 1}, "tcp"},
-                                         Layout{{3, 3}, "tcp"}, Layout{{5, 5}}),
+                                         Layout{{3, 3}, "tcp"}, Layout{{5, 5}},
+                                         Layout{{1, 1, 1}, "ucx"}),
                          LayoutName);
 
 TEST_P(Failures, AnotherLengthNamesTheRankAndLeavesTheData) {

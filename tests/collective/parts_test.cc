@@ -12,7 +12,7 @@ class WithParts : public Jobs {};
 INSTANTIATE_TEST_SUITE_P(, WithParts,
                          testing::Values(Layout{{1}}, Layout{{1, 1}}, Layout{{3}},
                                          Layout{{1, 1, 1, 1}}, Layout{{2, 1}, "tcp"},
-                                         Layout{{3, 3}, "tcp"}),
+                                         Layout{{3, 3}, "tcp"}, Layout{{2, 1}, "ucx"}),
                          LayoutName);
 
 enum class Form : std::uint8_t { kFlat, kList, kMappedStridedList };

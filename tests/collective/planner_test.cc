@@ -2,8 +2,10 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <map>
 #include <numeric>
+#include <set>
 
 #include "collective/calls.h"
 #include "collective/ring.h"
@@ -14,6 +16,14 @@ namespace {
 
 Topology Tasks(const std::vector<int>& sizes) {
   return {.size = std::reduce(sizes.begin(), sizes.end()), .task_sizes = sizes};
+}
+
+Topology OnHosts(const std::vector<int>& host_of) {
+  Topology topology = Tasks(std::vector(host_of.size(), 1));
+  topology.hosts = std::ranges::max(host_of) + 1;
+  topology.shared_memory = false;
+  topology.host_of = host_of;
+  return topology;
 }
 
 // Only the sizes of the tensors are read.
@@ -102,7 +112,9 @@ void AddFlows(const Plan& plan, int rank, Flows& sends, Flows& receives) {
 }
 
 TEST(Planner, EverySendMeetsOneReceiveOfTheSameSize) {
-  for (const Topology& topology : {Tasks({2}), Tasks({1, 2}), Tasks({3, 1, 2}), Tasks({4, 4, 5})}) {
+  for (const Topology& topology :
+       {Tasks({2}), Tasks({1, 2}), Tasks({3, 1, 2}), Tasks({4, 4, 5}), OnHosts({0, 1, 0, 1}),
+        OnHosts({0, 0, 0, 0, 0, 0, 0, 1, 2, 2}), OnHosts({0, 1, 2, 3, 4, 5, 1, 1, 4})}) {
     for (int number = 0; number <= static_cast<int>(Collective::kAllToAll); ++number) {
       const auto kind = static_cast<Collective>(number);
       for (const Algorithm algorithm : AlgorithmsFor(kind)) {
@@ -126,6 +138,47 @@ TEST(Planner, AReduceScatterSendsAllButItsOwnPart) {
   std::size_t total = 0;
   for (const auto& [flow, count] : sends) total += count;
   EXPECT_EQ(total, 400000U);
+}
+
+TEST(Planner, NoCallEntersAHostMoreThanItMust) {
+  constexpr std::int64_t kCount = 1 << 20;
+  const Topology topology = OnHosts({0, 1, 2, 1, 1, 2, 1, 1, 1});
+  const std::map<Collective, std::size_t> tensors = {{Collective::kAllReduce, 2 * 2},
+                                                     {Collective::kBroadcast, 2},
+                                                     {Collective::kReduce, 2},
+                                                     {Collective::kAllGather, 2 * 9},
+                                                     {Collective::kReduceScatter, 2 * 9}};
+  for (const auto& [kind, expected] : tensors) {
+    Flows sends;
+    Flows receives;
+    for (int rank = 0; rank < topology.size; ++rank)
+      AddFlows(PlanOf(topology, rank, kind, kCount), rank, sends, receives);
+    std::size_t crossing = 0;
+    for (const auto& [flow, count] : sends) {
+      if (topology.host_of[std::get<0>(flow)] != topology.host_of[std::get<1>(flow)])
+        crossing += count;
+    }
+    EXPECT_EQ(crossing, expected * kCount) << Name(kind);
+  }
+}
+
+TEST(Planner, NoReductionNeedsMoreLinksInALargerJob) {
+  for (const int on_a_host : {1, 8, 100, 1000}) {
+    std::vector<int> host_of(1000);
+    for (int rank = 0; int& host : host_of) host = rank++ / on_a_host;
+    for (const Collective kind :
+         {Collective::kAllReduce, Collective::kReduce, Collective::kReduceScatter}) {
+      for (const std::int64_t count : {1 << 14, 1 << 26}) {
+        Flows sends;
+        Flows receives;
+        AddFlows(PlanOf(OnHosts(host_of), 3, kind, count), 3, sends, receives);
+        std::set<int> peers;
+        for (const auto& [flow, size] : sends) peers.insert(std::get<1>(flow));
+        for (const auto& [flow, size] : receives) peers.insert(std::get<0>(flow));
+        EXPECT_LE(peers.size(), 24U) << Name(kind) << " with " << on_a_host << " on a host";
+      }
+    }
+  }
 }
 
 TEST(Planner, LargeGroupsTalkToLogarithmicallyManyRanks) {

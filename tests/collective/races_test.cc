@@ -15,7 +15,7 @@ class Races : public Jobs {};
 
 INSTANTIATE_TEST_SUITE_P(, Races,
                          testing::Values(Layout{{3}}, Layout{{1, 1, 1}}, Layout{{1, 1, 1}, "tcp"},
-                                         Layout{{3, 3}, "tcp"}),
+                                         Layout{{3, 3}, "tcp"}, Layout{{1, 1, 1}, "ucx"}),
                          LayoutName);
 
 // A tensor whose owner shows when the library has let go of it, and the count of its call's ends.

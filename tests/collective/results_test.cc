@@ -32,7 +32,7 @@ INSTANTIATE_TEST_SUITE_P(, Results,
                          testing::Values(Layout{{1}}, Layout{{2}}, Layout{{1, 1}},
                                          Layout{{1, 1}, "tcp"}, Layout{{1, 1, 1, 1}},
                                          Layout{{2, 1}, "tcp"}, Layout{{3, 2}, "tcp"},
-                                         Layout{{4, 2, 3}}),
+                                         Layout{{4, 2, 3}}, Layout{{1, 1, 1}, "ucx"}),
                          LayoutName);
 
 Tensor Copy(const std::vector<int>& values, bool mapped) {

@@ -30,7 +30,7 @@ class Shrinking : public Jobs {
 
 INSTANTIATE_TEST_SUITE_P(, Shrinking,
                          testing::Values(Layout{{4}}, Layout{{1, 1, 1, 1}}, Layout{{2, 2}, "tcp"},
-                                         Layout{{5, 5}}),
+                                         Layout{{5, 5}}, Layout{{2, 2}, "ucx"}),
                          LayoutName);
 
 TEST_P(Shrinking, LeavesOutWhoHasGoneAgainAndAgain) {

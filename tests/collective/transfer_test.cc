@@ -12,7 +12,7 @@ class Transfers : public Jobs {};
 
 INSTANTIATE_TEST_SUITE_P(, Transfers,
                          testing::Values(Layout{{3}}, Layout{{1, 1, 1}}, Layout{{1, 1, 1}, "tcp"},
-                                         Layout{{5, 5}}),
+                                         Layout{{5, 5}}, Layout{{1, 1, 1}, "ucx"}),
                          LayoutName);
 
 constexpr std::size_t kCounts[] = {0, 1, 16384, 16385, 700001};

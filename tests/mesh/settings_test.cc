@@ -1,20 +1,10 @@
 #include "mesh/settings.h"
 
-#include <cstdlib>
-#include <map>
-
+#include "mesh/variables.h"
 #include "status_matchers.h"
 
 namespace plait {
 namespace {
-
-template <typename T>
-Result<T> With(const std::map<const char*, const char*>& variables) {
-  for (const auto& [name, value] : variables) setenv(name, value, 1);
-  Result<T> result = T::FromEnvironment();
-  for (const auto& [name, value] : variables) unsetenv(name);
-  return result;
-}
 
 TEST(Settings, AreRead) {
   const Result<Settings> settings = With<Settings>({{"PLAIT_TRANSPORT", "tcp"},
@@ -41,19 +31,6 @@ TEST(Settings, ABadValueIsNamedWithTheGoodOnes) {
     EXPECT_TRUE(FailedWith(With<Settings>({{name, value}}).status(), Code::kInvalidArgument,
                            {name, value, good}));
   }
-}
-
-TEST(Placement, NeedsAllFourVariablesOrNone) {
-  EXPECT_EQ(With<Placement>({})->size, 1);
-  const auto status = [](const std::map<const char*, const char*>& variables) {
-    return With<Placement>(variables).status();
-  };
-  EXPECT_TRUE(
-      FailedWith(status({{"RANK", "0"}}), Code::kInvalidArgument, {"WORLD_SIZE is not set"}));
-  EXPECT_TRUE(FailedWith(status({{"RANK", "2"}, {"WORLD_SIZE", "2"}}), Code::kInvalidArgument,
-                         {"RANK is \"2\"", "0 to 1"}));
-  EXPECT_TRUE(FailedWith(status({{"RANK", "1"}, {"WORLD_SIZE", "2"}, {"MASTER_PORT", "99"}}),
-                         Code::kInvalidArgument, {"MASTER_ADDR"}));
 }
 
 }  // namespace

@@ -1,9 +1,12 @@
+import functools
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
 
+import hosts as namespaces
 import plait
+from certificates import Authority
 from workers import Fleet, Latch, becomes_empty, plugin
 
 settings.register_profile("plait", derandomize=True, deadline=None, database=None)
@@ -20,6 +23,36 @@ def link(request):
 def stack():
     with ExitStack() as opened:
         yield opened
+
+
+@pytest.fixture
+def make_hosts(stack):
+    def make(count):
+        try:
+            return stack.enter_context(namespaces.hosts(count))
+        except namespaces.UnavailableError as error:
+            pytest.skip(f"network namespaces cannot be made: {error}")
+
+    return make
+
+
+@pytest.fixture
+def hosts(make_hosts):
+    return make_hosts(2)
+
+
+@pytest.fixture
+def authority(tmp_path):
+    """Gives the authority of that name."""
+    return functools.cache(lambda name: Authority(tmp_path, name))
+
+
+@pytest.fixture(params=["shm", "tcp", "tls", "ucx"])
+def any_link(request, authority):
+    """Like `link`, with the kinds that only clusters use."""
+    if request.param == "tls":
+        return {"PLAIT_TRANSPORT": "tcp", **authority("ca").settings("own")}
+    return {"PLAIT_TRANSPORT": request.param}
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from jobs import launch, succeed, wait_until
 
 @pytest.mark.parametrize(("ranks", "victim"), [(2, 1), (3, 0), (10, 6)])
 @pytest.mark.parametrize("moment", ["before", "during"])
-def test_a_killed_rank_is_named_by_all(link, ranks, victim, moment):
+def test_a_killed_rank_is_named_by_all(any_link, ranks, victim, moment):
     def body(victim, moment):
         with plait.init() as world:
             x = plait.empty(1_000_000, "float32")
@@ -36,19 +36,19 @@ def test_a_killed_rank_is_named_by_all(link, ranks, victim, moment):
             assert moment == "during" or "last finished call was broadcast #1." in str(e.value)
 
     survivors = [rank for rank in range(ranks) if rank != victim]
-    succeed(ranks, body, victim, moment, env=link, wait_for=survivors)
+    succeed(ranks, body, victim, moment, env=any_link, wait_for=survivors)
 
 
-def test_a_rank_may_vanish_right_after_its_last_call(link):
+def test_a_rank_may_vanish_right_after_its_last_call(any_link):
     def body():
         world = plait.init()
         x = world.broadcast(np.full(3_000_000, world.rank), root=0)
         os._exit(0 if (x == 0).all() else 1)
 
-    succeed(4, body, env=link)
+    succeed(4, body, env=any_link)
 
 
-def test_disagreement_is_a_table(link):
+def test_disagreement_is_a_table(any_link):
     def body():
         with plait.init() as world:
             with pytest.raises(plait.MismatchError) as caught:
@@ -56,7 +56,7 @@ def test_disagreement_is_a_table(link):
             assert caught.value.ranks == [2]
             print(caught.value)
 
-    for outcome in succeed(3, body, env=link):
+    for outcome in succeed(3, body, env=any_link):
         assert outcome.out == (
             'all_reduce #1 on group "world" failed: rank 2 disagrees with the others on the type:\n'
             "  rank 0 and rank 1: all_reduce of 8 float32 with sum\n"
@@ -75,7 +75,7 @@ def test_a_bad_argument_on_one_rank_reaches_the_others():
 
 
 @pytest.mark.parametrize("blocking", [True, False])
-def test_ctrl_c_ends_a_wait_and_tells_the_others(link, blocking):
+def test_ctrl_c_ends_a_wait_and_tells_the_others(any_link, blocking):
     def body(blocking):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         with plait.init() as world:
@@ -88,7 +88,7 @@ def test_ctrl_c_ends_a_wait_and_tells_the_others(link, blocking):
                 with pytest.raises(plait.CancelledError, match="rank 0"):
                     world.barrier(key="never")
 
-    succeed(2, body, blocking, env=link)
+    succeed(2, body, blocking, env=any_link)
 
 
 @pytest.mark.parametrize("absent", [0, 1])
@@ -126,7 +126,7 @@ def test_ctrl_c_in_start_up_tells_the_ranks_that_have_come(impatient):
 
 
 @pytest.mark.parametrize("how", ["with", "finally", "bare", "beside a thread"])
-def test_an_uncaught_exception_reaches_the_others(link, how):
+def test_an_uncaught_exception_reaches_the_others(any_link, how):
     def body(how):
         def stay():
             with pytest.raises(plait.Error):
@@ -150,7 +150,7 @@ def test_an_uncaught_exception_reaches_the_others(link, how):
         with pytest.raises(plait.PeerError, match=words):
             world.barrier()
 
-    assert [outcome.code for outcome in launch(3, body, how, env=link)] == [1, 0, 0]
+    assert [outcome.code for outcome in launch(3, body, how, env=any_link)] == [1, 0, 0]
 
 
 @pytest.mark.parametrize("how", ["exit", "close", "abort"])

@@ -1,8 +1,9 @@
-"""Two hosts, made of network namespaces."""
+"""Several hosts, made of network namespaces."""
 
 import json
 import os
-import shutil
+import re
+import resource
 import sys
 from pathlib import Path
 
@@ -10,30 +11,8 @@ import numpy as np
 import pytest
 
 import plait
-from jobs import PLAIT, run, script_for, succeed, wait_until
+from jobs import PLAIT, launch, listening_addresses, run, script_for, succeed, wait_until
 from workers import W0, W1, on, started
-
-
-@pytest.fixture
-def hosts():
-    names = [f"plait-test-{os.getpid()}-{side}" for side in "ab"]
-    if not shutil.which("ip") or run("ip", "netns", "add", names[0]).code != 0:
-        pytest.skip("network namespaces need iproute2 and root")
-    try:
-        commands = [
-            f"netns add {names[1]}",
-            f"link add eth0 netns {names[0]} type veth peer eth0 netns {names[1]}",
-        ]
-        for number, name in enumerate(names, 1):
-            commands.append(f"-n {name} addr add 192.0.2.{number}/24 dev eth0")
-            commands += [f"-n {name} link set {device} up" for device in ("eth0", "lo")]
-        for command in commands:
-            outcome = run("ip", *command.split())
-            assert outcome.code == 0, outcome.err
-        yield names
-    finally:
-        for name in names:
-            run("ip", "netns", "delete", name)
 
 
 def test_each_pair_gets_its_own_kind_of_link(hosts):
@@ -46,8 +25,8 @@ def test_each_pair_gets_its_own_kind_of_link(hosts):
     outcomes = succeed(
         4,
         body,
-        env={"MASTER_ADDR": "192.0.2.1", "PLAIT_LOG": "debug", "PLAIT_PORTS": "5000-5001"},
-        prefix=lambda rank: ["ip", "netns", "exec", hosts[rank // 2]],
+        env={"MASTER_ADDR": "192.0.2.1", "PLAIT_LOG": "debug", "PLAIT_PORTS": "5000-5002"},
+        prefix=lambda rank: hosts.enter(rank // 2),
     )
     for line in ("shm link to rank 0", "tcp link to rank 2", "tcp link to rank 3"):
         assert line in outcomes[1].err
@@ -78,7 +57,7 @@ def test_when_the_network_is_cut_only_the_majority_goes_on(hosts):
         5,
         body,
         env={"MASTER_ADDR": "192.0.2.1", "PLAIT_PEER_TIMEOUT": "3"},
-        prefix=lambda rank: ["ip", "netns", "exec", hosts[rank >= 2]],
+        prefix=lambda rank: hosts.enter(rank >= 2),
     )
 
 
@@ -97,7 +76,167 @@ def test_workers_on_two_hosts_and_a_cable_that_is_pulled(hosts, stack, tmp_path)
     env = {"PLAIT_TOKEN": "secret", "PLAIT_PEER_TIMEOUT": "3"}
     for task, flags in enumerate([[], ["--listen", "0.0.0.0:5000"]]):
         worker = [PLAIT, "worker", "--cluster", file, "--task", task, *flags]
-        started(stack, "ip", "netns", "exec", hosts[task], *worker, env=env)
-    client = [sys.executable, "-c", script_for(body, str(file), hosts[1])]
-    outcome = run("ip", "netns", "exec", hosts[0], *client, env=env)
+        started(stack, *hosts.enter(task), *worker, env=env)
+    client = [sys.executable, "-c", script_for(body, str(file), hosts.names[1])]
+    outcome = run(*hosts.enter(0), *client, env=env)
     assert outcome.code == 0, outcome.err
+
+
+def total():
+    with plait.init(timeout=120) as world:
+        assert world.all_reduce(np.ones(300_000))[-1] == world.size
+        print(*listening_addresses())
+
+
+def sent_bytes():
+    return int(Path("/proc/net/dev").read_text().partition("eth0:")[2].split()[8])
+
+
+@pytest.mark.parametrize("layout", [[0, 0, 1, 1], [0, 1, 0, 1], [1, 0, 1, 1, 1]])
+def test_a_tensor_crosses_the_link_once_each_way(hosts, layout):
+    def body(layout):
+        with plait.init() as world:
+            x = np.full(1 << 20, world.rank, "float64")
+            here = layout.count(layout[world.rank]) / world.size
+            for call, share in [
+                (lambda: world.all_reduce(x), 1),
+                (lambda: world.all_gather(x[: len(x) // world.size]), here),
+                (lambda: world.reduce_scatter(x[: len(x) // world.size * world.size]), 1 - here),
+                (lambda: world.broadcast(x), layout[world.rank] == layout[0]),
+            ]:
+                world.barrier()
+                before = sent_bytes()
+                world.barrier()
+                call()
+                world.barrier()
+                assert abs((sent_bytes() - before) / x.nbytes - share) < 0.1
+            assert (x == sum(range(world.size))).all()
+
+    env = {"MASTER_ADDR": hosts.addresses[layout[0]]}
+    succeed(len(layout), body, layout, env=env, prefix=lambda rank: hosts.enter(layout[rank]))
+
+
+@pytest.mark.parametrize("transport", ["auto", "ucx"])
+def test_three_uneven_hosts(make_hosts, transport):
+    def body():
+        with plait.init() as world:
+            for count in (1, 1000, 1_000_003):
+                x = np.arange(count, dtype="int32")
+                assert (world.all_reduce(x * world.rank, op="mean") == x * 15 // 6).all()
+                noise = world.all_reduce(np.random.default_rng(world.rank).random(count, "float32"))
+                assert (world.all_gather(noise[None]) == noise).all()
+
+    three, layout = make_hosts(3), [0, 1, 2, 1, 1, 2]
+    env = {"MASTER_ADDR": "192.0.2.1", "PLAIT_TRANSPORT": transport, "PLAIT_LOG": "debug"}
+    log = succeed(6, body, env=env, prefix=lambda rank: three.enter(layout[rank]))[1].err
+    assert set(re.findall(r"(\w+) link to", log)) == {"shm", "ucx" if transport == "ucx" else "tcp"}
+
+
+def add_a_dead_end(hosts):
+    """An interface that comes first, and by which nothing can be reached."""
+    for host in (0, 1):
+        hosts.ip(host, "addr flush dev eth0")
+        hosts.ip(host, "link add docker0 index 2000 up type veth peer vacant index 2001")
+        hosts.ip(host, "addr add 198.51.100.1/24 dev docker0")
+    hosts.ip(0, f"link add ib0 index 3000 type veth peer ib0 index 3000 netns {hosts.names[1]}")
+    for host in (0, 1):
+        hosts.ip(host, f"addr add 192.0.2.{host + 1}/24 dev ib0")
+        hosts.ip(host, "link set ib0 up")
+
+
+@pytest.mark.parametrize("own", ["127.0.1.1 host0", ""])
+def test_a_name_that_means_loopback_or_nothing_does_no_harm(hosts, own):
+    add_a_dead_end(hosts)
+    tables = [own, "192.0.2.1 host0"]
+    prefixes = [hosts.enter(rank // 2, table=tables[rank // 2]) for rank in range(4)]
+    succeed(4, total, env={"MASTER_ADDR": "host0"}, prefix=lambda rank: prefixes[rank])
+
+
+def test_pytorch_finds_the_way_from_its_store_alone(hosts):
+    def body():
+        import torch
+        import torch.distributed as dist
+
+        rank = int(os.environ["RANK"])
+        dist.init_process_group("plait", "tcp://192.0.2.1:5000", rank=rank, world_size=2)
+        dist.all_reduce(x := torch.ones(1))
+        assert x.item() == 2
+
+    add_a_dead_end(hosts)
+    succeed(2, body, env={"MASTER_ADDR": ""}, prefix=hosts.enter)
+
+
+def test_ipv6_alone(hosts):
+    for host in (0, 1):
+        hosts.ip(host, "addr flush dev eth0")
+        hosts.ip(host, f"addr add 2001:db8::{host + 1}/64 dev eth0 nodad")
+    succeed(4, total, env={"MASTER_ADDR": "2001:db8::1"}, prefix=lambda rank: hosts.enter(rank % 2))
+
+
+def test_an_interface_can_be_chosen(hosts):
+    hosts.ip(0, f"link add ib0 type veth peer ib0 netns {hosts.names[1]}")
+    for host in (0, 1):
+        hosts.ip(host, f"addr add 203.0.113.{host + 1}/24 dev ib0")
+        hosts.ip(host, "link set ib0 up")
+    for choice in ({"PLAIT_IFNAME": "ib"}, {"PLAIT_IFNAME": "^eth"}, {"GLOO_SOCKET_IFNAME": "ib0"}):
+        outcomes = succeed(2, total, env={"MASTER_ADDR": "192.0.2.1", **choice}, prefix=hosts.enter)
+        assert outcomes[1].out.startswith("027100CB:")  # 203.0.113.2
+    [outcome] = launch(1, total, env={"GLOO_SOCKET_IFNAME": "wlan0"}, prefix=hosts.enter)
+    assert re.search(r'GLOO_SOCKET_IFNAME is "wlan0".* eth0 \(192.0.2.1\), ib0', outcome.err)
+
+
+@pytest.mark.parametrize("transport", ["auto", "ucx"])
+def test_nothing_listens_outside_plait_ports(hosts, stack, transport):
+    def ports():
+        rows = run(*hosts.enter(0), "ss", "-Hltn").out.splitlines()
+        return {int(row.split()[3].rpartition(":")[2]) for row in rows}
+
+    env = {"PLAIT_PORTS": "6000-6019", "PLAIT_TRANSPORT": transport}
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "192.0.2.1", "MASTER_PORT": "29500", **env}
+    code = "import plait, signal; world = plait.init(); print(flush=True); signal.pause()"
+    first = started(stack, *hosts.enter(0), sys.executable, "-c", code, env={"RANK": "0", **job})
+    seen = wait_until(ports)  # The store, which closes once all have come.
+    started(stack, *hosts.enter(1), sys.executable, "-c", code, env={"RANK": "1", **job})
+    workers = [started(stack, *hosts.enter(0), PLAIT, "worker", env=env) for _ in range(3)]
+    assert all(process.stdout.readline() for process in (first, *workers))
+    assert len(seen := seen | ports()) >= 7  # The rank's, and two for each worker.
+    assert seen <= set(range(6000, 6020))
+
+
+@pytest.mark.parametrize("how", ["unreachable", "blackhole"])
+def test_a_pair_that_cannot_connect_is_named_with_its_address(make_hosts, how):
+    three = make_hosts(3)
+    for host, other in ((1, "192.0.2.3"), (2, "192.0.2.2")):
+        if how == "unreachable":
+            three.ip(host, f"route add unreachable {other}")
+        else:
+            three.ip(host, f"neigh add {other} lladdr 02:00:00:00:00:99 dev eth0")
+    env = {"MASTER_ADDR": "192.0.2.1", "PLAIT_PORTS": "5000-5001", "PLAIT_PEER_TIMEOUT": "2"}
+    errors = "".join(it.err for it in launch(3, total, env=env, prefix=three.enter))
+    assert errors.count("plait.PeerError") == 3
+    pairs = (
+        r"rank 1 \(host host1.*rank 2.*192.0.2.2:5000|rank 2 \(host host2.*rank 1.*192.0.2.3:5000"
+    )
+    assert re.search(pairs, errors), errors
+
+
+def test_a_store_that_cannot_be_reached_is_named(hosts):
+    def body():
+        with pytest.raises(plait.DeadlineError, match=r"rank 1 cannot .*192.0.2.1:5001: .*refused"):
+            plait.init(timeout=0.5)
+
+    env = {"MASTER_ADDR": "192.0.2.1", "MASTER_PORT": "5000"}
+    succeed(2, body, env=env, prefix=lambda n: hosts.enter(1) if n else ["true"], wait_for=[1])
+
+
+@pytest.mark.parametrize("spare", [1, 4, 7])
+def test_too_few_descriptors_is_an_error_that_says_so(hosts, spare):
+    def body(spare):
+        if os.environ["RANK"] == "1":
+            most = len(os.listdir("/proc/self/fd")) - 1 + spare
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        with pytest.raises(plait.Error, match="Too many open files .*ulimit -n"):
+            plait.init(timeout=120)
+
+    env = {"MASTER_ADDR": "192.0.2.1"}
+    succeed(2, body, spare, env=env, prefix=hosts.enter, wait_for=[1])

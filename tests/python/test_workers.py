@@ -262,3 +262,18 @@ def test_what_keeps_a_worker_from_starting(fleet, tmp_path):
     for jobs in ({"worker": 0}, {"worker": -1}, {"worker": 1.5}, {"a/b": 1}, {"op_timeout": 0}):
         with pytest.raises(plait.ArgumentError):
             plait.local_cluster(**jobs)
+
+
+def test_values_travel_on_any_kind_of_link_and_a_lost_worker_is_named(any_link, monkeypatch, capfd):
+    for name, value in {**any_link, "PLAIT_LOG": "debug"}.items():
+        monkeypatch.setenv(name, value)
+    with plait.local_cluster(worker=2) as cluster:
+        x = on(W0, np.arange(3_000_000))
+        assert (x.to(W1) + 1).numpy()[-1] == 3_000_000
+        os.kill(cluster.stats()[W1]["pid"], signal.SIGKILL)
+        with pytest.raises(plait.PeerError, match=W1):
+            x.to(W1).wait()
+        assert x.numpy()[-1] == 2_999_999
+    assert set(re.findall(r"(\w+) link to task", capfd.readouterr().err)) == {
+        any_link["PLAIT_TRANSPORT"]
+    }

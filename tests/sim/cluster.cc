@@ -38,10 +38,20 @@ Cluster::Cluster(std::uint64_t seed, int size) : world_(seed) {
     const std::uint64_t step = rank == 0 ? 0 : world_.Draw(2);
     task += step > 0 ? 1 : 0;
     host += step > 1 ? 1 : 0;
-    roster_->members.push_back({fmt::format("h{}", host), 100 + task, host, task, Transport::kTcp,
-                                "", fmt::format("sim:{}.0", rank), rank});
-    processes_.emplace_back(world_, rank);
+    Add(host, task);
   }
+}
+
+Cluster::Cluster(int size, int ranks_on_a_host, const Model& model) : world_(1) {
+  world_.model = model;
+  for (int rank = 0; rank < size; ++rank) Add(rank / ranks_on_a_host, rank);
+}
+
+void Cluster::Add(int host, int task) {
+  const int rank = size();
+  roster_->members.push_back({fmt::format("h{}", host), 100 + task, host, task, Transport::kTcp, "",
+                              fmt::format("sim:{}.0", rank), rank});
+  processes_.emplace_back(world_, rank).first().host().machine = host;
 }
 
 Cluster::~Cluster() {

@@ -34,6 +34,8 @@ class Cluster {
  public:
   // Tasks and hosts are drawn from the seed. Every link is a stream.
   Cluster(std::uint64_t seed, int size);
+  // Each rank is a process.
+  Cluster(int size, int ranks_on_a_host, const Model& model);
   ~Cluster();
 
   // Runs start-up. Returns whether every rank got through it.
@@ -46,6 +48,8 @@ class Cluster {
   const Roster& roster() const { return *roster_; }
 
  private:
+  void Add(int host, int task);
+
   World world_;
   std::shared_ptr<Roster> roster_ = std::make_shared<Roster>();
   std::deque<Process> processes_;

@@ -1,6 +1,9 @@
 #include "sim/world.h"
 
+#include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <set>
 
 namespace plait::sim {
 
@@ -12,7 +15,9 @@ struct Pipe : std::enable_shared_from_this<Pipe> {
       : world(source.world()),
         from(source),
         to(target),
-        capacity(world.Draw(3) == 0 ? 3000 : 200'000) {}
+        capacity(world.model          ? 1 << 30
+                 : world.Draw(3) == 0 ? 3000
+                                      : 200'000) {}
 
   // 0 bytes are the end.
   void Carry(std::size_t count);
@@ -59,8 +64,9 @@ class SimSocket final : public Socket {
       total += bytes;
     }
     in_->read += total;
-    if (in_->read > in_->capacity) {
-      in_->bytes.erase(0, in_->read);
+    if (in_->read > std::min<std::size_t>(in_->capacity, in_->bytes.size() / 2)) {
+      in_->bytes = in_->bytes.substr(in_->read);
+      in_->bytes.shrink_to_fit();
       in_->arrived -= std::exchange(in_->read, 0);
     }
     if (total > 0 && in_->writer != nullptr) in_->writer->Notify();
@@ -77,6 +83,9 @@ class SimSocket final : public Socket {
       if (bytes > 0) out_->bytes.append(static_cast<const char*>(part.iov_base), bytes);
       total += bytes;
     }
+    host_.sent.writes += total > 0 ? 1 : 0;
+    host_.sent.bytes += total;
+    host_.sent.bytes_away += out_->to.machine != host_.machine ? total : 0;
     if (total > 0) out_->Carry(total);
     if (total > 0) Notify();
     return total;
@@ -109,7 +118,9 @@ class SimSocket final : public Socket {
  private:
   std::size_t Room() const { return out_->capacity - (out_->bytes.size() - out_->read); }
   std::size_t Some(std::size_t most) const {
-    return most > 0 && host_.world().Draw(3) == 0 ? 1 + host_.world().Draw(most - 1) : most;
+    return most > 0 && !host_.world().model && host_.world().Draw(3) == 0
+               ? 1 + host_.world().Draw(most - 1)
+               : most;
   }
 
   Host& host_;
@@ -122,6 +133,14 @@ class SimSocket final : public Socket {
 
 void Pipe::Carry(std::size_t count) {
   last_arrival = std::max(last_arrival, world.now() + world.Delay());
+  if (world.model) {
+    const bool inside = from.machine == to.machine;
+    const Model::Path& path = inside ? world.model->inside : world.model->between;
+    TimePoint& left = world.busy_until[{from.machine, inside ? &from : nullptr}];
+    left = std::max(left, world.now()) +
+           Duration(std::llround(1e9 * static_cast<double>(count) / path.bytes_a_second));
+    last_arrival = left + path.latency;
+  }
   world.At(last_arrival, [self = shared_from_this(), count] { self->Deliver(count); });
 }
 
@@ -225,6 +244,14 @@ std::string Host::Bytes(std::size_t count) {
   std::string bytes(count, '\0');
   for (char& byte : bytes) byte = static_cast<char>(world_.Draw(255));
   return bytes;
+}
+
+std::size_t Host::connections() const {
+  std::set<const Pipe*> open;
+  for (const std::weak_ptr<Pipe>& weak : pipes_) {
+    if (const auto pipe = weak.lock(); pipe && !pipe->closed) open.insert(pipe.get());
+  }
+  return open.size();
 }
 
 void Host::Kill() {

@@ -3,6 +3,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <random>
 
 #include "base/clock.h"
@@ -15,6 +16,17 @@ namespace plait::sim {
 class Host;
 struct Pipe;
 
+// A network that does nothing by chance. Each machine sends to the others through one interface,
+// and each host to those on its own machine through one of its own. Computing takes no time.
+struct Model {
+  struct Path {
+    Duration latency;
+    double bytes_a_second;
+  };
+  Path between;
+  Path inside;
+};
+
 class World {
  public:
   explicit World(std::uint64_t seed) : random_(seed) {}
@@ -23,7 +35,9 @@ class World {
   // From 0 to `most`. The standard distributions differ between libraries, so none is used.
   std::uint64_t Draw(std::uint64_t most) { return random_() % (most + 1); }
   // Mostly microseconds, and now and then a stall of milliseconds.
-  Duration Delay() { return Duration(Draw(Draw(200) == 0 ? 5'000'000 : 50'000)); }
+  Duration Delay() {
+    return model ? Duration() : Duration(Draw(Draw(200) == 0 ? 5'000'000 : 50'000));
+  }
 
   std::uint64_t At(TimePoint time, std::function<void()> task);
   void Cancel(std::uint64_t id);
@@ -44,6 +58,10 @@ class World {
   void Heal();
   bool Severed(const Host& a, const Host& b) const;
   void Hold(std::function<void()> delivery) { held_.push_back(std::move(delivery)); }
+
+  std::optional<Model> model;
+  // When what has been sent so far will have left: by machine, and for inside one by host.
+  std::map<std::pair<int, const Host*>, TimePoint> busy_until;
 
   // An address stays its host's after the listener has gone.
   std::map<std::string, std::pair<Host*, Network::OnAccept>, std::less<>> listeners;
@@ -85,6 +103,13 @@ class Host final : public Scheduler, public Network, public Random {
   void CloseSockets();
 
   int side = 0;
+  int machine = 0;
+  struct {
+    std::size_t writes = 0;
+    std::size_t bytes = 0;
+    std::size_t bytes_away = 0;  // To other machines.
+  } sent;
+  std::size_t connections() const;
 
   World& world() const { return world_; }
   void NoteTraffic() const { on_traffic_(); }

@@ -10,10 +10,12 @@
 #include "base/random.h"
 #include "plait/tensor.h"
 #include "status_matchers.h"
+#include "transport/authority.h"
 #include "transport/local_link.h"
 #include "transport/shm_opening.h"
 #include "transport/stream_link.h"
 #include "transport/system_network.h"
+#include "transport/ucx.h"
 
 namespace plait {
 namespace {
@@ -69,15 +71,21 @@ class Links : public testing::TestWithParam<std::string_view> {
     } else {
       Connect();
     }
-    ASSERT_EQ(a_.link->kind(), GetParam());
+    ASSERT_EQ(a_.link->kind(), GetParam() == "tls" ? "tcp" : GetParam());
   }
+
+  static bool Streams() { return GetParam() != "in-process" && GetParam() != "shm"; }
 
   void Connect() {
     SystemNetwork network(*loop_);
     std::vector<std::unique_ptr<shm::Opening>> openings;
-    const bool tcp = GetParam() == "tcp";
+    const bool tcp = Streams();
+    if (GetParam() == "tls") tls_ = *Tls::Load(Authority("ca").Sign("own"));
     const auto open = [&](End& end, std::unique_ptr<Socket> socket) {
-      if (tcp) {
+      if (tls_) socket = tls_->Wrap(*loop_, std::move(socket), &end == &a_);
+      if (GetParam() == "ucx") {
+        end.link = *MakeUcxLink(std::move(socket), {});
+      } else if (tcp) {
         end.link = MakeStreamLink(std::move(socket));
       } else {
         openings.push_back(*shm::Opening::Start(*shm::Arena::Create(), std::move(socket),
@@ -89,6 +97,11 @@ class Links : public testing::TestWithParam<std::string_view> {
                         [&](std::unique_ptr<Socket> socket) { open(b_, std::move(socket)); });
     open(a_, *network.Connect(listener->address()));
     while (!a_.link || !b_.link) loop_->RunOnce(Duration::max());
+    if (!tls_) return;
+    // In a job the handshake has been made by now.
+    for (End* end : {&a_, &b_}) end->Send(0, {});
+    Until([&] { return !a_.held.empty() && !b_.held.empty(); });
+    for (End* end : {&a_, &b_}) end->link->Release(std::exchange(end->held, {}).front());
   }
 
   // A link that is stuck shows as the test's timeout.
@@ -108,11 +121,12 @@ class Links : public testing::TestWithParam<std::string_view> {
 
   const std::unique_ptr<EventLoop> loop_ = *EventLoop::Create();
   const Tensor noise_ = *Tensor::Empty(DType::kUInt8, {2 * kLongestPayload});
+  std::shared_ptr<const Tls> tls_;
   End a_;
   End b_;
 };
 
-INSTANTIATE_TEST_SUITE_P(, Links, testing::Values("in-process", "shm", "tcp"),
+INSTANTIATE_TEST_SUITE_P(, Links, testing::Values("in-process", "shm", "tcp", "tls", "ucx"),
                          [](const auto& test) { return std::string(test.param.substr(0, 2)); });
 
 TEST_P(Links, DeliverEverySizeInOrderBothWays) {
@@ -156,7 +170,7 @@ TEST_P(Links, ANowOrNeverSendArrivesExactlyIfItWasTaken) {
   a_.Send(1, {});
   Until([&] { return !b_.held.empty() && b_.held.back()->header.words[0] == 1; });
   EXPECT_EQ(b_.held.size(), taken + 1);
-  EXPECT_EQ(taken == 0, GetParam() == "tcp");
+  EXPECT_EQ(taken == 0, Streams());
 }
 
 TEST_P(Links, TheMemoryOfAFinishedSendIsFree) {
@@ -189,7 +203,7 @@ TEST_P(Links, ALoanThatThePeerHoldsIsRevokedOrWaitedFor) {
   Until([&] { return !b_.held.empty(); });
   a_.link->Withdraw(&a_);
   const bool in_place = b_.held[0]->payload == noise_.data() || b_.held[0]->revoked != nullptr;
-  EXPECT_EQ(in_place, GetParam() != "tcp");
+  EXPECT_EQ(in_place, !Streams());
   EXPECT_TRUE(!in_place || a_.unfinished == 1 || !b_.held[0]->Intact());
   b_.link->Release(b_.held[0]);
   b_.held.clear();

@@ -29,14 +29,22 @@ def living_store(store: dist.Store, backend: Any, keeper_gone: bool) -> dist.Sto
     return store
 
 
+def _listen(host: str) -> socket.socket:
+    ports = os.getenv("PLAIT_PORTS", "").split("-")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for port in range(int(ports[0] or 0), int(ports[-1] or 0) + 1):
+        with contextlib.suppress(OSError):
+            return socket.create_server((host, port), family=family)
+    raise OSError("no port is free")
+
+
 def _replace(old: Any, backend: Any) -> dist.Store:
     new = None
     address = torch.zeros(300, dtype=torch.uint8)
     if backend.rank() == 0:
-        local = old.host == "localhost" or old.host.startswith("127.")
         with contextlib.suppress(OSError, RuntimeError):
-            listener = socket.create_server(("127.0.0.1" if local else "", 0))
-            host, port = "127.0.0.1" if local else socket.gethostname(), listener.getsockname()[1]
+            listener = _listen(host := backend.host)
+            port = listener.getsockname()[1]
             new = dist.TCPStore(
                 host, port, None, True, _PATIENCE, False, master_listen_fd=listener.detach()
             )
@@ -46,7 +54,7 @@ def _replace(old: Any, backend: Any) -> dist.Store:
     if not address.any():
         raise RuntimeError("rank 0 could not open a store")
     if new is None:
-        host, digits = bytes(address.tolist()).rstrip(b"\0").decode().split(":")
+        host, digits = bytes(address.tolist()).rstrip(b"\0").decode().rsplit(":", 1)
         new = dist.TCPStore(host, int(digits), None, False, _PATIENCE)
     new.set_timeout(old.timeout)
     return new
