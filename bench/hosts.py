@@ -59,10 +59,9 @@ class Hosts:
 
     def limit(self, rate: str) -> None:
         """Each host may then send only so fast, as in "1gbit"."""
+        shape = f"tbf rate {rate} burst 128kb latency 20ms"
         for name in self.names:
-            _ip(
-                f"netns exec {name} tc qdisc add dev eth0 root tbf rate {rate} burst 128kb latency 20ms"
-            )
+            _ip(f"netns exec {name} tc qdisc add dev eth0 root {shape}")
 
 
 @contextmanager
@@ -85,9 +84,8 @@ def hosts(count: int = 2) -> Iterator[Hosts]:
         else:
             _ip(f"-n {(switch := add('switch'))} link add bridge0 up type bridge")
             for n, name in enumerate(made.names):
-                _ip(
-                    f"-n {switch} link add port{n} up master bridge0 type veth peer eth0 netns {name}"
-                )
+                peer = f"peer eth0 netns {name}"
+                _ip(f"-n {switch} link add port{n} up master bridge0 type veth {peer}")
         for n, address in enumerate(made.addresses):
             made.ip(n, f"addr add {address}/24 dev eth0")
             made.ip(n, "link set eth0 up")

@@ -1,13 +1,14 @@
-"""One launch of distilgpt2 in one way: local, partitioned or remote. It prints one JSON object.
+"""One launch of distilgpt2 in one process and on two workers. It prints a JSON object for each way.
 
-Each process takes its number of threads from OMP_NUM_THREADS. The first worker has the embedding
-and the six blocks, and the second the head, which is nearly as much work.
+The ways take turns call by call. Each process takes its number of threads from OMP_NUM_THREADS. The
+first worker has the embedding and the six blocks, and the second the head, which is nearly as much
+work.
 """
 
+import copy
 import json
 import re
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -20,18 +21,8 @@ import plait.torch
 
 W0, W1 = "/job:worker/task:0", "/job:worker/task:1"
 TOKENS = 128
-STREAM = 16
+STREAM = 12
 GENERATED = 50
-
-
-def milliseconds(run: Callable[[], Any], repeats: int) -> float:
-    """The median, after one run to warm up."""
-    times = []
-    for _ in range(repeats + 1):
-        began = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - began)
-    return statistics.median(times[1:]) * 1e3
 
 
 def memory(pid: int, field: str) -> float:
@@ -40,42 +31,62 @@ def memory(pid: int, field: str) -> float:
     return int(found[1]) / 1024
 
 
-def main(way: str) -> None:
-    model = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
+def start_workers() -> dict[int, float]:
+    """Gives the memory of each while it is idle, with PyTorch loaded."""
+    idle = {}
+    for task, row in plait.local_cluster(worker=2).stats().items():
+        small = plait.torch.to(torch.ones(64, 64), task)
+        (small @ small).cpu()
+        idle[row["pid"]] = memory(row["pid"], "VmRSS")
+    return idle
+
+
+def main() -> None:
+    whole = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
+    idle = [{}, start_workers()]
+    fast = plait.torch.function(copy.deepcopy(whole), {"transformer": W0, "lm_head": W1})
+    idle.append(start_workers())
+    remote = copy.deepcopy(whole)
+    # An op goes to its weights, so the head needs a copy of those that it shares.
+    remote.lm_head.weight = torch.nn.Parameter(remote.lm_head.weight.clone())
+    plait.torch.to(remote.transformer, W0)
+    plait.torch.to(remote.lm_head, W1)
+    models = [whole, fast, remote]
     inputs = torch.randint(50_000, (STREAM, 1, TOKENS))
-    expected = model(inputs[0]).logits
-    idle: dict[int, float] = {}
-    if way != "local":
-        cluster = plait.local_cluster(worker=2)
-        for task, row in cluster.stats().items():
-            small = plait.torch.to(torch.ones(64, 64), task)
-            (small @ small).cpu()  # This loads PyTorch.
-            idle[row["pid"]] = memory(row["pid"], "VmRSS")
-        if way == "partitioned":
-            model = plait.torch.function(model, {"transformer": W0, "lm_head": W1})
-        else:  # An op goes to its weights, so the head needs a copy of those that it shares.
-            model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
-            plait.torch.to(model.transformer, W0), plait.torch.to(model.lm_head, W1)
 
-    def forward(tokens: torch.Tensor) -> Any:
-        return model(tokens, use_cache=False).logits
+    def by_turns(work: Callable[[Any], Any], repeats: int) -> list[float]:
+        """The median for each way, in milliseconds."""
+        times: list[list[float]] = [[] for _ in models]
+        for _ in range(repeats):
+            for own, model in zip(times, models, strict=True):
+                began = time.perf_counter()
+                work(model)
+                own.append((time.perf_counter() - began) * 1e3)
+        return list(map(statistics.median, times))
 
-    def stream() -> None:
-        for prediction in [forward(tokens)[:, -1].argmax() for tokens in inputs]:
+    def forward(model: Any) -> Any:
+        return model(inputs[0], use_cache=False).logits.cpu()
+
+    def stream(model: Any) -> None:
+        for prediction in [model(x, use_cache=False).logits[:, -1].argmax() for x in inputs]:
             prediction.item()
 
-    def generate() -> None:
-        prompt, lengths = inputs[0, :, :8], {"min_new_tokens": GENERATED}
-        model.generate(prompt, max_new_tokens=GENERATED, pad_token_id=0, **lengths)
+    def generate(model: Any, tokens: int = GENERATED) -> None:
+        model.generate(
+            inputs[0, :, :8], min_new_tokens=tokens, max_new_tokens=tokens, pad_token_id=0
+        )
 
-    torch.testing.assert_close(forward(inputs[0]).cpu(), expected, rtol=1e-4, atol=1e-3)
-    row = {"forward": milliseconds(lambda: forward(inputs[0]).cpu(), 9)}
-    growth = [memory(pid, "VmHWM") - was for pid, was in idle.items()]
-    row["stream"] = milliseconds(stream, 1) / STREAM
-    row["tokens"] = GENERATED / milliseconds(generate, 1) * 1e3
-    print(json.dumps({**row, "growth": growth}))
+    for model in models[1:]:
+        torch.testing.assert_close(forward(model), forward(whole), rtol=1e-4, atol=1e-3)
+    passes = by_turns(forward, 7)
+    growth = [[memory(pid, "VmHWM") - was for pid, was in own.items()] for own in idle]
+    streams = by_turns(stream, 1)
+    generate(fast, 3)  # This captures it.
+    for way, took in enumerate(by_turns(generate, 1)):
+        times = [passes[way], streams[way] / STREAM, GENERATED / took * 1e3]
+        print(json.dumps({"figures": [*times, *(growth[way] or [0, 0])]}))
 
 
 if __name__ == "__main__":
     with torch.no_grad():
-        main(sys.argv[1])
+        main()

@@ -5,7 +5,7 @@ import sys
 from launches import Command, by_turns, print_head, print_row, print_times, rounded, rows_of
 from remote import HERE, contender, timed, torch_rpc
 
-WAYS = {"local": "one process", "partitioned": "partitioned module", "remote": "remote tensors"}
+WAYS = ["one process", "partitioned module", "remote tensors"]
 
 MIB = 1 << 20
 # distilgpt2 in float32, with 128 tokens. A block's largest activations are the three of its MLP.
@@ -17,31 +17,26 @@ SHARES = [
 
 
 def _figures(command: Command) -> list[float]:
-    [row] = rows_of(command)
-    return [row["forward"], row["stream"], row["tokens"], *row["growth"]]
+    return [figure for row in rows_of(command) for figure in row["figures"]]
 
 
 def model(launches: int) -> None:
-    for threads in (1, 2):
-        start = ["env", f"OMP_NUM_THREADS={threads}", sys.executable, str(HERE / "model_work.py")]
-        title = f"distilgpt2, {threads} threads a process"
-        found = by_turns(
-            title, {name: [*start, way] for way, name in WAYS.items()}, launches, _figures
-        )
+    script = [sys.executable, str(HERE / "model_work.py")]
+    runs = {f"threads: {n}": ["env", f"OMP_NUM_THREADS={n}", *script] for n in (1, 2)}
+    for title, found in by_turns("distilgpt2", runs, launches, _figures).items():
         print_head(
             title,
             *("a pass (ms)", "over one process", "a pass in a stream (ms)", "throughput"),
-            *("tokens a second", "memory over its share"),
+            *("tokens a second", "each worker's memory over its share"),
         )
-        alone = found[WAYS["local"]]
-        for name, (forward, stream, tokens, *growth) in found.items():
+        for number, name in enumerate(WAYS):
+            forward, stream, tokens, *growth = found[5 * number : 5 * number + 5]
+            shares = (f"{used / share:.2f}" for used, share in zip(growth, SHARES, strict=True))
             print_row(
                 name,
-                *(rounded(forward), f"{forward / alone[0]:.2f}"),
-                *(rounded(stream), f"{alone[1] / stream:.2f}", rounded(tokens)),
-                ", ".join(
-                    f"{used / share:.2f}" for used, share in zip(growth, SHARES, strict=False)
-                ),
+                *(rounded(forward), f"{forward / found[0]:.2f}"),
+                *(rounded(stream), f"{found[1] / stream:.2f}", rounded(tokens)),
+                ", ".join(shares) if number else "",
             )
         print()
 

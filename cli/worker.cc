@@ -16,6 +16,7 @@
 #include "mesh/environment.h"
 #include "mesh/placement.h"
 #include "plait/init.h"
+#include "transport/interfaces.h"
 
 namespace plait::cli {
 namespace {
@@ -72,7 +73,9 @@ Result<Server> Start(const WorkerCommand& command, const std::function<bool()>& 
     options.job = command.job.empty() ? spec.own_job : command.job;
   }
   Placement placement = {.rank = command.task >= 0 ? command.task : spec.own_task};
-  if (placement.rank < 0) {
+  if (placement.rank < 0 && !spec.jobs.empty()) {
+    PLAIT_TRY(placement.rank, Placement::RankFromEnvironment());
+  } else if (placement.rank < 0) {
     PLAIT_TRY(placement, Placement::FromEnvironment());
   }
   options.task = placement.rank;
@@ -86,8 +89,8 @@ Result<Server> Start(const WorkerCommand& command, const std::function<bool()>& 
     if (!placement.launched && options.task != 0)
       return Invalid("--save-cluster does not go with --task");
     PLAIT_TRY(peers, Init({.name = "workers", .interrupted = stopped}));
-    options.outward_host = peers->host();
-    options.listen = eager::Address{options.outward_host}.ToString();
+    options.listen = eager::Address{peers->host()}.ToString();
+    if (!IsLoopback(peers->host())) options.outward_host = peers->host();
   }
   if (!command.listen.empty()) options.listen = command.listen;
   PLAIT_TRY(Server server, Server::Start(options));
@@ -96,7 +99,7 @@ Result<Server> Start(const WorkerCommand& command, const std::function<bool()>& 
              server.address());
   if (peers) {
     eager::Address address = *eager::Address::Parse(server.address());
-    if (address.host == "0.0.0.0" || address.host == "::") address.host = options.outward_host;
+    address.host = server.outward_host();
     PLAIT_RETURN_IF_ERROR(Introduce(*peers, command, options.job, address.ToString()));
   }
   std::fflush(stdout);

@@ -39,6 +39,8 @@ class Server {
   ~Server();
 
   const std::string& address() const;
+  // The host by which others reach it, even if it listens at all addresses.
+  const std::string& outward_host() const;
 
  private:
   struct Impl;

@@ -5,9 +5,8 @@
 namespace plait {
 namespace {
 
-// Adds the edges of `rank` in a binary tree of `ranks` whose top is `top`.
-void AddEdges(std::vector<int> ranks, int top, int rank, Edges& edges) {
-  std::ranges::rotate(ranks, std::ranges::find(ranks, top));
+// Adds the edges of `rank` in a binary tree of `ranks`, whose first is the top.
+void AddEdges(const std::vector<int>& ranks, int rank, Edges& edges) {
   const auto node = static_cast<std::size_t>(std::ranges::find(ranks, rank) - ranks.begin());
   if (node == ranks.size()) return;
   if (node > 0) edges.parent = {ranks[(node - 1) / 2]};
@@ -16,31 +15,44 @@ void AddEdges(std::vector<int> ranks, int top, int rank, Edges& edges) {
   }
 }
 
-// Adds the tree among the leaders of `groups`, and gives the group of `rank`. Its leader becomes
-// `top`.
-std::vector<int> Descend(const std::vector<std::vector<int>>& groups, int& top, int rank,
-                         Edges& edges) {
+// Adds the tree among the first ranks of `groups`, and gives the group of `rank`.
+std::vector<int> Descend(const std::vector<std::vector<int>>& groups, int rank, Edges& edges) {
   std::vector<int> leaders;
   std::size_t own = 0;
   for (const std::vector<int>& group : groups) {
-    if (std::ranges::count(group, rank) > 0) own = leaders.size();
-    leaders.push_back(std::ranges::count(group, top) > 0 ? top : group[0]);
+    if (std::ranges::binary_search(group, rank)) own = leaders.size();
+    leaders.push_back(group[0]);
   }
-  AddEdges(leaders, std::exchange(top, leaders[own]), rank, edges);
+  AddEdges(leaders, rank, edges);
   return groups[own];
 }
 
-Edges TreeEdges(const Topology& topology, int rank, int top) {
+// In the tree whose top is rank 0.
+Edges FixedEdges(const Topology& topology, const std::vector<std::vector<int>>& hosts, int rank) {
   Edges edges;
-  const std::vector<int> host = Descend(topology.RanksByHost(), top, rank, edges);
+  const std::vector<int> host = Descend(hosts, rank, edges);
   std::vector<std::vector<int>> tasks;
   for (int first = 0; const int devices : topology.task_sizes) {
     const auto begin = std::ranges::lower_bound(host, first);
     const auto end = std::ranges::lower_bound(host, first += devices);
     if (begin != end) tasks.emplace_back(begin, end);
   }
-  std::vector<int> task = Descend(tasks, top, rank, edges);
-  AddEdges(std::move(task), top, rank, edges);
+  AddEdges(Descend(tasks, rank, edges), rank, edges);
+  return edges;
+}
+
+// The edges on the way from the root to rank 0 are turned round.
+Edges TreeEdges(const Topology& topology, int rank, int root) {
+  const std::vector<std::vector<int>> hosts = topology.RanksByHost();
+  Edges edges = FixedEdges(topology, hosts, rank);
+  std::vector<int> below;
+  for (int on_way = root; on_way != rank; on_way = FixedEdges(topology, hosts, on_way).parent[0]) {
+    if (on_way == 0) return edges;
+    below = {on_way};
+  }
+  if (!below.empty()) std::erase(edges.children, below[0]);
+  edges.children.insert(edges.children.begin(), edges.parent.begin(), edges.parent.end());
+  edges.parent = below;
   return edges;
 }
 

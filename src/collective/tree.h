@@ -1,6 +1,6 @@
 // Broadcast down a binary tree of hosts, then one of the tasks on each host, and then one of the
-// devices in each task. A host or a task is represented by the root if it has it, else by its first
-// rank, so the value enters it once.
+// devices in each task, so that the value enters each once. All roots use the same edges, or a rank
+// would in time have a link to every other.
 #pragma once
 
 #include "collective/plan.h"

@@ -45,7 +45,9 @@ Result<Placement> WithMaster(Placement placement, bool one_host) {
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
   if (!host.empty()) placement.host = host;
   // This must not depend on how a name resolves, which differs from host to host.
-  one_host |= host == "localhost" || host == "::1" || host.starts_with("127.");
+  // With several nodes of torchrun, the others may know rank 0's by another name.
+  const bool several_nodes = IsSet("LOCAL_WORLD_SIZE") && !one_host;
+  one_host |= !several_nodes && (host == "localhost" || IsLoopback(host));
   if (!one_host) placement.socket_name.clear();
   if (one_host && placement.socket_name.empty()) {
     placement.socket_name = std::to_string(placement.port - 1);
@@ -137,6 +139,22 @@ Result<Placement> UnderKubernetes() {
   return WithMaster(placement, false);
 }
 
+struct Launcher {
+  const char* rank;
+  Result<Placement> (*place)();
+};
+
+Launcher Innermost() {
+  if (IsSet("RANK")) return {"RANK", UnderTorchrun};
+  if (IsSet("OMPI_COMM_WORLD_RANK")) return {"OMPI_COMM_WORLD_RANK", UnderOpenMpi};
+  // srun can set PMI_RANK as well, and MPICH's launcher can be started by srun.
+  if (IsSet("PMI_RANK") && (IsSet("MPI_LOCALNRANKS") || !InSlurmStep()))
+    return {"PMI_RANK", UnderMpich};
+  if (InSlurmStep()) return {"SLURM_PROCID", UnderSlurm};
+  if (IsSet("JOB_COMPLETION_INDEX")) return {"JOB_COMPLETION_INDEX", UnderKubernetes};
+  return {"RANK", [] { return IsSet("WORLD_SIZE") ? UnderTorchrun() : Placement(); }};
+}
+
 }  // namespace
 
 Result<NodeList> NodeList::Parse(std::string_view text) {
@@ -159,14 +177,11 @@ Result<NodeList> NodeList::Parse(std::string_view text) {
   return list;
 }
 
-Result<Placement> Placement::FromEnvironment() {
-  if (IsSet("RANK")) return UnderTorchrun();
-  if (IsSet("OMPI_COMM_WORLD_RANK")) return UnderOpenMpi();
-  // srun can set PMI_RANK as well, and MPICH's launcher can be started by srun.
-  if (IsSet("PMI_RANK") && (IsSet("MPI_LOCALNRANKS") || !InSlurmStep())) return UnderMpich();
-  if (InSlurmStep()) return UnderSlurm();
-  if (IsSet("JOB_COMPLETION_INDEX")) return UnderKubernetes();
-  return IsSet("WORLD_SIZE") ? UnderTorchrun() : Placement();
+Result<Placement> Placement::FromEnvironment() { return Innermost().place(); }
+
+Result<int> Placement::RankFromEnvironment() {
+  const char* name = Innermost().rank;
+  return IsSet(name) ? WholeVariable(name, 0, kMostRanks - 1) : 0;
 }
 
 }  // namespace plait

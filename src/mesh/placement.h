@@ -12,6 +12,8 @@ struct Placement {
   // The innermost launcher counts: RANK as torchrun sets it, then mpirun, srun and an indexed Job
   // of Kubernetes. Under none, the process is alone.
   static Result<Placement> FromEnvironment();
+  // For one who need not find the others.
+  static Result<int> RankFromEnvironment();
 
   int rank = 0;
   int size = 1;

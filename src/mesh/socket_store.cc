@@ -72,10 +72,15 @@ Result<bool> SocketStore::Connect() {
     if (!channel_ && !way.dialing && !hopeless(way)) Dial(way);
   }
   for (int turn = 0; turn < kMostTurns; ++turn) end_.loop->RunOnce(Duration::zero());
-  if (channel_ || !std::ranges::all_of(ways_, hopeless)) return channel_ != nullptr;
+  if (channel_) return true;
   if (ways_.empty()) return Status(Code::kUnavailable, "rank 0 has no address but loopback");
-  return ways_[0].failure.WithContext(
-      fmt::format("cannot use the store of rank 0 at {}", ways_[0].address));
+  const auto refused = std::ranges::find_if(ways_, hopeless);
+  if (refused == ways_.end()) return false;
+  // The rest get a moment, since some may never answer.
+  give_up_ = std::min(give_up_, end_.loop->Now() + std::chrono::seconds(5));
+  if (end_.loop->Now() < give_up_ && !std::ranges::all_of(ways_, hopeless)) return false;
+  return refused->failure.WithContext(
+      fmt::format("cannot use the store of rank 0 at {}", refused->address));
 }
 
 std::string SocketStore::trouble() const {

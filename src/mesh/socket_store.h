@@ -77,6 +77,7 @@ class SocketStore final : public Store {
   std::unique_ptr<Relay> relay_;
   StoreEnd end_;
   std::vector<Way> ways_;
+  TimePoint give_up_ = kNever;
   Introduction introduction_;
   std::unique_ptr<Channel> channel_;
   std::string host_;

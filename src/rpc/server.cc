@@ -219,6 +219,7 @@ struct Server::Impl {
   }
 
   std::string address;
+  std::string outward_host;
   rpc::Desk desk;
   std::optional<rpc::Health> health;
   std::unique_ptr<grpc::Server> server;
@@ -274,6 +275,7 @@ Result<Server> Server::Start(const ServerOptions& options) {
                                            : ListenOnFreePort(address.host, settings, listen))
                             .status());
   impl->address = address.ToString();
+  impl->outward_host = outward;
   impl->health->Await();
   rpc::Session::Await(desk);
   rpc::Unary<v1::KeepAliveRequest, v1::KeepAliveReply, &rpc::Service::RequestKeepAlive>::Await(
@@ -286,6 +288,8 @@ Result<Server> Server::Start(const ServerOptions& options) {
 Server::Server(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
 Server::Server(Server&&) noexcept = default;
 Server::~Server() = default;
+
+const std::string& Server::outward_host() const { return impl_->outward_host; }
 
 const std::string& Server::address() const { return impl_->address; }
 

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "base/event_loop.h"
+#include "base/random.h"
 #include "base/try.h"
 #include "base/wire.h"
 
@@ -13,6 +14,7 @@ namespace plait::ucx {
 namespace {
 
 constexpr unsigned kHandler = 0;
+constexpr Duration kLinger = std::chrono::seconds(1);
 constexpr std::size_t kWindow = 4 << 20;  // Written, and not yet read.
 constexpr std::size_t kLargestPiece = 1 << 20;
 constexpr std::size_t kLongestGreeting = 1 << 20;
@@ -111,7 +113,7 @@ Engine::~Engine() {
 
 void Engine::Serve() {
   std::vector<pollfd> watches;
-  for (std::unique_lock lock(mutex_); !stopping_; lock.lock()) {
+  for (std::unique_lock lock(mutex_); !stopping_ || !streams_.empty(); lock.lock()) {
     const bool moved = Progress();
     std::erase_if(peers_, [this](const auto& entry) {
       if (!entry.second->failure.ok()) Disconnect(*entry.second);
@@ -121,6 +123,14 @@ void Engine::Serve() {
     const bool control_news = std::ranges::any_of(
         watches, [this](const pollfd& it) { return it.fd != events_ && it.revents != 0; });
     if (control_news) doorbell_.Clear();
+    bool lingering = false;
+    std::erase_if(streams_, [&](const auto& entry) {
+      Stream& stream = streams_.at(entry.first);
+      lingering |= stream.linger_until != kNever;
+      return stream.linger_until != kNever &&
+             (Ask(stream) == 0 || SystemClock().Now() > stream.linger_until);
+    });
+    if (stopping_ && streams_.empty()) return;
     watches = {{events_, POLLIN, 0}, {doorbell_.fd(), POLLIN, 0}};
     for (auto& [number, stream] : streams_) {
       if (control_news && stream.ended.ok()) stream.ended = Greet(stream);
@@ -128,10 +138,9 @@ void Engine::Serve() {
       if (stream.ended.ok())
         stream.control->Arm(!stream.unsent_greeting.empty(), watches.emplace_back());
     }
-    tended_.notify_all();
     const bool sleeps = !moved && ucx_.ucp_worker_arm(worker_) == UCS_OK;
     lock.unlock();
-    poll(watches.data(), watches.size(), sleeps ? -1 : 0);
+    poll(watches.data(), watches.size(), !sleeps ? 0 : lingering ? 20 : -1);
     if (!sleeps) std::this_thread::yield();
   }
 }
@@ -142,14 +151,13 @@ bool Engine::Progress() {
   while (rounds < kMostRounds && ucx_.ucp_worker_progress(worker_) != 0) ++rounds;
   if (rounds == 0) return false;
   for (auto& [number, stream] : streams_) Tend(stream);
-  tended_.notify_all();
   return true;
 }
 
 // Answers the peer, and wakes whoever sleeps on the stream.
 void Engine::Tend(Stream& stream) {
   if (stream.peer && stream.ended.ok() && !stream.peer->failure.ok()) {
-    stream.ended = stream.peer->failure;
+    stream.ended = stream.peer->failure.WithContext(stream.control->remote());
   }
   if (stream.peer && stream.question != 0 && stream.arrived >= stream.question) {
     stream.question = 0;
@@ -165,7 +173,8 @@ void Engine::Tend(Stream& stream) {
 Result<Stream*> Engine::Open(std::unique_ptr<Socket> control) {
   PLAIT_TRY(Doorbell doorbell, Doorbell::Create());
   const std::lock_guard lock(mutex_);
-  const std::uint64_t number = ++last_stream_;
+  // Only the peer learns it, so nobody else who reaches UCX can write to the stream.
+  const auto number = WireReader(SystemRandom().Bytes(8)).Get<std::uint64_t>();
   std::string greeting =
       WireWriter().PutString(WireWriter().Put(number).PutRaw(address_).bytes()).bytes();
   doorbell_.Ring();
@@ -192,7 +201,9 @@ Status Engine::Greet(Stream& stream) {
   if (!reader.Finished()) return {};
   if (body.size() <= sizeof stream.number_there) return Malformed();
   stream.number_there = WireReader(body).Get<std::uint64_t>();
-  PLAIT_TRY(stream.peer, Connect(std::string(body.substr(sizeof stream.number_there))));
+  const auto peer = Connect(std::string(body.substr(sizeof stream.number_there)));
+  if (!peer.ok()) return peer.status().WithContext(stream.control->remote());
+  stream.peer = *peer;
   return {};
 }
 
@@ -226,10 +237,9 @@ void Engine::Disconnect(Peer& peer) {
 }
 
 void Engine::Close(Stream& stream) {
-  std::unique_lock lock(mutex_);
-  tended_.wait_for(lock, std::chrono::seconds(1), [&] { return Ask(stream) == 0; });
-  std::erase_if(streams_, [&](const auto& entry) { return &entry.second == &stream; });
-  doorbell_.Ring();  // The control connection closes only once the thread has stopped polling it.
+  const std::lock_guard lock(mutex_);
+  stream.linger_until = SystemClock().Now() + kLinger;
+  doorbell_.Ring();
 }
 
 void Engine::Send(Stream& stream, Kind kind, std::uint64_t count, Bytes bytes) {

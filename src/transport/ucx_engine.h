@@ -8,12 +8,12 @@
 // overtake each other, so each says where in its stream it belongs.
 #pragma once
 
-#include <condition_variable>
 #include <map>
 #include <mutex>
 #include <thread>
 #include <vector>
 
+#include "base/clock.h"
 #include "base/fd.h"
 #include "transport/ucx.h"
 #include "transport/ucx_library.h"
@@ -46,6 +46,7 @@ struct Stream {
   Status ended;
   bool armed = false;  // Until it has rung, since one thread may read while another sleeps.
   bool wants_room = false;
+  TimePoint linger_until = kNever;  // Set once it has been closed.
 
   std::uint64_t written = 0;
   std::uint64_t read_there = 0;
@@ -68,7 +69,7 @@ class Engine {
   ~Engine();
 
   Result<Stream*> Open(std::unique_ptr<Socket> control);
-  // It waits a moment for what has been written to arrive.
+  // What has been written still gets a moment to arrive, for which the destructor waits.
   void Close(Stream& stream);
 
   // As those of ByteStream. After Arm the stream's doorbell rings when there is news.
@@ -112,11 +113,9 @@ class Engine {
   int events_ = -1;
 
   std::mutex mutex_;  // Guards the rest, and every call of UCX.
-  std::condition_variable tended_;
   ucp_context_h context_ = nullptr;
   ucp_worker_h worker_ = nullptr;
   std::map<std::uint64_t, Stream> streams_;
-  std::uint64_t last_stream_ = 0;
   std::map<std::string, std::shared_ptr<Peer>> peers_;  // By address.
   bool stopping_ = false;
 };

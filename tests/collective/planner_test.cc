@@ -77,6 +77,17 @@ TEST(Ring, EachRankSendsTwiceItsShare) {
   EXPECT_EQ(sent, 3200U * 2 * 4 / 5);
 }
 
+TEST(Tree, AllRootsUseTheSameFewEdges) {
+  const Topology topology = Tasks(std::vector(100, 1));
+  std::set<int> peers;
+  for (int root = 0; root < topology.size; ++root) {
+    const Step step = TreeBroadcast(topology, 7, 1, root)[0].steps[0];
+    peers.insert(step.sources.begin(), step.sources.end());
+    peers.insert(step.targets.begin(), step.targets.end());
+  }
+  EXPECT_EQ(peers, (std::set{3, 15, 16}));
+}
+
 TEST(Tree, EveryRankReceivesOnceAndEveryTaskIsEnteredOnce) {
   const std::vector<int> task_of = {0, 0, 0, 0, 0, 1, 2, 2, 3, 3, 3};
   const Topology topology = Tasks({5, 1, 2, 3});

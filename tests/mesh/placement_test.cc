@@ -43,6 +43,13 @@ TEST(Placement, NeedsAllFourVariablesOrNone) {
                          Code::kInvalidArgument, {"MASTER_ADDR"}));
 }
 
+TEST(Placement, TheFirstOfSeveralNodesListensOnTcpWhateverItCallsItself) {
+  const Variables job = {
+      {"RANK", "0"}, {"WORLD_SIZE", "4"}, {"MASTER_ADDR", "localhost"}, {"MASTER_PORT", "9"}};
+  EXPECT_EQ(With<Placement>(job)->socket_name, "9");
+  EXPECT_EQ(With<Placement>(Also(job, {{"LOCAL_WORLD_SIZE", "2"}}))->socket_name, "");
+}
+
 TEST(Placement, ASlurmStepMeetsOnItsFirstNode) {
   const Placement own = *With<Placement>(Step());
   EXPECT_EQ(std::tie(own.rank, own.size, own.host, own.socket_name), std::tuple(5, 8, "gpu03", ""));

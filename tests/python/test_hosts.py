@@ -235,7 +235,7 @@ def test_too_few_descriptors_is_an_error_that_says_so(hosts, spare):
         if os.environ["RANK"] == "1":
             most = len(os.listdir("/proc/self/fd")) - 1 + spare
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        with pytest.raises(plait.Error, match="Too many open files .*ulimit -n"):
+        with pytest.raises(plait.Error, match=r"Too many open files .*ulimit -n"):
             plait.init(timeout=120)
 
     env = {"MASTER_ADDR": "192.0.2.1"}

@@ -139,7 +139,7 @@ def test_workers_under_mpirun_write_their_cluster(kind, hosts, stack, tmp_path):
 
 
 def test_a_worker_takes_its_task_from_its_rank(fleet, stack):
-    rank = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    rank = {"JOB_COMPLETION_INDEX": "1"}
     worker = started(stack, PLAIT, "worker", "--cluster", fleet.file, env=rank)
     assert worker.stdout.readline().startswith(W1)
 
