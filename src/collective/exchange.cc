@@ -176,7 +176,7 @@ void Exchange::LoadAccumulator() {
 }
 
 void Exchange::MergeAccumulator(const Step& step) {
-  const std::byte* sources[2];
+  const std::byte* sources[1 + kArityInHost];
   for (std::size_t i = 0; const int rank : step.sources) {
     sources[i++] = rank < 0 ? accumulator_.data() : RiderFrom(rank, accumulator_bytes_);
   }

@@ -1,9 +1,10 @@
 // The exchange of signatures that begins every collective.
 //
 // Its pattern depends only on the group, because ranks that disagree would choose different
-// algorithms: all pairs in a small group, recursive doubling in a large one. A rank that has seen
-// a disagreement flags all that it sends on, so at the end every rank has the same verdict. Since
-// that takes word from everybody, the exchange is also a barrier.
+// algorithms: all pairs in a small group, recursive doubling in a large one, and where hosts have
+// several ranks, doubling among one from each. A rank that has seen a disagreement flags all that
+// it sends on, so at the end every rank has the same verdict. Since that takes word from everybody,
+// the exchange is also a barrier.
 //
 // A small call rides in the same messages. Its output is written only after the verdict.
 #pragma once
@@ -13,6 +14,7 @@
 
 #include "base/scratch.h"
 #include "collective/call.h"
+#include "collective/hierarchy.h"
 #include "collective/plan.h"
 #include "collective/port.h"
 #include "collective/topology.h"
@@ -20,7 +22,7 @@
 namespace plait {
 
 struct ExchangePattern {
-  static constexpr std::size_t kMostPeers = 17;  // In a group of kMostRanks.
+  static constexpr std::size_t kMostPeers = 17 + kArityInHost;  // In a group of kMostRanks.
 
   explicit ExchangePattern(std::vector<Step> made);
 

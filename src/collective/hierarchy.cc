@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "collective/doubling.h"
 #include "collective/ring.h"
 #include "collective/tree.h"
 
@@ -10,7 +11,6 @@ namespace {
 
 constexpr std::size_t kMostRails = 4;
 constexpr std::size_t kSmallestRail = 64 << 10;
-constexpr std::size_t kArityInHost = 4;
 
 // Where a rank is.
 struct Seat {
@@ -150,6 +150,27 @@ Lanes HierarchicalAllReduce(const Hosts& hosts, int rank, std::size_t count,
                      FieldSteps(inside, up, down, static_cast<std::uint32_t>(field))});
   }
   return lanes;
+}
+
+std::vector<Step> HierarchicalExchange(const Hosts& hosts, int rank) {
+  const Seat own = SeatOf(hosts, rank);
+  const std::vector<int>& here = hosts[own.host];
+  const Edges inside = HeapEdges(own.position, here.size(), kArityInHost,
+                                 [&](std::size_t node) { return here[node]; });
+  if (own.position > 0) return FieldSteps(inside, {}, {}, 0);
+  std::vector<Step> steps =
+      DoublingAllReduce(static_cast<int>(hosts.size()), static_cast<int>(own.host), 0)[0].steps;
+  for (Step& step : steps) {
+    for (int& host : step.sources) host = host < 0 ? kOwnOutput : hosts[host][0];
+    for (int& host : step.targets) host = hosts[host][0];
+  }
+  steps.back().targets.insert(steps.back().targets.end(), inside.children.begin(),
+                              inside.children.end());
+  if (inside.children.empty()) return steps;
+  Step merge = {.sources = inside.children};
+  merge.sources.insert(merge.sources.begin(), kOwnInput);
+  steps.insert(steps.begin(), std::move(merge));
+  return steps;
 }
 
 Lanes HierarchicalAllGather(const Hosts& hosts, int rank, std::span<const std::size_t> counts) {

@@ -20,12 +20,17 @@
 
 namespace plait {
 
+inline constexpr std::size_t kArityInHost = 4;
+
 // The ranks of each host.
 using Hosts = std::vector<std::vector<int>>;
 
 bool HostsFormTrees(std::size_t hosts, std::size_t bytes);
 Lanes HierarchicalAllReduce(const Hosts& hosts, int rank, std::size_t count,
                             std::size_t element_bytes);
+
+// For the exchange of signatures: up each host's tree, doubling among the leaders, and down again.
+std::vector<Step> HierarchicalExchange(const Hosts& hosts, int rank);
 
 // `counts` has the elements of each rank's part.
 Lanes HierarchicalAllGather(const Hosts& hosts, int rank, std::span<const std::size_t> counts);

@@ -29,8 +29,7 @@ struct Tuning {
     } else {
       piece = (pair ? 512 : 256) * kKiB;
       window = 2;
-      // What rides crosses the network once for each rank of a host.
-      ride = (pair ? 512 : topology.flat() ? 32 : 1) * kKiB;
+      ride = (pair ? 512 : 32) * kKiB;
     }
   }
 
@@ -66,9 +65,8 @@ Algorithm Select(const Task& task) {
   if (task.asked != Algorithm::kAuto) return task.asked;
   const Topology& topology = task.topology;
   const bool small = task.largest() * SizeOf(task.dtype) <= Tuning(topology).ride;
-  // Where hosts have several ranks, direct sends would cross the network more than once.
   const bool flat = topology.flat();
-  const bool direct = topology.all_pairs() && (flat || small);
+  const bool direct = topology.all_pairs();
   switch (task.kind) {
     case Collective::kAllReduce:
       // Between two ranks one hop moves no more than two do.
@@ -295,6 +293,7 @@ std::size_t ExpressBytes(const Topology& topology) {
 
 std::vector<Step> ExchangeSteps(const Topology& topology, int rank) {
   if (topology.size == 1) return {};
+  if (!topology.flat()) return HierarchicalExchange(topology.RanksByHost(), rank);
   const Lanes lanes = topology.all_pairs() ? OneShotAllReduce(topology.size, rank, 0)
                                            : DoublingAllReduce(topology.size, rank, 0);
   return lanes[0].steps;

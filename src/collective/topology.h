@@ -12,8 +12,9 @@ struct Topology {
   // `members` are ranks of the roster.
   static Topology Of(const Roster& roster, std::span<const int> members);
 
-  // Whether the group is small enough for each rank to keep a link to every other.
-  bool all_pairs() const { return size <= (shared_memory ? kMostAllPairs : 4); }
+  // Whether the group is small enough for each rank to keep a link to every other, and gains
+  // nothing from going through one rank of its host.
+  bool all_pairs() const { return flat() && size <= (shared_memory ? kMostAllPairs : 4); }
   static constexpr int kMostAllPairs = 8;
   // Whether a rank is as far from any other as from the next: all are on one host, or none share
   // one.

@@ -28,7 +28,7 @@ def test_each_pair_gets_its_own_kind_of_link(hosts):
         env={"MASTER_ADDR": "192.0.2.1", "PLAIT_LOG": "debug", "PLAIT_PORTS": "5000-5002"},
         prefix=lambda rank: hosts.enter(rank // 2),
     )
-    for line in ("shm link to rank 0", "tcp link to rank 2", "tcp link to rank 3"):
+    for line in ("shm link to rank 0", "tcp link to rank 3"):
         assert line in outcomes[1].err
 
 

@@ -15,7 +15,7 @@ TEST(Scale, ConnectionsGrowAsTheLogarithmAndEachHostSendsItsShare) {
       const Result<Cost> cost = MeasureAllReduce(cluster, bytes);
       ASSERT_OK(cost.status());
       EXPECT_LE(cost->connections, 3 * log + 14) << size << " ranks, " << bytes << " bytes";
-      if (bytes > 8) EXPECT_LE(cost->bytes_from_host, 2.1 * static_cast<double>(bytes));
+      EXPECT_LE(cost->bytes_from_host, 2.1 * static_cast<double>(bytes) + 48.0 * log);
     }
   }
 }
