@@ -22,6 +22,7 @@ constexpr std::size_t kLongestGreeting = 1 << 20;
 Status Malformed() { return {Code::kInternal, "the other side broke the protocol"}; }
 
 std::size_t Room(const Stream& stream) {
+  if (stream.owes_a_byte) return stream.arrived_there == stream.written ? 1 : 0;
   return stream.peer ? kWindow - (stream.written - stream.read_there) : 0;
 }
 
@@ -338,6 +339,10 @@ Result<std::size_t> Engine::Read(Stream& stream, std::span<const iovec> parts) {
 
 Result<std::size_t> Engine::Write(Stream& stream, std::span<const iovec> parts) {
   const std::lock_guard lock(mutex_);
+  if (stream.owes_a_byte && Room(stream) > 0) {
+    stream.owes_a_byte = false;
+    return std::size_t{1};
+  }
   PLAIT_RETURN_IF_ERROR(stream.ended);
   std::size_t size = 0;
   for (const iovec& part : parts) size += part.iov_len;
@@ -350,7 +355,9 @@ Result<std::size_t> Engine::Write(Stream& stream, std::span<const iovec> parts) 
     filled += taken;
   }
   Send(stream, Kind::kData, std::exchange(stream.written, stream.written + size), std::move(bytes));
-  return size;
+  Ask(stream);
+  stream.owes_a_byte = true;
+  return size - 1;
 }
 
 bool Engine::Arm(Stream& stream, bool writable) {

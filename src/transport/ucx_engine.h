@@ -1,8 +1,8 @@
 // A process's one UCX worker, and the byte streams that share it.
 //
-// It does for them what the system does for TCP: it takes a bounded amount from a writer at once,
-// and delivers that whether or not either side is calling. Whoever calls makes the progress, and a
-// thread of its own does so meanwhile.
+// It takes a bounded amount from a writer, and delivers that whether or not either side is calling.
+// Whoever calls makes the progress, and a thread of its own does so meanwhile. Unlike the system's,
+// its buffers end with the process, so the last byte of a write counts only once all have arrived.
 //
 // Bytes travel as active messages, which UCX sends eagerly or by RDMA as it sees fit. They may
 // overtake each other, so each says where in its stream it belongs.
@@ -46,6 +46,7 @@ struct Stream {
   Status ended;
   bool armed = false;  // Until it has rung, since one thread may read while another sleeps.
   bool wants_room = false;
+  bool owes_a_byte = false;
   TimePoint linger_until = kNever;  // Set once it has been closed.
 
   std::uint64_t written = 0;

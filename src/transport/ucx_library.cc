@@ -17,8 +17,8 @@ Result<Library> Load() {
   Library library;
   bool whole = handle != nullptr;
 #define PLAIT_UCX_LOOK_UP(name) \
-  whole = whole && (library.name = reinterpret_cast<decltype(library.name)>(dlsym(handle, #name)));
-  PLAIT_UCX_FUNCTIONS(PLAIT_UCX_LOOK_UP)
+  whole = whole && (library.name = reinterpret_cast<decltype(library.name)>(dlsym(handle, #name)))
+  PLAIT_UCX_FUNCTIONS(PLAIT_UCX_LOOK_UP);
 #undef PLAIT_UCX_LOOK_UP
   if (whole) return library;
   return Status(

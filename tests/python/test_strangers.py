@@ -15,7 +15,7 @@ from jobs import listening_addresses, succeed
 MAGIC = b"plait\r\n\x1a"
 
 
-def hello(version=1, purpose=0):
+def hello(version=2, purpose=0):
     return MAGIC + struct.pack("<IBii", version, purpose, 1, 0) + bytes(16)
 
 

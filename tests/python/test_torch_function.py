@@ -297,6 +297,7 @@ def test_what_cannot_be_captured_names_its_line(pair, body):
         (lambda self, x: self.history.append(x), "assigns to Of.history"),
         (lambda self, x: setattr(self, "mean", self.mean + x), "assigns to Of.mean"),
         (lambda self, x: setattr(self.cache, "count", x), "assigns to Of.cache"),
+        (lambda self, x: torch.manual_seed(1) and torch.rand(1), "seeds the generator"),
         (lambda self, x: self.plain.add_(x), "no buffer or argument"),
         (lambda self, x: torch.rand(1, generator=torch.Generator()), "generator of its own"),
     ],

@@ -114,7 +114,7 @@ def quietly() -> Any:
         logger.removeFilter(others)
 
 
-_stage = threading.local()
+this_thread = threading.local()
 
 
 def rehearse(op: Callable[[], None]) -> None:
@@ -122,14 +122,14 @@ def rehearse(op: Callable[[], None]) -> None:
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.utils._python_dispatch import _disable_current_modes
 
-    if not hasattr(_stage, "mode"):
-        _stage.mode = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
-        _stage.mode.cache_enabled = False
+    if not hasattr(this_thread, "mode"):
+        this_thread.mode = FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
+        this_thread.mode.cache_enabled = False
     with (
         quietly(),
         _disable_current_modes(),
         torch._C.DisableTorchFunction(),
-        _stage.mode,
+        this_thread.mode,
         contextlib.suppress(Exception),
     ):
         op()

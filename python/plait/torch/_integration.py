@@ -21,6 +21,7 @@ def _device_module(native: Any) -> types.ModuleType:
 
     def follow(seed: int) -> None:
         """`torch.manual_seed` calls this, and also seeds the local generator."""
+        _device.this_thread.seeded = True
         native.set_state(torch.empty(0, device="cpu"))
 
     def synchronize(device: object = None) -> None:

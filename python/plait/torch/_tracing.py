@@ -118,8 +118,11 @@ class Trace:
                 _attributes.with_fakes(module, self._fakes),
                 _scoped(assigned, self.recorder.scopes),
             ):
+                _device.this_thread.seeded = False
                 with self.recorder:
                     result = module.forward(*args, **kwargs)
+                if _device.this_thread.seeded:
+                    raise UncapturableError("it seeds the generator, which would happen only once")
                 self.recorder.scopes.clear()
                 self._take_results(result, [objects[n] for n in range(len(objects))])
         # The results that can get a gradient.
