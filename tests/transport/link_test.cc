@@ -217,6 +217,7 @@ TEST_P(Links, NothingIsWrittenToAWithdrawnPlace) {
   a_.Step();
   b_.Step();
   b_.link->Withdraw(&b_);
+  b_.place = nullptr;  // It must not be offered again, if the message had not begun to arrive.
   const std::vector<std::byte> before = place;
   a_.Send(1, {});
   Until([&] { return !b_.held.empty() && b_.held.back()->header.words[0] == 1; });
