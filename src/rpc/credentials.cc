@@ -16,7 +16,7 @@ class Verifier final : public secure::ExternalCertificateVerifier {
 
   bool Verify(secure::TlsCustomVerificationCheckRequest* request,
               std::function<void(grpc::Status)> /*later*/, grpc::Status* verdict) override {
-    const auto text = [](grpc::string_ref it) { return std::string(it.begin(), it.end()); };
+    const auto text = [](const grpc::string_ref& it) { return std::string(it.begin(), it.end()); };
     // On a server the chain lacks the peer's own certificate.
     const Status status =
         tls_->Verify(text(request->peer_cert()) + text(request->peer_cert_full_chain()));

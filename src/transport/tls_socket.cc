@@ -162,7 +162,8 @@ class TlsSocket final : public Socket {
     if (size == 0) return true;
     const iovec part = Part(data + sent_, size - sent_);
     PLAIT_TRY(const std::size_t bytes, inner_->Write({&part, 1}));
-    if ((sent_ += bytes) < size) return false;
+    sent_ += bytes;
+    if (sent_ < size) return false;
     sent_ = 0;
     BIO_reset(out_);
     return true;

@@ -80,6 +80,7 @@ class Engine {
   std::size_t Unconfirmed(Stream& stream);
 
  private:
+  // NOLINTNEXTLINE(performance-enum-size): an envelope must have no padding.
   enum class Kind : std::uint64_t { kData, kRead, kQuestion, kArrived };
   struct Envelope {
     std::uint64_t stream;  // The receiver's number for it.

@@ -133,7 +133,8 @@ class Writer {
   template <typename T>
   Writer& Put(T value) {
     static_assert(std::is_trivially_copyable_v<T>);
-    return PutRaw({reinterpret_cast<const char*>(&value), sizeof value});
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): the key of a cache may hold a pointer.
+    return PutRaw({reinterpret_cast<const char*>(&value), sizeof(T)});
   }
   Writer& PutRaw(std::string_view bytes) {
     bytes_ += bytes;
@@ -205,7 +206,7 @@ class Reader {
   template <typename T>
   T Get() {
     T value;
-    std::memcpy(&value, GetRaw(sizeof value).data(), sizeof value);
+    GetRaw(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
   // Of things that follow.

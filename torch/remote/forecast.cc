@@ -19,8 +19,7 @@ std::string KeyOf(const c10::OperatorHandle& op, const Traits& traits,
                   std::span<const c10::IValue> arguments) {
   aten::Writer key;
   key.Put(&op.schema()).Put(c10::get_default_dtype_as_scalartype());
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const c10::IValue& value = arguments[i];
+  for (const c10::IValue& value : arguments) {
     if (traits.ignores_numbers && (value.isDouble() || value.isList()) && !value.isTensorList()) {
       const auto numbers = value.isList() ? value.toListRef() : c10::ArrayRef(value);
       if (std::ranges::all_of(numbers, &c10::IValue::isDouble)) {

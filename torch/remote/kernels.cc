@@ -114,6 +114,7 @@ at::Tensor EmptyStrided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                                                  sizes, strides, c10::dtype_or_default(dtype))));
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): the dispatcher fixes the signature.
 const at::Tensor& Resize(const at::Tensor& self, c10::IntArrayRef sizes,
                          std::optional<c10::MemoryFormat> format) {
   if (self.sizes() == sizes && !format) return self;
@@ -122,6 +123,7 @@ const at::Tensor& Resize(const at::Tensor& self, c10::IntArrayRef sizes,
   Reshape(self, layout);
   return self;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher fixes the signature.
 at::Tensor& SetView(at::Tensor& self, c10::Storage storage, std::int64_t offset,

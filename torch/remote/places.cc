@@ -87,7 +87,7 @@ void SetPlace(int index, PlacePtr place) {
 }
 
 PlacePtr PlaceOf(c10::Device device) {
-  const int index = device.has_index() ? device.index() : current_index;
+  const int index = static_cast<std::uint8_t>(device.has_index() ? device.index() : current_index);
   Table& table = TheTable();
   if (const std::lock_guard lock(table.mutex); index < kMostPlaces && table.places[index]) {
     return table.places[index];
