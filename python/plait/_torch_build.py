@@ -102,6 +102,7 @@ def _compile(part: Part, torch: Installed, target: Path) -> None:
     unit.write_text("".join(f'#include "{file}"\n' for file in sources))
     unfinished = target.with_suffix(".part")
     libraries = torch.folder / "lib"
+    real = (libraries / "libtorch_cpu.so").resolve().parent  # With conda, what it needs is there.
     command = [
         *compiler,
         *("-O2", "-shared", "-fPIC", "-w", "-DNDEBUG"),
@@ -111,7 +112,7 @@ def _compile(part: Part, torch: Installed, target: Path) -> None:
         *(f"-L{_PACKAGE / 'lib'}", "-lplait_core"),
         *(f"-L{libraries}", "-lc10", "-ltorch_cpu"),
         # In Python these are all loaded by then, but a worker has to find PyTorch's.
-        *(["-ltorch_python"] if part.in_python else ["-Xlinker", f"-rpath={libraries}"]),
+        *(["-ltorch_python"] if part.in_python else ["-Xlinker", f"-rpath={real}"]),
     ]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode != 0:
