@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import Any
 
 from plait import _core
+from plait._conda import own_cxx_library
 from plait._errors import ArgumentError, Error, WaitTimeoutError
 
 _Path = str | os.PathLike[str]
@@ -141,7 +142,8 @@ def local_cluster(
     """
     _refuse_beside_tensorflow()
     workers = _workers(devices, memory_limit, plugins)
-    return Cluster(_core.start(jobs or {"worker": 1}, False, workers, _options(op_timeout)))
+    with own_cxx_library():
+        return Cluster(_core.start(jobs or {"worker": 1}, False, workers, _options(op_timeout)))
 
 
 def in_process(
