@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import types
+import warnings
 from typing import Any
 
 import torch
@@ -134,7 +135,10 @@ def register(native: Any) -> None:
         _library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         _library.impl("_thnn_fused_gru_cell", _gru_cell, key)
         # A transformer then keeps its padding, instead of making nested tensors.
-        _library.impl("_nested_tensor_from_mask_left_aligned", lambda *_: False, key)
+        with warnings.catch_warnings():
+            # PyTorch 2.13 has a kernel of its own here, and warns when it is replaced.
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            _library.impl("_nested_tensor_from_mask_left_aligned", lambda *_: False, key)
     _guard_storages()
     # A file that holds remote tensors opens anywhere, with no cluster and no Plait.
     torch.serialization.register_package(11, _saved_as_local, _restored)  # type: ignore[arg-type]
