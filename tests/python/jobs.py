@@ -1,5 +1,6 @@
 """Runs a test's body in real processes, each started by hand so that each can be watched."""
 
+import contextlib
 import inspect
 import json
 import os
@@ -121,8 +122,17 @@ def resources():
     return len(os.listdir("/proc/self/fd")), "plait-links" in Path("/proc/self/maps").read_text()
 
 
+def open_sockets():
+    """This process's, each like "socket:[1234]"."""
+    names = set()
+    for fd in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # It has just been closed.
+            names.add(os.readlink(fd))
+    return {name for name in names if name.startswith("socket:")}
+
+
 def listening_addresses():
-    sockets = {os.path.realpath(fd).rsplit("/")[-1] for fd in Path("/proc/self/fd").iterdir()}
+    sockets = open_sockets()
     tables = [Path("/proc/net", name) for name in ("tcp", "tcp6")]
     rows = [line.split() for t in tables if t.exists() for line in t.read_text().splitlines()[1:]]
     return [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets]

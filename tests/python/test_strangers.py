@@ -1,7 +1,6 @@
 """Connections to a job's own ports from something that is not of the job."""
 
 import contextlib
-import os
 import random
 import socket
 import struct
@@ -10,7 +9,7 @@ import numpy as np
 import pytest
 
 import plait
-from jobs import listening_addresses, succeed
+from jobs import listening_addresses, open_sockets, succeed, wait_until
 
 MAGIC = b"plait\r\n\x1a"
 
@@ -35,7 +34,7 @@ def test_a_stranger_is_dropped_with_one_line_and_the_job_goes_on(words):
         with plait.init() as world:
             world.barrier()
             if world.rank == 0:
-                descriptors = len(os.listdir("/proc/self/fd"))
+                before = open_sockets()
                 [own] = listening_addresses()
                 address = ("127.0.0.1", int(own.split(":")[1], 16))
                 strangers = [socket.create_connection(address) for _ in range(50)]
@@ -44,7 +43,8 @@ def test_a_stranger_is_dropped_with_one_line_and_the_job_goes_on(words):
                         stranger.sendall(STRANGERS[words])
                         while stranger.recv(1000):
                             pass
-                assert len(os.listdir("/proc/self/fd")) == descriptors
+                # Rank 1's knock, with which it asks for a link, may outlast the link's first call.
+                wait_until(lambda: open_sockets() <= before)
             assert world.all_reduce(np.array(1)) == 2
 
     env = {"PLAIT_TRANSPORT": "tcp", "PLAIT_PEER_TIMEOUT": "2"}
