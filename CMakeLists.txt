@@ -5,6 +5,7 @@ project(plait VERSION ${version} LANGUAGES CXX)
 
 option(PLAIT_PYTHON "Build the Python extension" OFF)
 option(PLAIT_TESTS "Build the tests and examples" OFF)
+option(PLAIT_CUDA "Build the CUDA device, if there is an nvcc of CUDA 12.5 or later" ON)
 set(PLAIT_SANITIZE "" CACHE STRING "A list for -fsanitize=, such as address,undefined or thread")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -55,33 +56,54 @@ find_path(PMIX_INCLUDE_DIR pmix.h PATHS /usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}/p
 if(NOT UCX_INCLUDE_DIR)
   list(FILTER core_sources EXCLUDE REGEX "/ucx_[a-z]+.cc$")
 endif()
-add_library(plait_core SHARED ${core_sources})
+# They make the library, and are also linked into the device suite.
+add_library(plait_objects OBJECT ${core_sources})
 if(UCX_INCLUDE_DIR)
-  target_include_directories(plait_core SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
+  target_include_directories(plait_objects SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
   set_source_files_properties(src/transport/ucx.cc PROPERTIES COMPILE_DEFINITIONS PLAIT_HAS_UCX)
 endif()
 if(PMIX_INCLUDE_DIR)
-  target_include_directories(plait_core SYSTEM PRIVATE ${PMIX_INCLUDE_DIR})
+  target_include_directories(plait_objects SYSTEM PRIVATE ${PMIX_INCLUDE_DIR})
 endif()
-add_library(plait::core ALIAS plait_core)
-target_include_directories(plait_core PUBLIC include PRIVATE src)
-target_compile_features(plait_core PUBLIC cxx_std_20)
-target_link_libraries(plait_core PUBLIC Threads::Threads
-                      PRIVATE fmt::fmt spdlog::spdlog hwy::hwy OpenSSL::SSL Eigen3::Eigen
-                              nlohmann_json::nlohmann_json)
+target_include_directories(plait_objects PRIVATE include src)
+target_link_libraries(plait_objects PRIVATE Threads::Threads fmt::fmt spdlog::spdlog hwy::hwy
+                      OpenSSL::SSL Eigen3::Eigen nlohmann_json::nlohmann_json)
 # Eigen's quick square root is wrong for infinity and for the smallest numbers.
-target_compile_definitions(plait_core PRIVATE EIGEN_FAST_MATH=0)
+target_compile_definitions(plait_objects PRIVATE EIGEN_FAST_MATH=0)
 # Fused multiply-adds would make results depend on the instruction set. Calls inside the library
 # bind to it directly, which a small collective feels.
-target_compile_options(plait_core PRIVATE ${PLAIT_WARNINGS} -ffp-contract=off
+target_compile_options(plait_objects PRIVATE ${PLAIT_WARNINGS} -ffp-contract=off
                        -fno-semantic-interposition)
+
+add_library(plait_core SHARED)
+add_library(plait::core ALIAS plait_core)
+target_include_directories(plait_core PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_features(plait_core PUBLIC cxx_std_20)
+target_link_libraries(plait_core PUBLIC Threads::Threads PRIVATE $<BUILD_INTERFACE:plait_objects>)
 target_link_options(plait_core PRIVATE -Wl,-Bsymbolic-functions)
 include(CheckIPOSupported)
 check_ipo_supported(RESULT can_inline_across_files)
-set_target_properties(plait_core PROPERTIES
+set_target_properties(plait_objects plait_core PROPERTIES POSITION_INDEPENDENT_CODE ON
                       INTERPROCEDURAL_OPTIMIZATION_RELEASE ${can_inline_across_files})
 set_source_files_properties(src/base/version.cc PROPERTIES
                             COMPILE_DEFINITIONS PLAIT_VERSION="${PROJECT_VERSION}")
+
+if(PLAIT_CUDA AND NOT PLAIT_SANITIZE)
+  include(CheckLanguage)
+  check_language(CUDA)
+  find_package(CUDAToolkit 12.5 QUIET)
+endif()
+if(CMAKE_CUDA_COMPILER AND CUDAToolkit_FOUND)
+  # Later GPUs compile the last one's PTX when they first use it.
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90 CACHE STRING "The GPUs to compile kernels for")
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+  enable_language(CUDA)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # CMake knows it only from 3.25.2 on.
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  add_subdirectory(src/cuda)
+else()
+  message(STATUS "Building without CUDA")
+endif()
 
 add_subdirectory(proto)
 file(GLOB rpc_sources CONFIGURE_DEPENDS src/rpc/*.cc)
@@ -104,6 +126,9 @@ add_executable(plait_cli ${cli_sources})
 set_target_properties(plait_cli PROPERTIES OUTPUT_NAME plait INSTALL_RPATH "$ORIGIN/../lib")
 target_link_libraries(plait_cli PRIVATE plait_internal plait::rpc CLI11::CLI11
                       nlohmann_json::nlohmann_json)
+if(TARGET plait_cuda)
+  add_dependencies(plait_cli plait_cuda)
+endif()
 
 install(TARGETS plait_core plait_rpc LIBRARY DESTINATION lib)
 install(TARGETS plait_cli RUNTIME DESTINATION bin)

@@ -83,6 +83,8 @@ void AddWorker(CLI::App& worker, WorkerCommand& command) {
                     "HOST:PORT (default: its address in the cluster, or a free port on loopback)");
   worker.add_option("--devices", options.devices,
                     "How many CPU devices, each a thread (default: 1)");
+  worker.add_option("--gpus", options.gpus,
+                    "How many of the GPUs that CUDA shows it (default: all)");
   worker.add_option("--memory-limit", options.memory_limit, "For tensors, like 4G (default: all)")
       ->transform(CLI::AsSizeValue(false));
   worker.add_option("--plugin", options.plugins, "A shared library that adds ops");

@@ -47,4 +47,5 @@ add_executable(sim_scale EXCLUDE_FROM_ALL ../bench/sim_scale.cc sim/cluster.cc s
 target_include_directories(sim_scale PRIVATE .)
 target_link_libraries(sim_scale PRIVATE plait_internal)
 
+add_subdirectory(device)
 add_subdirectory(fuzz)

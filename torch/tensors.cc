@@ -1,6 +1,9 @@
 #include "tensors.h"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
+
 #include "errors.h"
+#include "plait/accelerator.h"
 
 namespace plait::c10d_adapter {
 namespace {
@@ -49,9 +52,10 @@ void ThrowInvalid(std::string message) {
 }
 
 Tensor View(const at::Tensor& tensor, bool keep) {
-  if (!tensor.is_cpu() || tensor.layout() != at::kStrided || tensor.is_nested()) {
-    ThrowInvalid(c10::str("expected a dense tensor on the CPU, but got a ", tensor.layout(),
-                          " one on ", tensor.device()));
+  if ((!tensor.is_cpu() && !tensor.is_cuda()) || tensor.layout() != at::kStrided ||
+      tensor.is_nested()) {
+    ThrowInvalid(c10::str("expected a dense tensor on the CPU or on CUDA, but got a ",
+                          tensor.layout(), " one on ", tensor.device()));
   }
   if (tensor.is_conj() || tensor.is_neg()) {
     ThrowInvalid("the tensor is a lazy view: call resolve_conj() or resolve_neg() first");
@@ -71,6 +75,12 @@ Tensor View(const at::Tensor& tensor, bool keep) {
   Tensor view(tensor.data_ptr(), dtype, std::move(shape), std::move(strides),
               keep ? std::make_shared<c10::Storage>(tensor.storage()) : nullptr);
   if (dtype == DType::kBytes) view.set_type_name(c10::toString(tensor.scalar_type()));
+  if (tensor.is_cuda()) {
+    const Result<Accelerator*> gpu = OpenGpu(tensor.get_device());
+    if (!gpu.ok()) ThrowInvalid(std::string(gpu.status().message()));
+    view.set_accelerator(
+        *gpu, c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(tensor.device()).native_handle());
+  }
   return view;
 }
 

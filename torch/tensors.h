@@ -17,7 +17,8 @@ namespace plait::c10d_adapter {
 
 [[noreturn]] void ThrowInvalid(std::string message);
 
-// Shares the memory. With `keep`, it also keeps it alive.
+// Shares the memory. With `keep`, it also keeps it alive. A call that is given a CUDA tensor
+// follows what is on the current stream of that tensor's device.
 Tensor View(const at::Tensor& tensor, bool keep);
 
 // Collectives take a list that has one tensor for each device of the process.

@@ -75,7 +75,13 @@ void Work::Publish(c10::ivalue::Future& future) const {
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   const std::lock_guard lock(mutex_);
   if (!torch_future_) {
-    torch_future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+    // PyTorch then orders the streams of callbacks, and of whoever waits for what they give.
+    std::vector<c10::Device> devices;
+    for (const at::Tensor& output : outputs_) {
+      if (output.is_cuda()) devices.push_back(output.device());
+    }
+    torch_future_ =
+        c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
     unpublished_ = !completed_;
     if (completed_) Publish(*torch_future_);  // It has no callbacks yet.
   }

@@ -106,7 +106,7 @@ struct WorkerStats {
   std::string host;
   int pid = 0;
   std::uint64_t live_tensors = 0;  // Handles, poisoned ones too.
-  std::uint64_t live_bytes = 0;
+  std::uint64_t live_bytes = 0;    // On all its devices.
   std::uint64_t live_steps = 0;  // Calls and copies that have begun, or that a value has come for.
   std::uint64_t live_functions = 0;
   std::uint64_t queue_depth = 0;  // Items that have arrived and not ended.
@@ -129,10 +129,15 @@ struct ClusterOptions {
 };
 
 struct WorkerOptions {
-  int devices = 1;
-  std::size_t memory_limit = 0;  // For tensors, in bytes. 0 is the memory of the host or container.
+  int devices = 1;  // CPUs, each a thread.
+  // For tensors in host memory, in bytes. 0 is the memory of the host or container.
+  std::size_t memory_limit = 0;
   std::vector<OpDefinition> ops;
   std::vector<std::string> plugins;
+  // Its devices GPU:0 and on are the first so many that CUDA shows it; by default all, if any.
+  std::optional<int> gpus;
+  // Takes the place of those, for a worker in this process.
+  std::vector<Accelerator*> accelerators;
 };
 
 // Copies name the same cluster, and the last one closes it.
@@ -151,7 +156,8 @@ class Cluster {
   Handle Upload(const Tensor& tensor, const OpOptions& options = {},
                 Site site = Site::Here()) const;
   // The same without a copy in this process. The tensor must be row-major and have an owner, and it
-  // must not change until the handle is ready.
+  // must not change until the handle is ready. Both wait for a tensor on an accelerator, and copy
+  // it.
   Handle UploadInPlace(const Tensor& tensor, const OpOptions& options = {},
                        Site site = Site::Here()) const;
   // The first output, and all of them. Inputs on other workers are copied from worker to worker.

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "plait/accelerator.h"
 #include "plait/attributes.h"
 #include "plait/cancellation.h"
 #include "plait/future.h"
@@ -35,6 +36,8 @@ class KernelContext {
   virtual const Tensor& input(int index) const = 0;
   virtual const Attributes& attributes() const = 0;
   virtual std::string_view device() const = 0;
+  // Where the inputs are and the outputs go, or null on a CPU.
+  virtual Accelerator* accelerator() const = 0;
   // Differs from run to run, and repeats after Cluster::Seed.
   virtual std::uint64_t seed() const = 0;
   // Cancelled when nobody wants the result any more. Its callbacks must not block.
@@ -80,13 +83,15 @@ struct OpSignature {
   bool stateful = false;
 };
 
-// An op has one of the two kernels. Either is called on its device's thread, possibly on several
-// devices at once. An exception fails the op.
+// An op has at most one of the two kernels for a CPU, and may have one for a GPU. Each is called on
+// its device's thread, possibly on several devices at once. An exception fails the op.
 struct OpDefinition {
   OpSignature signature;
   std::function<Status(KernelContext&)> compute;
   // Returns at once, and ends when the future does. Meanwhile the device runs other ops.
   std::function<Future<>(KernelContext&)> start;
+  // Like `start`. It gives the future of the last batch that it runs on the context's accelerator.
+  std::function<Future<>(KernelContext&)> start_on_gpu;
 };
 
 }  // namespace plait

@@ -1,7 +1,9 @@
 // The API of plait::core. A good order to read it in: init.h, group.h, tensor.h, status.h and
-// future.h; then, for workers, cluster.h, function.h and kernel.h. plait::rpc adds rpc.h.
+// future.h; then, for workers, cluster.h, function.h and kernel.h; for GPUs, accelerator.h.
+// plait::rpc adds rpc.h.
 #pragma once
 
+#include "plait/accelerator.h"
 #include "plait/call_options.h"
 #include "plait/cancellation.h"
 #include "plait/cluster.h"

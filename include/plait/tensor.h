@@ -1,9 +1,10 @@
-// A typed view of host memory.
+// A typed view of memory: the host's, or an accelerator's.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <ranges>
 #include <span>
 #include <string>
@@ -14,6 +15,8 @@
 #include "plait/status.h"
 
 namespace plait {
+
+class Accelerator;
 
 // The sizes or strides of a tensor's axes. Up to six need no allocation.
 class Dims {
@@ -74,6 +77,13 @@ class Tensor {
   void set_read_only() { read_only_ = true; }
   // What a kBytes tensor really holds. Ranks must agree on it, and errors show it.
   void set_type_name(std::string name) { type_name_ = std::move(name); }
+  // Says that the memory is an accelerator's. With a `stream`, a call that is given the tensor
+  // first waits for all that is then on that stream: for CUDA a cudaStream_t, of which null is the
+  // default. When the call has ended, so has its work on the device.
+  void set_accelerator(Accelerator* accelerator, std::optional<void*> stream = std::nullopt) {
+    accelerator_ = accelerator;
+    stream_ = accelerator != nullptr ? stream : std::nullopt;
+  }
 
   const Status& status() const { return status_; }
   std::byte* data() const { return data_; }
@@ -85,10 +95,12 @@ class Tensor {
   std::size_t count() const { return count_; }
   std::size_t bytes() const { return count_ * SizeOf(dtype_); }
   bool read_only() const { return read_only_; }
+  Accelerator* accelerator() const { return accelerator_; }  // Null for host memory.
+  std::optional<void*> stream() const { return stream_; }
   // Row-major with no gaps.
   bool contiguous() const { return strides_.empty(); }
 
-  // The elements of a contiguous tensor.
+  // The elements of a contiguous tensor in host memory.
   template <typename T>
   std::span<T> elements() const {
     return {reinterpret_cast<T*>(data_), bytes() / sizeof(T)};
@@ -101,6 +113,8 @@ class Tensor {
   std::size_t count_ = 0;
   DType dtype_ = DType::kBytes;
   bool read_only_ = false;
+  Accelerator* accelerator_ = nullptr;
+  std::optional<void*> stream_;
   Status status_;
   Dims shape_{0};
   Dims strides_;

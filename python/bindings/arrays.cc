@@ -7,6 +7,8 @@
 #include <atomic>
 #include <bit>
 
+#include "plait/accelerator.h"
+
 namespace plait::python {
 namespace {
 
@@ -46,6 +48,8 @@ struct Layout {
   DType dtype = DType::kBytes;
   std::string type_name;  // If it is opaque.
   bool read_only = false;
+  Accelerator* gpu = nullptr;
+  void* stream = nullptr;
 };
 
 Status Invalid(std::string message) { return {Code::kInvalidArgument, std::move(message)}; }
@@ -134,12 +138,22 @@ Status ReadDlpack(nb::handle array, Hold& hold, Layout& layout) {
   }
   const nb::ndarray<nb::ro>& view = hold.dlpack;
   const nb::dlpack::dtype type = view.dtype();
-  if (view.device_type() != nb::device::cpu::value) return Invalid("the array is not on the CPU");
+  const bool on_gpu = view.device_type() == nb::device::cuda::value;
+  if (!on_gpu && view.device_type() != nb::device::cpu::value) {
+    return Invalid("the array is neither on the CPU nor on CUDA");
+  }
   if (type.bits * type.lanes % 8 != 0) return Invalid("the array's elements are not whole bytes");
   layout = {.data = const_cast<void*>(view.data()),
             .item_bytes = type.bits * type.lanes / 8,
             .dtype = TypeOfDlpack(type),
             .read_only = !writable.is_valid()};
+  if (on_gpu) {
+    const Result<Accelerator*> gpu = OpenGpu(view.device_id());
+    if (!gpu.ok()) return Invalid(std::string(gpu.status().message()));
+    layout.gpu = *gpu;
+    layout.stream =
+        PyLong_AsVoidPtr(nb::module_::import_("plait._arrays").attr("stream_of")(array).ptr());
+  }
   for (std::size_t axis = 0; axis < view.ndim(); ++axis) {
     layout.shape.push_back(static_cast<std::int64_t>(view.shape(axis)));
     layout.strides.push_back(view.stride(axis) * layout.item_bytes);
@@ -184,6 +198,7 @@ Result<Tensor> ViewArray(nb::handle array) {
   }
   Tensor tensor(layout.data, layout.dtype, std::move(layout.shape), std::move(layout.strides),
                 hold);
+  tensor.set_accelerator(layout.gpu, layout.stream);
   if (layout.read_only) tensor.set_read_only();
   if (!layout.type_name.empty()) tensor.set_type_name(std::move(layout.type_name));
   return tensor;

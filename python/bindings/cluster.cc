@@ -72,7 +72,10 @@ Cluster Start(const nb::dict& counts, bool in_process, handle workers, handle gi
   }
   const WorkerOptions each = {.devices = Integer("devices", workers["devices"]),
                               .memory_limit = nb::cast<std::size_t>(workers["memory_limit"]),
-                              .plugins = nb::cast<std::vector<std::string>>(workers["plugins"])};
+                              .plugins = nb::cast<std::vector<std::string>>(workers["plugins"]),
+                              .gpus = workers["gpus"].is_none()
+                                          ? std::nullopt
+                                          : std::optional(Integer("gpus", workers["gpus"]))};
   const ClusterOptions options = ReadOptions(given);
   const auto start = in_process ? Cluster::InProcess : Rpc().start_local_cluster;
   return Checked(Unlocked([&] { return start(jobs, each, options); }));

@@ -39,11 +39,20 @@ def _is_torch(x: object) -> bool:
     return torch is not None and isinstance(x, torch.Tensor)
 
 
+def stream_of(x: Any) -> int:
+    """The CUDA stream on which `x` is ready. DLPack orders any array but PyTorch's before stream 0."""
+    return (
+        int(sys.modules["torch"].cuda.current_stream(x.device).cuda_stream) if _is_torch(x) else 0
+    )
+
+
 def adapt(x: Any) -> tuple[object, str | None]:
     """A view of `x` that the extension can read, and the name of its type if the view hides it."""
     if _is_torch(x):
-        if x.device.type != "cpu" or str(x.layout) != "torch.strided":
-            raise ValueError(f"the tensor is {x.layout} on {x.device}, not a dense one on the CPU")
+        if x.device.type not in ("cpu", "cuda") or str(x.layout) != "torch.strided":
+            raise ValueError(
+                f"the tensor is {x.layout} on {x.device}, not a dense one on the CPU or on CUDA"
+            )
         if x.is_conj() or x.is_neg():
             raise ValueError(
                 "the tensor is a lazy view: call resolve_conj() or resolve_neg() first"
@@ -69,6 +78,8 @@ def rows_like(x: Any, rows: Callable[[int], int]) -> Any:
         raise ValueError("a list of arrays needs out=")
     if not isinstance(x, np.ndarray) and not _is_torch(x):
         adapt(x)
+        if hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] != 1:
+            raise ValueError("an array that is not on the CPU needs out=")
         x = np.from_dlpack(x) if hasattr(x, "__dlpack__") else np.asarray(memoryview(x))
     try:
         shape = (operator.index(rows(x.shape[0] if x.ndim else 1)), *x.shape[1:])

@@ -91,14 +91,16 @@ def _options(
     return {"op_timeout": op_timeout, "timeout": timeout, "lease": lease, "token": token}
 
 
-def _workers(devices: int, memory_limit: int | None, plugins: Sequence[_Path]) -> dict[str, object]:
+def _workers(
+    devices: int, gpus: int | None, memory_limit: int | None, plugins: Sequence[_Path]
+) -> dict[str, object]:
     if memory_limit is not None and not (
         isinstance(memory_limit, int) and 0 < memory_limit < 2**63
     ):
         raise ArgumentError(f"memory_limit must be a number of bytes, not {memory_limit!r}")
     listed = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
     paths = [os.path.abspath(plugin) for plugin in listed]
-    return {"devices": devices, "memory_limit": memory_limit or 0, "plugins": paths}
+    return {"devices": devices, "gpus": gpus, "memory_limit": memory_limit or 0, "plugins": paths}
 
 
 def connect(
@@ -130,6 +132,7 @@ def connect(
 def local_cluster(
     *,
     devices: int = 1,
+    gpus: int | None = None,
     memory_limit: int | None = None,
     plugins: Sequence[_Path] = (),
     op_timeout: float | None = None,
@@ -137,11 +140,11 @@ def local_cluster(
 ) -> Cluster:
     """Starts so many worker processes for each job, as in `local_cluster(worker=2, ps=1)`.
 
-    They listen on loopback, have a token, and never outlive this process. `devices` and
-    `memory_limit`, in bytes, are for each.
+    They listen on loopback, have a token, and never outlive this process. Each has so many CPU
+    `devices`, the first `gpus` GPUs (by default all), and a `memory_limit` in bytes on the host.
     """
     _refuse_beside_tensorflow()
-    workers = _workers(devices, memory_limit, plugins)
+    workers = _workers(devices, gpus, memory_limit, plugins)
     with own_cxx_library():
         return Cluster(_core.start(jobs or {"worker": 1}, False, workers, _options(op_timeout)))
 
@@ -149,13 +152,14 @@ def local_cluster(
 def in_process(
     *,
     devices: int = 1,
+    gpus: int | None = None,
     memory_limit: int | None = None,
     plugins: Sequence[_Path] = (),
     op_timeout: float | None = None,
     **jobs: int,
 ) -> Cluster:
     """Like `local_cluster`, but the workers are threads of this process."""
-    workers = _workers(devices, memory_limit, plugins)
+    workers = _workers(devices, gpus, memory_limit, plugins)
     native = _core.start(jobs or {"localhost": 1}, True, workers, _options(op_timeout))
     return Cluster(native, in_process=True)
 
@@ -165,7 +169,9 @@ def current_cluster() -> Cluster:
     if not _open:
         with _lock:
             if not _open:
-                native = _core.start({"localhost": 1}, True, _workers(1, None, ()), _options(None))
+                native = _core.start(
+                    {"localhost": 1}, True, _workers(1, None, None, ()), _options(None)
+                )
                 return Cluster(native, implicit=True)
     return _open[-1]
 

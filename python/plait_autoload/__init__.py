@@ -28,7 +28,7 @@ def register() -> None:
 
         if dist.is_available():
             dist.Backend.register_backend(
-                "plait", _create_backend, extended_api=True, devices=["cpu"]
+                "plait", _create_backend, extended_api=True, devices=["cpu", "cuda"]
             )
             from plait_autoload import patches
 

@@ -104,6 +104,15 @@ struct Call {
     const Side& side = !input || (output && output.parts < input.parts) ? output : input;
     return side.tensors.empty() ? nullptr : side.tensors.data();
   }
+  // Where its elements are, or null for host memory.
+  Accelerator* accelerator() const {
+    for (const Side* side : {&input, &output}) {
+      for (const Tensor& tensor : side->tensors) {
+        if (tensor.accelerator() != nullptr && tensor.count() > 0) return tensor.accelerator();
+      }
+    }
+    return nullptr;
+  }
 
   Collective kind = Collective::kRefused;
   Side input;

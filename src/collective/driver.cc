@@ -44,6 +44,9 @@ Driver::Driver(std::unique_ptr<Executor> executor, Doorbell doorbell, Options op
       executor_(std::move(executor)) {}
 
 Status Driver::StartProgressThread() {
+  executor_->SetBell([weak = weak_from_this()] {
+    if (const auto self = weak.lock()) self->OnBell();
+  });
   Result<std::thread> thread =
       StartThread("plait-progress", [self = shared_from_this()] { self->RunInBackground(); });
   if (!thread.ok()) return thread.status();
@@ -82,14 +85,24 @@ void Driver::Post(MeshEvent event) {
   doorbell_.Ring();
 }
 
+void Driver::OnBell() {
+  const std::lock_guard lock(mail_mutex_);
+  if (disconnected_ || std::exchange(rung_, true)) return;
+  has_mail_.store(true, std::memory_order_relaxed);
+  doorbell_.Ring();
+}
+
 void Driver::TakeMail() {
   if (!has_mail_.load(std::memory_order_relaxed)) return;
   std::vector<MeshEvent> mail;
+  bool rung = false;
   {
     const std::lock_guard lock(mail_mutex_);
     mail.swap(mail_);
+    std::swap(rung, rung_);
     has_mail_.store(false, std::memory_order_relaxed);
   }
+  if (rung) executor_->OnBell();
   for (MeshEvent& event : mail) executor_->Handle(std::move(event));
 }
 
@@ -406,6 +419,8 @@ void Driver::Disconnect(Duration linger) {
     if (!executor_->Poll()) std::this_thread::sleep_for(microseconds(200));
   }
   executor_->Disconnect();
+  const std::lock_guard mail_lock(mail_mutex_);
+  disconnected_ = true;
   doorbell_ = Doorbell(Fd());
 }
 

@@ -73,6 +73,7 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
 
   Lock Enter();
   void Leave();
+  void OnBell();
   void TakeMail();
   bool Step(Lock& lock);
   void Complete(Lock& lock, Operation* operation);
@@ -93,8 +94,10 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
   Doorbell doorbell_;  // Wakes the thread in poll(2). Closed by Disconnect.
   const std::uint32_t fork_depth_;
 
-  std::mutex mail_mutex_;  // Guards mail_.
+  std::mutex mail_mutex_;  // Guards the next three.
   std::vector<MeshEvent> mail_;
+  bool rung_ = false;  // By an accelerator, which may do so even after the call has ended.
+  bool disconnected_ = false;
   std::atomic<bool> has_mail_{false};  // Publishes nothing: it only says to take mail_mutex_.
 
   std::atomic<int> contenders_{0};  // Threads that wait for mutex_, so that a spinner lets go.

@@ -8,6 +8,7 @@ namespace {
 // Header::flags, which each rank passes on from all that it has heard.
 constexpr std::uint8_t kDisagreement = 1;
 constexpr std::uint8_t kAllMapped = 2;
+constexpr std::uint8_t kAnyOnDevice = 4;
 
 }  // namespace
 
@@ -27,9 +28,10 @@ void Exchange::Start(const ExchangePattern& pattern, const Signature& signature,
   reached_ = false;
   agreed_ = true;
   all_mapped_ = operands.mapped;
+  any_on_device_ = operands.on_device;
   received_ = unsent_ = 0;
   issued_ = (1U << already_sent) - 1;
-  if (plan.ride == Ride::kDoubling) LoadAccumulator();
+  if (rides() && plan.ride == Ride::kDoubling) LoadAccumulator();
 }
 
 bool Exchange::Accept(int rank, Message* message) {
@@ -54,14 +56,14 @@ bool Exchange::Advance(Port& port) {
     const Step& step = pattern_->steps[step_];
     if (!Check(step)) return false;
     if (pairwise_) AddBalances(step);
-    if (agreed_ && plan_->ride == Ride::kDoubling && !step.sources.empty()) MergeAccumulator(step);
+    if (rides() && plan_->ride == Ride::kDoubling && !step.sources.empty()) MergeAccumulator(step);
     if (!error_.ok()) return true;
     Send(step, port);
   }
   if (unsent_ != 0) return false;
   if (pairwise_ && signature_.count != 0) agreed_ = false;
-  if (agreed_ && plan_->ride == Ride::kDirect) LandRiders();
-  if (agreed_ && plan_->ride == Ride::kDoubling) StoreAccumulator();
+  if (rides() && plan_->ride == Ride::kDirect) LandRiders();
+  if (rides() && plan_->ride == Ride::kDoubling) StoreAccumulator();
   return true;
 }
 
@@ -75,6 +77,7 @@ bool Exchange::Check(const Step& step) {
     agreed_ &= std::bit_cast<Signature>(header.words).Common() == signature_.Common();
     agreed_ &= (header.flags & kDisagreement) == 0;
     all_mapped_ &= (header.flags & kAllMapped) != 0;
+    any_on_device_ |= (header.flags & kAnyOnDevice) != 0;
   }
   return true;
 }
@@ -91,7 +94,8 @@ void Exchange::AddBalances(const Step& step) {
 
 void Exchange::Send(const Step& step, Port& port) {
   const auto flags =
-      static_cast<std::uint8_t>((agreed_ ? 0 : kDisagreement) | (all_mapped_ ? kAllMapped : 0));
+      static_cast<std::uint8_t>((agreed_ ? 0 : kDisagreement) | (all_mapped_ ? kAllMapped : 0) |
+                                (any_on_device_ ? kAnyOnDevice : 0));
   std::span<const std::byte> previous;
   std::uint64_t content = 0;
   for (const int rank : step.targets) {
@@ -115,7 +119,7 @@ void Exchange::Send(const Step& step, Port& port) {
 }
 
 std::span<const std::byte> Exchange::RiderTo(int rank) const {
-  if (!agreed_) return {};
+  if (!rides()) return {};
   if (plan_->ride == Ride::kDoubling) return {accumulator_.data(), accumulator_bytes_};
   const std::size_t element = SizeOf(operands_.reduction.dtype);
   for (const Lane& lane : plan_->riders) {

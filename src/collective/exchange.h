@@ -6,7 +6,8 @@
 // it sends on, so at the end every rank has the same verdict. Since that takes word from everybody,
 // the exchange is also a barrier.
 //
-// A small call rides in the same messages. Its output is written only after the verdict.
+// A small call rides in the same messages. Its output is written only after the verdict. Nothing
+// rides once a rank is known to have its tensors on an accelerator: all then turn to another plan.
 #pragma once
 
 #include <array>
@@ -50,6 +51,7 @@ class Exchange {
   bool Advance(Port& port);
   bool agreed() const { return agreed_; }
   bool all_mapped() const { return all_mapped_; }
+  bool any_on_device() const { return any_on_device_; }
   const Status& error() const { return error_; }
 
   // Whether anything is still to come from that rank or to go to it.
@@ -61,6 +63,7 @@ class Exchange {
   void Clear();
 
  private:
+  bool rides() const { return agreed_ && !any_on_device_; }
   bool Check(const Step& step);
   void AddBalances(const Step& step);
   void Send(const Step& step, Port& port);
@@ -82,6 +85,7 @@ class Exchange {
   bool pairwise_ = false;
   bool agreed_ = true;
   bool all_mapped_ = false;
+  bool any_on_device_ = false;
   // One bit for each slot of the pattern.
   std::uint32_t received_ = 0;
   std::uint32_t issued_ = 0;

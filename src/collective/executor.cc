@@ -118,10 +118,11 @@ Status Executor::Refuse(GroupState& group, std::string_view kind, const Status& 
 
 Operation* Executor::Enqueue(GroupState& group, Stream& stream, const Call& call,
                              std::unique_ptr<Operation::Detached> detached) {
-  if (spare_.empty()) spare_.push_back(std::make_unique<Operation>(peers_, ready_));
+  if (spare_.empty()) spare_.push_back(std::make_unique<Operation>(peers_, ready_, bell_));
   Operation* operation = spare_.back().release();
   spare_.pop_back();
   operation->Prepare(group, stream, call, std::move(detached));
+  if (operation->device() != nullptr) on_devices_.push_back(operation);
   ++in_flight_;
   if (operation->detached() != nullptr) {
     ++detached_in_flight_;
@@ -157,6 +158,12 @@ void Executor::Handle(MeshEvent event) {
     peers_.OnLink(std::get<LinkEvent>(std::move(event)));
   }
   ForEachCall([](Operation& operation) { operation.Wake(); });
+}
+
+void Executor::OnBell() {
+  for (Operation* operation : on_devices_) {
+    if (operation->phase() != Phase::kQueued) operation->Wake();
+  }
 }
 
 bool Executor::Poll() {
@@ -245,6 +252,7 @@ void Executor::Finish(Operation& operation) {
   } else {
     stream.calls.RemoveIf([&](const Operation* other) { return other == &operation; });
   }
+  std::erase(on_devices_, &operation);
   --in_flight_;
   ++finished_count_;
   if (operation.detached() != nullptr) finished_.Push(&operation);

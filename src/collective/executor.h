@@ -63,6 +63,9 @@ class Executor final : private Receiver {
   Operation* Find(std::uint64_t ticket) const;
 
   void Handle(MeshEvent event);
+  // Accelerators ring `bell` from any thread, and OnBell must then follow. Set it before any call.
+  void SetBell(std::function<void()> bell) { bell_ = std::move(bell); }
+  void OnBell();
   // Does a bounded amount of work, and returns whether there was any.
   bool Poll();
   // Due at next_timer(); harmless earlier.
@@ -142,6 +145,8 @@ class Executor final : private Receiver {
   GroupState* last_group_ = nullptr;
   int polled_peer_ = 0;
 
+  std::function<void()> bell_;
+  std::vector<Operation*> on_devices_;  // Those in flight.
   Fifo<Operation*> ready_;
   Fifo<Operation*> finished_;
   std::vector<std::unique_ptr<Operation>> spare_;  // Others belong to whoever must recycle them.

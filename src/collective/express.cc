@@ -16,7 +16,8 @@ bool Express::Fits(const GroupState& group, const Call& call) {
   if (call.kind != Collective::kBarrier) {
     const Tensor* x = call.output.tensors.data();
     if (call.kind != Collective::kAllReduce || !call.in_place() || !NeedsNoStaging(*x) ||
-        x->bytes() > group.express_bytes || (call.op == ReduceOp::kMean && IsInteger(x->dtype()))) {
+        x->accelerator() != nullptr || x->bytes() > group.express_bytes ||
+        (call.op == ReduceOp::kMean && IsInteger(x->dtype()))) {
       return false;
     }
   }

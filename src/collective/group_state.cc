@@ -34,16 +34,18 @@ std::string GroupState::LastCall() const {
   return fmt::format("{} #{}", Name(ordered.last_ended), ordered.ended - 1);
 }
 
-std::shared_ptr<const Plan> GroupState::PlanFor(const Signature& signature, const Call& call) {
+std::shared_ptr<const Plan> GroupState::PlanFor(const Signature& signature, const Call& call,
+                                                bool on_device) {
   const auto [count, detail, rest] = signature.words();
-  const std::array key = {count, detail, rest, HashOfParts(call)};
+  const std::array key = {count, detail, rest, HashOfParts(call), std::uint64_t{on_device}};
   if (const auto found = plans_.find(key); found != plans_.end()) return found->second;
   constexpr std::size_t kMostCachedLanes = 4096;  // About a megabyte.
   if (cached_lanes_ > kMostCachedLanes) {
     plans_.clear();
     cached_lanes_ = 0;
   }
-  auto plan = std::make_shared<const Plan>(MakePlan(topology, rank, call));
+  auto plan =
+      std::make_shared<const Plan>((on_device ? MakeDevicePlan : MakePlan)(topology, rank, call));
   if (LogEnabled(LogLevel::kDebug) && call.subject() != nullptr) {
     Log(LogLevel::kDebug, "rank {}: {}: {}", rank, plait::Describe(call), plan->ToString());
   }

@@ -53,7 +53,7 @@ struct GroupState {
     return other != rank &&
            roster_.members[members[other]].task == roster_.members[members[rank]].task;
   }
-  std::shared_ptr<const Plan> PlanFor(const Signature& signature, const Call& call);
+  std::shared_ptr<const Plan> PlanFor(const Signature& signature, const Call& call, bool on_device);
 
   const std::uint64_t id;
   const std::string name;
@@ -76,7 +76,7 @@ struct GroupState {
 
  private:
   const Roster& roster_;
-  std::map<std::array<std::uint64_t, 4>, std::shared_ptr<const Plan>> plans_;
+  std::map<std::array<std::uint64_t, 5>, std::shared_ptr<const Plan>> plans_;
   std::size_t cached_lanes_ = 0;
 };
 

@@ -29,6 +29,10 @@ std::string Sentence(std::span<const int> ranks, std::string_view one, std::stri
 Lateness Find(const Operation& operation, std::span<const Activity> activities) {
   const GroupState& group = operation.group();
   const bool transfer = IsTransfer(operation.call().kind);
+  if (operation.phase() != Operation::Phase::kExchanging && operation.AwaitsDevice()) {
+    return {{group.rank},
+            fmt::format("the device of rank {} has not finished its work", group.rank)};
+  }
   std::vector<int> missing;
   std::vector<int> silent;
   for (int rank = 0; rank < group.size(); ++rank) {

@@ -42,11 +42,14 @@ std::string Operation::Title() const {
 
 void Operation::Prepare(GroupState& group, Stream& stream, const Call& call,
                         std::unique_ptr<Detached> detached) {
+  Accelerator* accelerator = call.accelerator();
+  if (accelerator != nullptr) device_ = std::make_unique<DeviceRun>(*accelerator, call, bell_);
+  operands_.on_device = accelerator != nullptr;
   if (IsTransfer(call.kind)) {
     signature_ = {};
   } else {
     signature_ = Sign(call, group.rank, group.size());
-    plan_ = group.PlanFor(signature_, call);
+    plan_ = group.PlanFor(signature_, call, operands_.on_device);
   }
   group_ = &group;
   stream_ = &stream;
@@ -76,11 +79,12 @@ void Operation::Prepare(GroupState& group, Stream& stream, const Call& call,
 }
 
 void Operation::Start() {
-  cause_ = staging_.Begin(call_, group_->rank, operands_);
+  cause_ = staging_.Begin(call_, group_->rank, operands_, device());
   Wake();
   if (!cause_.ok()) return;
   if (IsTransfer(call_.kind)) {
     phase_ = Phase::kMatching;
+    if (device_) transfer_.Prefetch(operands_, *device_);
     if (call_.kind == Collective::kSend) return group_->mailbox.AddSend(*this);
     return group_->mailbox.AddReceive(*this);
   }
@@ -115,6 +119,20 @@ void Operation::OnSent(std::uint32_t cookie) {
 
 Status Operation::Advance() {
   awake_ = false;
+  const Status status = AdvancePhase();
+  return device_ && status.ok() && running() ? device_->error() : status;
+}
+
+// The first batch is what Start has gathered.
+bool Operation::DeviceReady() {
+  if (!device_) return true;
+  if (!device_->CallerReady()) return false;
+  if (device_->Submitted(DeviceRun::kWholeCall) == 0) device_->Submit(DeviceRun::kWholeCall);
+  return device_->Ended(DeviceRun::kWholeCall) == device_->Submitted(DeviceRun::kWholeCall) &&
+         device_->error().ok();
+}
+
+Status Operation::AdvancePhase() {
   switch (phase_) {
     case Phase::kQueued:
       return std::exchange(cause_, {});  // Start failed, if anything did.
@@ -125,8 +143,11 @@ Status Operation::Advance() {
     case Phase::kMoving:
     case Phase::kExplaining:
       return AdvancePlan();
+    case Phase::kLanding:
+      if (DeviceReady()) Enter(Phase::kDone);
+      break;
     case Phase::kDraining:
-      if (port_.unfinished_sends == 0) Enter(Phase::kDone);
+      if (port_.unfinished_sends == 0 && (!device_ || device_->Idle())) Enter(Phase::kDone);
       break;
     case Phase::kDone:
       break;
@@ -139,18 +160,20 @@ Status Operation::AdvanceExchange() {
   if (!exchange_.error().ok()) return exchange_.error();
   if (!exchange_.agreed()) {
     StartExplaining();
-  } else if (plan_->lanes.empty()) {
+  } else if (plan_->lanes.empty() && !exchange_.any_on_device()) {
     return Succeed();
   } else {
     Enter(Phase::kMoving);
+    if (exchange_.any_on_device()) plan_ = group_->PlanFor(signature_, call_, true);
     operands_.mapped = exchange_.all_mapped();
-    run_.Start(operands_.mapped ? *plan_->if_mapped : *plan_, operands_);
+    run_.Start(operands_.mapped ? *plan_->if_mapped : *plan_, operands_, device());
   }
   TakeEarlyMessages();
   return AdvancePlan();
 }
 
 Status Operation::AdvanceTransfer() {
+  if (!DeviceReady()) return {};
   const Result<Transfer::Progress> progress = transfer_.Advance(*this, port_, operands_);
   if (!progress.ok() || *progress == Transfer::Progress::kWaiting) return progress.status();
   if (*progress == Transfer::Progress::kDelivered) return Succeed();
@@ -158,12 +181,13 @@ Status Operation::AdvanceTransfer() {
   port_.transfer = transfer_.number();
   own_plan_ = MakeTransferPlan(group_->topology, call_.kind == Collective::kSend, transfer_.peer(),
                                transfer_.bytes());
-  run_.Start(own_plan_, operands_);
+  run_.Start(own_plan_, operands_, device());
   return AdvancePlan();
 }
 
 Status Operation::AdvancePlan() {
   if (!run_.error().ok()) return run_.error();
+  if (phase_ == Phase::kMoving && !DeviceReady()) return {};
   if (run_.Advance(port_)) Wake();
   if (!run_.issued_all() || port_.unfinished_sends > 0) return {};
   if (phase_ == Phase::kMoving) return Succeed();
@@ -175,7 +199,11 @@ Status Operation::AdvancePlan() {
 
 Status Operation::Succeed() {
   staging_.Commit(call_);
-  Enter(Phase::kDone);
+  if (device_) {
+    Enter(Phase::kLanding);
+    device_->Submit(DeviceRun::kWholeCall);
+  }
+  if (DeviceReady()) Enter(Phase::kDone);
   return {};
 }
 
@@ -199,6 +227,7 @@ void Operation::Enter(Phase phase) {
   phase_ = phase;
   if (phase != Phase::kDone) return;
   staging_.Clear();
+  device_.reset();
   if (std::exchange(awake_, false)) ready_.RemoveIf([&](Operation* op) { return op == this; });
 }
 

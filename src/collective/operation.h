@@ -3,7 +3,10 @@
 //   queued -> exchanging -> moving     -> done
 //                        -> explaining -> done     the ranks disagree
 //          -> matching   -> moving     -> done     a send or a receive
-//   any    -> draining                 -> done     aborted; links give back its memory
+//   any    -> draining                 -> done     aborted; links and device give back its memory
+//
+// With tensors on an accelerator, nothing moves until the caller's streams have reached the call,
+// and a call that succeeds is *landing* while its last batch runs.
 //
 // Operations are recycled, and keep their buffers from call to call.
 #pragma once
@@ -27,6 +30,7 @@ class Operation final : public Client {
     kMatching,
     kMoving,
     kExplaining,
+    kLanding,
     kDraining,
     kDone
   };
@@ -45,8 +49,10 @@ class Operation final : public Client {
     std::optional<CancellationScope::Token> watch;
   };
 
-  // It puts itself in `ready` when Advance has something to do.
-  Operation(PeerTable& peers, Fifo<Operation*>& ready) : ready_(ready) {
+  // It puts itself in `ready` when Advance has something to do. Its accelerator rings `bell`
+  // instead.
+  Operation(PeerTable& peers, Fifo<Operation*>& ready, const std::function<void()>& bell)
+      : ready_(ready), bell_(bell) {
     port_.peers = &peers;
     port_.client = this;
   }
@@ -85,6 +91,9 @@ class Operation final : public Client {
   Stream& stream() const { return *stream_; }
   std::uint64_t number() const { return number_; }
   const Call& call() const { return call_; }
+  DeviceRun* device() const { return device_.get(); }
+  // Whether this rank's own device is what it waits for.
+  bool AwaitsDevice() const { return device_ && (!device_->CallerReady() || !device_->Idle()); }
   // For a send or a receive.
   const Transfer& transfer() const { return transfer_; }
   const Detached* detached() const { return detached_.get(); }
@@ -99,6 +108,8 @@ class Operation final : public Client {
   Status outcome;
 
  private:
+  bool DeviceReady();
+  Status AdvancePhase();
   Status AdvanceExchange();
   bool follows_plan() const { return phase_ == Phase::kMoving || phase_ == Phase::kExplaining; }
   Status AdvanceTransfer();
@@ -109,6 +120,7 @@ class Operation final : public Client {
   void Enter(Phase phase);
 
   Fifo<Operation*>& ready_;
+  const std::function<void()>& bell_;
   bool awake_ = false;
   bool aborted_ = false;
   Phase phase_ = Phase::kDone;
@@ -124,6 +136,7 @@ class Operation final : public Client {
 
   Port port_;
   Operands operands_;
+  std::unique_ptr<DeviceRun> device_;
   Staging staging_;
   Exchange exchange_;
   PlanRun run_;

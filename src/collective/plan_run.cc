@@ -4,8 +4,9 @@
 
 namespace plait {
 
-void PlanRun::Start(const Plan& plan, const Operands& operands) {
+void PlanRun::Start(const Plan& plan, const Operands& operands, DeviceRun* device) {
   plan_ = &plan;
+  device_ = device;
   operands_ = operands;
   reduction_ = operands.reduction;
   if (plan.widened) reduction_.dtype = Widened(reduction_.dtype);
@@ -35,7 +36,9 @@ void PlanRun::Start(const Plan& plan, const Operands& operands) {
   }
   std::ranges::sort(by_flow_, {},
                     [&](std::uint32_t i) { return std::pair(inflows_[i].rank, inflows_[i].tag); });
-  if (plan.in_scratch) scratch_.Reserve(scratch_bytes);
+  if (!plan.in_scratch) return;
+  scratch_ =
+      device != nullptr ? device->Allocate(scratch_bytes) : host_scratch_.Reserve(scratch_bytes);
 }
 
 // Returns by_flow_.size() if there is none.
@@ -52,8 +55,8 @@ PlanRun::Piece PlanRun::PieceOf(std::size_t lane, std::size_t number) const {
   const std::size_t at = number * plan_->piece;
   const std::size_t count = std::min(plan_->piece, range.count - at);
   if (plan_->in_scratch) {
-    std::byte* slot = scratch_.data() + lanes_[lane].scratch_at +
-                      number % plan_->window * plan_->piece * element_bytes_;
+    std::byte* slot =
+        scratch_ + lanes_[lane].scratch_at + number % plan_->window * plan_->piece * element_bytes_;
     return {slot, slot, count};
   }
   return {operands_.Input(range, at), operands_.Output(range, at), count};
@@ -90,6 +93,7 @@ bool PlanRun::Accept(int rank, Message* message) {
 }
 
 std::byte* PlanRun::PlaceFor(int rank, const Header& header) const {
+  if (device_ != nullptr) return nullptr;
   const std::size_t index = FindInflow(rank, header.words[0]);
   if (header.type != kPieceMessage || plan_->in_scratch || index == by_flow_.size()) return nullptr;
   const Inflow& inflow = inflows_[index];
@@ -146,6 +150,8 @@ bool PlanRun::Advance(Port& port) {
     for (const std::uint32_t index : by_flow_) reached_ &= port.Reach(inflows_[index].rank);
     if (!reached_) return false;
   }
+  // The device does not say whose batch has ended.
+  for (std::size_t lane = 0; device_ != nullptr && lane < lanes_.size(); ++lane) MarkReady(lane);
   for (std::size_t left = ready_.size(); left > 0 && !revoked_; --left) {
     const std::size_t lane = ready_.Pop();
     lanes_[lane].ready = false;
@@ -157,8 +163,18 @@ bool PlanRun::Advance(Port& port) {
 bool PlanRun::AdvanceLane(std::size_t lane, Port& port) {
   LaneState& state = lanes_[lane];
   if (state.finished) return false;
+  const bool moved = device_ != nullptr ? AdvanceOnDevice(lane, port) : AdvanceOnHost(lane, port);
+  const auto steps = std::span(steps_).subspan(state.first_step, plan_->lanes[lane].steps.size());
+  state.finished =
+      (!plan_->in_scratch || state.stored == state.pieces) &&
+      std::ranges::all_of(steps, [&](const StepState& it) { return it.issued == state.pieces; });
+  if (state.finished) --unfinished_lanes_;
+  return moved && !state.finished;
+}
+
+bool PlanRun::AdvanceOnHost(std::size_t lane, Port& port) {
+  const LaneState& state = lanes_[lane];
   bool moved = plan_->in_scratch && Load(lane);
-  bool finished = true;
   const std::vector<Step>& steps = plan_->lanes[lane].steps;
   for (std::size_t s = 0; s < steps.size(); ++s) {
     StepState& progress = steps_[state.first_step + s];
@@ -166,15 +182,32 @@ bool PlanRun::AdvanceLane(std::size_t lane, Port& port) {
     // The lender has given up, and its notice is on its way. What was read must go no further.
     if (revoked_) return false;
     if (progress.issued < progress.combined) moved |= Send(lane, steps[s], progress, port);
-    finished &= progress.issued == state.pieces;
   }
-  if (plan_->in_scratch) {
-    moved |= Store(lane);
-    finished &= state.stored == state.pieces;
+  return (plan_->in_scratch && Store(lane)) || moved;
+}
+
+std::optional<std::size_t> PlanRun::FindSources(const Step& step, const StepState& state,
+                                                const Piece& piece) {
+  std::size_t end = state.first_inflow;
+  sources_.clear();
+  for (const int rank : step.sources) {
+    if (rank < 0) {
+      sources_.push_back(rank == kOwnInput ? piece.input : piece.output);
+    } else if (const Fifo<Message*>& held = inflows_[end++].held; !held.empty()) {
+      sources_.push_back(held.front()->payload);
+    } else {
+      return std::nullopt;
+    }
   }
-  state.finished = finished;
-  if (finished) --unfinished_lanes_;
-  return moved && !finished;
+  return end;
+}
+
+void PlanRun::ReleaseSources(const StepState& state, std::size_t end) {
+  for (std::size_t i = state.first_inflow; i < end; ++i) {
+    Message* message = inflows_[i].held.Pop();
+    revoked_ |= !message->Intact();
+    Release(message);
+  }
 }
 
 bool PlanRun::Combine(std::size_t lane, const Step& step, StepState& state, Port& port) {
@@ -188,17 +221,8 @@ bool PlanRun::Combine(std::size_t lane, const Step& step, StepState& state, Port
     return true;
   }
   const Piece piece = PieceOf(lane, state.combined);
-  std::size_t end = state.first_inflow;
-  sources_.clear();
-  for (const int rank : step.sources) {
-    if (rank < 0) {
-      sources_.push_back(rank == kOwnInput ? piece.input : piece.output);
-    } else if (const Fifo<Message*>& held = inflows_[end++].held; !held.empty()) {
-      sources_.push_back(held.front()->payload);
-    } else {
-      return false;
-    }
-  }
+  const std::optional<std::size_t> end = FindSources(step, state, piece);
+  if (!end) return false;
   const std::size_t bytes = piece.count * element_bytes_;
   if (sources_.size() > 1) {
     CombineSources(reduction_, step.final_op, sources_, piece.output, piece.count);
@@ -212,11 +236,7 @@ bool PlanRun::Combine(std::size_t lane, const Step& step, StepState& state, Port
   } else {
     CachedCopy(piece.output, sources_[0], bytes);
   }
-  for (std::size_t i = state.first_inflow; i < end; ++i) {
-    Message* message = inflows_[i].held.Pop();
-    revoked_ |= !message->Intact();
-    Release(message);
-  }
+  ReleaseSources(state, *end);
   ++state.combined;
   return true;
 }
@@ -239,6 +259,10 @@ bool PlanRun::Send(std::size_t lane, const Step& step, StepState& state, Port& p
       .cookie = static_cast<std::uint32_t>(state.first_outflow),
       .lend = step.lend && !plan_->in_scratch,
       .content = port.peers->NewContent()};
+  if (device_ != nullptr) {
+    outgoing.payload = step.credit ? nullptr : device_->Payload(TrackOf(state), number);
+    outgoing.lend = false;
+  }
   for (const int rank : step.targets) {
     if (number >= Messages(lane, step) || port.Send(rank, outgoing))
       ++outflows_[outgoing.cookie].sent;
@@ -301,7 +325,7 @@ void PlanRun::Clear() {
   by_flow_.clear();
   outflows_.clear();
   error_ = {};
-  if (scratch_.capacity() > (4 << 20)) scratch_ = {};
+  if (host_scratch_.capacity() > (4 << 20)) host_scratch_ = {};
 }
 
 }  // namespace plait

@@ -6,6 +6,7 @@
 
 #include "base/fifo.h"
 #include "base/scratch.h"
+#include "collective/device_run.h"
 #include "collective/plan.h"
 #include "collective/port.h"
 
@@ -13,8 +14,8 @@ namespace plait {
 
 class PlanRun {
  public:
-  // The plan must last until Clear.
-  void Start(const Plan& plan, const Operands& operands);
+  // The plan must last until Clear. So must `device`, which is for operands that are there.
+  void Start(const Plan& plan, const Operands& operands, DeviceRun* device = nullptr);
 
   // Takes any piece. One that fits no flow sets error().
   bool Accept(int rank, Message* message);
@@ -81,14 +82,30 @@ class PlanRun {
   std::size_t Passed(std::size_t lane, std::size_t step) const;
   std::size_t Admitted(std::size_t lane, std::size_t step) const;
   bool AdvanceLane(std::size_t lane, Port& port);
+  bool AdvanceOnHost(std::size_t lane, Port& port);
+  // Fills sources_, and gives the end of the step's inflows, unless a piece has yet to come.
+  std::optional<std::size_t> FindSources(const Step& step, const StepState& state,
+                                         const Piece& piece);
+  void ReleaseSources(const StepState& state, std::size_t end);
   bool Combine(std::size_t lane, const Step& step, StepState& state, Port& port);
   bool Send(std::size_t lane, const Step& step, StepState& state, Port& port);
   bool Load(std::size_t lane);
   bool Store(std::size_t lane);
   void MarkReady(std::size_t lane);
 
+  // In plan_run_device.cc.
+  std::size_t TrackOf(const StepState& state) const { return 1 + (&state - steps_.data()); }
+  std::size_t ScratchTrackOf(std::size_t lane) const { return 1 + steps_.size() + 2 * lane; }
+  bool AdvanceOnDevice(std::size_t lane, Port& port);
+  bool CombineOnDevice(std::size_t lane, const Step& step, const StepState& state,
+                       std::size_t number);
+  bool LoadOnDevice(std::size_t lane);
+  bool StoreOnDevice(std::size_t lane);
+  void MoveOnDevice(std::byte* to, const std::byte* from, std::size_t count, bool loads);
+
   const Plan* plan_ = nullptr;
   Operands operands_;
+  DeviceRun* device_ = nullptr;
   Reduction reduction_ = {};  // In the type that travels.
   std::size_t element_bytes_ = 1;
 
@@ -99,7 +116,8 @@ class PlanRun {
   std::vector<Outflow> outflows_;
   Fifo<std::size_t> ready_;
   std::vector<const std::byte*> sources_;
-  Scratch scratch_;
+  Scratch host_scratch_;
+  std::byte* scratch_ = nullptr;
 
   std::size_t unfinished_lanes_ = 0;
   bool reached_ = false;

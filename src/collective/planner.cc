@@ -43,6 +43,20 @@ constexpr std::size_t kSmallestStreamedOutput = 6144 * kKiB;
 
 // What a plan depends on.
 struct Task {
+  static Task Of(const Topology& topology, int rank, const Call& call) {
+    const CallOptions& options = *call.options;
+    return {topology,
+            rank,
+            call.kind,
+            call.subject()->dtype(),
+            call.op,
+            call.root,
+            Subdivided(options) ? Algorithm::kRing : options.algorithm,
+            call.input.Counts(),
+            call.output.Counts(),
+            options};
+  }
+
   // The elements of the largest part, for the calls whose algorithm all ranks choose by size.
   std::size_t largest() const {
     const auto& side = outputs.size() > inputs.size() ? outputs : inputs;
@@ -240,17 +254,7 @@ std::span<const Algorithm> AlgorithmsFor(Collective kind) {
 
 Plan MakePlan(const Topology& topology, int rank, const Call& call) {
   if (call.subject() == nullptr || IsTransfer(call.kind)) return {};
-  const CallOptions& options = *call.options;
-  const Task task = {topology,
-                     rank,
-                     call.kind,
-                     call.subject()->dtype(),
-                     call.op,
-                     call.root,
-                     Subdivided(options) ? Algorithm::kRing : options.algorithm,
-                     call.input.Counts(),
-                     call.output.Counts(),
-                     options};
+  const Task task = Task::Of(topology, rank, call);
   Plan plan = PlanWithoutRide(task);
   if (topology.size == 1) return plan;
   if (topology.all_pairs()) {
@@ -261,6 +265,16 @@ Plan MakePlan(const Topology& topology, int rank, const Call& call) {
   if (!plan.lanes.empty() && topology.shared_memory && !plan.widened) {
     plan.if_mapped = PlanForMapped(task, plan);
   }
+  return plan;
+}
+
+// Each piece costs several calls into the device's driver, and spends long on its way.
+Plan MakeDevicePlan(const Topology& topology, int rank, const Call& call) {
+  if (call.subject() == nullptr) return {};
+  const Task task = Task::Of(topology, rank, call);
+  Plan plan = PlanWithoutRide(task);
+  plan.piece = 256 * kKiB / SizeOf(plan.widened ? Widened(task.dtype) : task.dtype);
+  plan.window = 8;
   return plan;
 }
 

@@ -16,6 +16,10 @@ std::span<const Algorithm> AlgorithmsFor(Collective kind);
 // The call must be valid. Only the sizes of its tensors are read.
 Plan MakePlan(const Topology& topology, int rank, const Call& call);
 
+// What all ranks follow instead if any has its tensors on an accelerator. Nothing rides, and it
+// gives the same bits.
+Plan MakeDevicePlan(const Topology& topology, int rank, const Call& call);
+
 // One side of a send that did not ride in its offer, as bytes.
 Plan MakeTransferPlan(const Topology& topology, bool sends, int peer, std::size_t bytes);
 

@@ -61,7 +61,8 @@ struct Operands {
 
   std::span<const std::byte* const> inputs;  // By part.
   std::span<std::byte* const> outputs;
-  bool mapped = false;  // On this rank before the exchange, and on all after it.
+  bool mapped = false;     // On this rank before the exchange, and on all after it.
+  bool on_device = false;  // On this rank before the exchange, and on any after it.
   Reduction reduction = {DType::kBytes, ReduceOp::kSum};  // With the divisor of the final op.
 };
 

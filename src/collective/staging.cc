@@ -19,7 +19,8 @@ void AddParts(const Side& side, std::byte* data, std::vector<Pointer>& starts) {
 
 }  // namespace
 
-Status Staging::Begin(const Call& call, int rank, Operands& operands) {
+Status Staging::Begin(const Call& call, int rank, Operands& operands, DeviceRun* device) {
+  device_ = device;
   try {
     Stage(call, rank);
   } catch (const std::bad_alloc&) {
@@ -27,7 +28,7 @@ Status Staging::Begin(const Call& call, int rank, Operands& operands) {
   }
   operands.inputs = inputs_;
   operands.outputs = outputs_;
-  return {};
+  return device != nullptr ? device->error() : Status();
 }
 
 void Staging::Stage(const Call& call, int rank) {
@@ -50,9 +51,16 @@ void Staging::Stage(const Call& call, int rank) {
 }
 
 std::byte* Staging::Copy(const Tensor& tensor, bool packed) {
-  std::byte* data = copies_.emplace_back().Reserve(tensor.bytes());
-  if (packed) Pack(tensor, data);
-  return data;
+  std::byte* data = device_ != nullptr ? device_->Allocate(tensor.bytes())
+                                       : on_host_.emplace_back().Reserve(tensor.bytes());
+  if (packed) Repack(tensor, true, data);
+  return copies_.emplace_back(data);
+}
+
+void Staging::Repack(const Tensor& tensor, bool packs, std::byte* packed) const {
+  if (tensor.count() == 0) return;
+  if (device_ != nullptr) return device_->Add(command::Repack{tensor, packs, packed});
+  packs ? Pack(tensor, packed) : Unpack(packed, tensor);
 }
 
 // An input may be the very output that is made from it. Any other overlap could spoil it unread.
@@ -76,7 +84,7 @@ bool Staging::Collides(const Call& call, std::size_t index, int rank) const {
 
 void Staging::Commit(const Call& call) const {
   for (auto copy = copies_.begin(); const Tensor& tensor : call.output.tensors) {
-    if (!NeedsNoStaging(tensor)) Unpack((copy++)->data(), tensor);
+    if (!NeedsNoStaging(tensor)) Repack(tensor, false, *copy++);
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include "base/scratch.h"
 #include "collective/call.h"
+#include "collective/device_run.h"
 #include "collective/port.h"
 
 namespace plait {
@@ -18,20 +19,27 @@ inline bool NeedsNoStaging(const Tensor& tensor) {
 
 class Staging {
  public:
-  // Reads the inputs. Fails only for want of memory.
-  Status Begin(const Call& call, int rank, Operands& operands);
+  // Reads the inputs. Fails only for want of memory. With a `device`, both this and Commit only add
+  // to its next batch.
+  Status Begin(const Call& call, int rank, Operands& operands, DeviceRun* device);
   // Writes the outputs that went through a copy.
   void Commit(const Call& call) const;
-  void Clear() { copies_.clear(); }
+  void Clear() {
+    copies_.clear();
+    on_host_.clear();
+  }
 
  private:
   void Stage(const Call& call, int rank);
   std::byte* Copy(const Tensor& tensor, bool packed);
+  void Repack(const Tensor& tensor, bool packs, std::byte* packed) const;
   bool Collides(const Call& call, std::size_t index, int rank) const;
 
   std::vector<const std::byte*> inputs_;  // By part.
   std::vector<std::byte*> outputs_;
-  std::vector<Scratch> copies_;  // Those of outputs come first, in their order.
+  std::vector<std::byte*> copies_;  // Those of outputs come first, in their order.
+  std::vector<Scratch> on_host_;
+  DeviceRun* device_ = nullptr;
 };
 
 }  // namespace plait

@@ -27,6 +27,10 @@ bool Transfer::Accept(int rank, Message* message) {
   return true;
 }
 
+void Transfer::Prefetch(const Operands& operands, DeviceRun& device) const {
+  if (sends() && bytes_ <= kLargestRider) device.Download(operands.inputs[0], bytes_);
+}
+
 Result<Transfer::Progress> Transfer::Advance(Operation& operation, Port& port,
                                              const Operands& operands) {
   return sends() ? AdvanceSend(operation, port, operands)
@@ -46,6 +50,9 @@ Result<Transfer::Progress> Transfer::AdvanceSend(Operation& operation, Port& por
                    .flags = rides_ ? Offer::kHasPayload : std::uint8_t{0},
                    .words = std::bit_cast<Signature::Words>(offer)},
         .payload = operands.inputs[0]};
+    if (DeviceRun* device = operation.device()) {
+      outgoing.payload = device->Payload(DeviceRun::kWholeCall, 0);
+    }
     port.Send(peer_, outgoing);
     offered_ = true;
     mailbox_->OnOffered(operation);
@@ -88,7 +95,11 @@ Result<Transfer::Progress> Transfer::AdvanceReceive(Operation& operation, Port& 
     return Progress::kPiecesFollow;
   }
   if (message_->header.payload_bytes != bytes_) return ProtocolError(peer_);
-  CachedCopy(operands.outputs[0], message_->payload, bytes_);
+  if (DeviceRun* device = operation.device(); device == nullptr) {
+    CachedCopy(operands.outputs[0], message_->payload, bytes_);
+  } else if (bytes_ > 0) {
+    device->Upload(message_->payload, bytes_, operands.outputs[0]);
+  }
   mailbox_->GiveRoom(peer_, bytes_);
   return Progress::kDelivered;
 }

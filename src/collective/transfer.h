@@ -2,6 +2,7 @@
 #pragma once
 
 #include "collective/call.h"
+#include "collective/device_run.h"
 #include "collective/mailbox.h"
 
 namespace plait {
@@ -13,6 +14,8 @@ class Transfer {
   // A send takes its number here, and a receive gets it with the offer.
   void Start(const Call& call, Mailbox& mailbox);
   bool Accept(int rank, Message* message);
+  // Adds to the device's next batch the download of a payload that may ride.
+  void Prefetch(const Operands& operands, DeviceRun& device) const;
   Result<Progress> Advance(Operation& operation, Port& port, const Operands& operands);
   void Clear();
 

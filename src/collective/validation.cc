@@ -4,6 +4,7 @@
 
 #include "base/wording.h"
 #include "collective/planner.h"
+#include "plait/accelerator.h"
 #include "plait/group.h"
 #include "tensor/strided.h"
 
@@ -107,7 +108,13 @@ Status ValidateSide(const Call& call, const Side& side, bool written) {
   if (side.parts > 1 || side.listed || !side.counts.empty())
     PLAIT_RETURN_IF_ERROR(ValidateParts(side, name));
   const Tensor* subject = call.subject();
+  const Accelerator* accelerator = call.accelerator();
   for (const Tensor& tensor : side.tensors) {
+    if (tensor.accelerator() != accelerator && tensor.count() > 0) {
+      return Invalid("the call has a tensor on {}, but the {} is {}", accelerator->name(), name,
+                     tensor.accelerator() != nullptr ? "on " + tensor.accelerator()->name()
+                                                     : "in host memory");
+    }
     if (subject == nullptr || &tensor == subject) continue;
     if (tensor.dtype() != subject->dtype() || tensor.type_name() != subject->type_name()) {
       return Invalid("the call has {}, but the {} is {}", subject->type_name(), name,

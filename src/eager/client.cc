@@ -85,12 +85,9 @@ Status Client::OnWelcome(Queue& queue) {
     registry_ = registry;
   }
   const auto directory = std::make_shared<graph::Directory>(*directory_);
-  PLAIT_TRY(DeviceName name, DeviceName::Parse(queue.task() + "/device:CPU"));
-  for (name.index = static_cast<int>(queue.devices.size()); name.index < welcome.devices;
-       ++name.index) {
-    queue.devices.push_back(static_cast<int>(directory->devices.size()));
-    directory->devices.push_back({name, name.ToString(), queue.number(), name.index});
-  }
+  PLAIT_TRY(const DeviceName task, DeviceName::Parse(queue.task()));
+  queue.devices =
+      directory->Enter(task, queue.number(), welcome.devices, welcome.gpus, welcome.no_gpus);
   directory_ = directory;
   Survey survey = {directory_, {}, survey_->epoch + 1};
   for (const auto& each : queues_) survey.incarnations.push_back(each->incarnation());

@@ -390,7 +390,7 @@ void Client::FetchOnLink(const OpPtr& op, const Ref& ref) {
   steps_.Open(op->id)->Receive(
       {queue.incarnation()}, [this, op](Result<rendezvous::Bundle> bundle) {
         if (op->settled) return;
-        if (!bundle.ok()) return tracker_.Fail(op, bundle.status());
+        if (!bundle.ok()) return tracker_.Advance(op, tracker_.Word(*op, bundle.status()));
         if (bundle->size() != 1 || !bundle->front()) {
           return tracker_.Fail(op, {Code::kInternal, "the worker sent something else"});
         }

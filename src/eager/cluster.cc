@@ -117,8 +117,9 @@ std::vector<std::string> Cluster::devices() const {
     const Reactor::Turn turn(*driver_->reactor);
     devices = driver_->client->directory().devices;
   }
-  std::ranges::sort(devices, {},
-                    [](const auto& it) { return std::tie(it.name.job, it.name.task, it.index); });
+  std::ranges::sort(devices, {}, [](const auto& it) {
+    return std::tie(it.name.job, it.name.task, it.name.type, it.name.index);
+  });
   for (auto& device : devices) names.push_back(std::move(device.text));
   return names;
 }
@@ -135,7 +136,8 @@ Handle Cluster::Put(const Tensor& tensor, bool in_place, const OpOptions& option
                     Site site) const {
   if (driver_->inherited()) return Wrap(Orphans(1))[0];
   Wish wish = WishOf(options.device, options.timeout, site);
-  Result<Value> copy = in_place ? Value::Adopt(nullptr, tensor) : Value::Copy(nullptr, tensor);
+  Result<Value> copy = in_place && tensor.accelerator() == nullptr ? Value::Adopt(nullptr, tensor)
+                                                                   : Value::Copy(nullptr, tensor);
   if (wish.mistake.ok()) wish.mistake = copy.status();
   RefPtr ref;
   driver_->Issue(

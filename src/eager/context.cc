@@ -239,7 +239,9 @@ void Context::Settle(Task& task, const Status& status, std::span<Value> values, 
         output.dtype = spec.dtype;
         output.shape = *std::move(spec.shape);
         const bool shown = task.item.peek && !spec.variable && i < kMostPeeks;
-        if (shown && slot.value->bytes() <= kLargestPeek) output.value = slot.value;
+        if (shown && slot.value->bytes() <= kLargestPeek && slot.value->accelerator() == nullptr) {
+          output.value = slot.value;
+        }
       } else {
         slot.poison = poison(Invalid("its output {} is dead", i), "an input comes from");
       }
@@ -261,7 +263,7 @@ void Context::Finish(const TaskPtr& task, const Status& outcome, std::span<Value
   for (Value& value : fetch == nullptr && status.ok() ? values : std::span<Value>()) {
     // A constant that came with the request counts against the memory limit once it is kept.
     if (!value || value.variable() != nullptr || value.charged()) continue;
-    Result<Value> copy = Value::Copy(worker_.devices()[0].ledger, *value);
+    Result<Value> copy = Value::Copy(worker_.devices()[0].host.ledger, *value);
     copy.ok() ? void(value = *std::move(copy)) : void(status = copy.status());
   }
   if (fetch != nullptr && status.ok()) {

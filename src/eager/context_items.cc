@@ -23,8 +23,7 @@ void Context::Start(const TaskPtr& task) {
   if (auto* run = std::get_if<RunOp>(&body)) return StartOp(task, *run);
   if (auto* call = std::get_if<Call>(&body)) return StartCall(task, *call);
   if (auto* upload = std::get_if<Upload>(&body)) {
-    Value value = std::move(upload->value);
-    return Finish(task, {}, {&value, 1});
+    return FinishIn(task, worker_.devices()[task->item.device].memory, std::move(upload->value));
   }
   if (auto* receive = std::get_if<Receive>(&body)) return StartReceive(task, receive->from);
   if (auto* function = std::get_if<Register>(&body)) return Compile(task, *function);
@@ -40,7 +39,15 @@ void Context::Start(const TaskPtr& task) {
   if (auto* send = std::get_if<Send>(&body)) return StartSend(task, send->to);
   std::uint64_t& most = std::get<Fetch>(body).most_bytes;
   most = std::min<std::uint64_t>(most == 0 ? kWindowBytes : most, kWindowBytes);
-  Finish(task, {}, {&value, 1});
+  if (value->bytes() > most) return Finish(task, {}, {&value, 1});  // Only its shape is given.
+  FinishIn(task, worker_.devices()[0].host, std::move(value));
+}
+
+void Context::FinishIn(const TaskPtr& task, const Memory& memory, Value value) {
+  kernels::Bring(worker_.compute(), memory, {std::move(value)},
+                 [self = shared_from_this(), task](Result<Bundle> there) {
+                   self->Finish(task, there.status(), there.ok() ? *there : std::span<Value>());
+                 });
 }
 
 void Context::StartOp(const TaskPtr& task, RunOp& run) {
@@ -108,11 +115,13 @@ void Context::StartSend(const TaskPtr& task, std::uint64_t to) {
 void Context::StartReceive(const TaskPtr& task, std::uint64_t from) {
   if (const Status known = Member(from).status(); !known.ok()) return Finish(task, known);
   const std::shared_ptr<rendezvous::Table> table = task->table;
-  table->Receive({from}, [self = shared_from_this(), task](Result<Bundle> bundle) {
+  const Memory* memory = &worker_.devices()[task->item.device].memory;
+  const auto received = [self = shared_from_this(), task, memory](Result<Bundle> bundle) {
     if (!bundle.ok()) return self->Finish(task, bundle.status());
-    self->Finish(task, bundle->size() == 1 ? Status() : Invalid("it was sent a fused transfer"),
-                 *bundle);
-  });
+    if (bundle->size() != 1) return self->Finish(task, Invalid("it was sent a fused transfer"));
+    self->FinishIn(task, *memory, std::move(bundle->front()));
+  };
+  table->Receive({from}, received, memory);
 }
 
 // On a device's thread, since a large graph takes long.

@@ -11,7 +11,7 @@ Result<graph::Plan> PlanFor(const graph::Draft& function, const graph::Directory
                             std::span<const int> argument_devices, const DeviceName& scope,
                             bool fuse) {
   PLAIT_TRY(std::vector<int> placed, graph::Place(function, directory, argument_devices, scope));
-  return graph::Cut(function, std::move(placed), fuse);
+  return graph::Cut(function, directory, std::move(placed), fuse);
 }
 
 Result<std::shared_ptr<Instance>> Instance::Make(std::shared_ptr<const graph::Draft> function,

@@ -112,6 +112,8 @@ struct Welcome {
   int devices = 0;
   rendezvous::Endpoint endpoint;
   std::vector<OpSignature> ops;
+  int gpus = 0;
+  std::string no_gpus;
 };
 
 struct Output {

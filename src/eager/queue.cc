@@ -177,7 +177,8 @@ void Queue::OnReply(Reply reply) {
 
 Status Queue::Greet(Reply& reply) {
   if (!reply.answers || !reply.welcome || reply.welcome->devices < 1 ||
-      reply.welcome->devices > kMostDevices) {
+      reply.welcome->devices > kMostDevices || reply.welcome->gpus < 0 ||
+      reply.welcome->gpus > kMostDevices) {
     return Violation("its first reply is no welcome");
   }
   if (reply.welcome->task != task_) {

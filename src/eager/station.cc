@@ -2,10 +2,35 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+
+#include "kernels/aten.h"
 #include "mesh/host.h"
 #include "tensor/device_name.h"
 
 namespace plait::eager {
+namespace {
+
+Status FindGpus(const WorkerOptions& options, Worker::Identity& identity) {
+  identity.gpus = options.accelerators;
+  if (!identity.gpus.empty()) {
+    if (identity.gpus.size() <= kMostDevices && std::ranges::count(identity.gpus, nullptr) == 0)
+      return {};
+    return Invalid("a worker takes at most {} accelerators, none of them null", kMostDevices);
+  }
+  if (options.gpus.value_or(0) < 0)
+    return Invalid("gpus is {}, but must be 0 or more", *options.gpus);
+  const Result<int> found = options.gpus == 0 ? Invalid("it was started with gpus=0") : CountGpus();
+  identity.no_gpus = found.status().message();
+  for (int index = 0; index < options.gpus.value_or(found.ok() ? *found : 0); ++index) {
+    PLAIT_TRY(Accelerator * gpu, OpenGpu(index));
+    identity.gpus.push_back(gpu);
+    kernels::ExpectCuda();
+  }
+  return {};
+}
+
+}  // namespace
 
 Result<std::unique_ptr<Station>> Station::Start(const std::string& job, int task,
                                                 const WorkerOptions& options,
@@ -17,17 +42,21 @@ Result<std::unique_ptr<Station>> Station::Start(const std::string& job, int task
     return Invalid("devices is {}, but must be from 1 to {}", options.devices, kMostDevices);
   }
   PLAIT_TRY(auto registry, kernels::Registry::With(options.ops, options.plugins));
+  Worker::Identity identity = {DeviceName{job, task}.ToString(),
+                               HostName(),
+                               HostId(),
+                               getpid(),
+                               options.devices,
+                               options.memory_limit > 0 ? options.memory_limit : AvailableMemory()};
+  PLAIT_RETURN_IF_ERROR(FindGpus(options, identity));
   PLAIT_TRY(std::unique_ptr<Reactor> made, Reactor::Create());
   Reactor& reactor = *made;
   auto station = std::make_unique<Station>(std::move(made));
-  Worker& worker = station->worker_.emplace(
-      Platform{reactor, station->network_, SystemRandom()}, station->threads_, settings,
-      Worker::Identity{DeviceName{job, task}.ToString(), HostName(), HostId(), getpid(),
-                       options.devices,
-                       options.memory_limit > 0 ? options.memory_limit : AvailableMemory()},
-      std::move(registry), [&reactor] { reactor.Wake(); });
+  Worker& worker = station->worker_.emplace(Platform{reactor, station->network_, SystemRandom()},
+                                            station->threads_, settings, std::move(identity),
+                                            std::move(registry), [&reactor] { reactor.Wake(); });
   PLAIT_RETURN_IF_ERROR(worker.courier().Listen(host));
-  PLAIT_RETURN_IF_ERROR(station->threads_.Start(options.devices));
+  PLAIT_RETURN_IF_ERROR(station->threads_.Start(static_cast<int>(worker.devices().size())));
   PLAIT_RETURN_IF_ERROR(reactor.Start("plait-worker", worker.courier()));
   return station;
 }

@@ -111,15 +111,9 @@ Status Tracker::OnEntry(Queue& queue, const OpPtr& op, Entry& entry) {
   if (!entry.error.ok()) {
     ClosePart(part);
     const Details* details = entry.details.get();
-    const Status error = Word(*op, entry.error.WithTask(queue.task()),
-                              details != nullptr ? device_of(details->device) : -1,
-                              details != nullptr ? details->node : -1);
-    if (!error.derived()) {
-      Poison(op, error);
-      return {};
-    }
-    if (op->echo.ok()) op->echo = error;
-    Advance(op);
+    Advance(op, Word(*op, entry.error.WithTask(queue.task()),
+                     details != nullptr ? device_of(details->device) : -1,
+                     details != nullptr ? details->node : -1));
     return {};
   }
   const auto violation = [](const char* what) {
@@ -181,6 +175,12 @@ bool Tracker::Decided(Op& op) {
 void Tracker::Advance(const OpPtr& op) {
   --op->waits;
   if (!op->settled && Decided(*op)) Settle(op, op->echo);
+}
+
+void Tracker::Advance(const OpPtr& op, const Status& error) {
+  if (!error.derived()) return Poison(op, error);
+  if (op->echo.ok()) op->echo = error;
+  Advance(op);
 }
 
 void Tracker::Poison(const OpPtr& op, const Status& error) {

@@ -32,6 +32,8 @@ class Tracker {
 
   // One of the things that the op waits for has succeeded.
   void Advance(const OpPtr& op);
+  // The same for one that has failed. An error that is derived waits for its root.
+  void Advance(const OpPtr& op, const Status& error);
   // Fails it with `error` as it is, and with a cause that is worded as this op's.
   void Poison(const OpPtr& op, const Status& error);
   void Fail(const OpPtr& op, const Status& cause) { Poison(op, Word(*op, cause)); }

@@ -9,24 +9,32 @@ Status Stopping() { return {Code::kUnavailable, "the worker was stopped"}; }
 
 Worker::Worker(Platform platform, kernels::Compute& compute, const Settings& settings,
                Identity identity, std::shared_ptr<const kernels::Registry> registry,
-               std::function<void()> wake)
+               const std::function<void()>& wake)
     : scheduler_(platform.scheduler),
       compute_(compute),
       identity_(std::move(identity)),
       registry_(std::move(registry)),
       ledger_(std::make_shared<Ledger>(identity_.memory_limit)),
+      gpu_ledger_(std::make_shared<Ledger>(SIZE_MAX)),
       courier_(platform, settings, identity_.host_id,
                {ledger_,
                 [this](rendezvous::StepId id) {
                   const auto context = contexts_.find(id.context);
                   return context == contexts_.end() ? nullptr : context->second->FindTable(id.step);
                 },
-                std::move(wake)},
+                wake, [post = compute.Poster(), wake] { post(wake); }},
                [this](std::uint64_t peer, const Status& cause) {
                  for (const auto& [id, context] : contexts_) context->OnBrokenLink(peer, cause);
                }) {
   for (int index = 0; index < identity_.devices; ++index) {
-    devices_.push_back({fmt::format("{}/device:CPU:{}", identity_.task, index), index, ledger_});
+    devices_.push_back(
+        {fmt::format("{}/device:CPU:{}", identity_.task, index), index, {ledger_}, {ledger_}});
+  }
+  for (int index = 0; Accelerator * gpu : identity_.gpus) {
+    devices_.push_back({fmt::format("{}/device:GPU:{}", identity_.task, index++),
+                        static_cast<int>(devices_.size()),
+                        {gpu_ledger_, gpu},
+                        {ledger_}});
   }
 }
 
@@ -53,8 +61,14 @@ void Worker::Strike(std::uint64_t id, const Context& context) {
 }
 
 Welcome Worker::Greeting() const {
-  return {identity_.task,    identity_.host,      identity_.pid,
-          identity_.devices, courier_.endpoint(), registry_->Added()};
+  return {identity_.task,
+          identity_.host,
+          identity_.pid,
+          identity_.devices,
+          courier_.endpoint(),
+          registry_->Added(),
+          static_cast<int>(identity_.gpus.size()),
+          identity_.no_gpus};
 }
 
 Result<std::uint64_t> Worker::KeepAlive(std::uint64_t context) {
@@ -70,7 +84,7 @@ WorkerStats Worker::Stats() const {
   WorkerStats stats = {.task = identity_.task,
                        .host = identity_.host,
                        .pid = identity_.pid,
-                       .live_bytes = ledger_->bytes(),
+                       .live_bytes = ledger_->bytes() + gpu_ledger_->bytes(),
                        .contexts = contexts_.size(),
                        .messages_sent = courier_.bundles_sent(),
                        .memory_limit = ledger_->limit()};

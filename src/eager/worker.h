@@ -15,11 +15,13 @@ class Worker {
     int pid = 0;
     int devices = 1;
     std::size_t memory_limit = 0;
+    std::vector<Accelerator*> gpus;
+    std::string no_gpus;  // Why it has none, if it has none.
   };
 
   // `wake` asks for a Poll of the courier.
   Worker(Platform platform, kernels::Compute& compute, const Settings& settings, Identity identity,
-         std::shared_ptr<const kernels::Registry> registry, std::function<void()> wake);
+         std::shared_ptr<const kernels::Registry> registry, const std::function<void()>& wake);
   ~Worker() { Stop(); }
 
   // For a new stream, whose first request opens the context. End it before the outlet goes.
@@ -48,7 +50,8 @@ class Worker {
   const Identity identity_;
   const std::shared_ptr<const kernels::Registry> registry_;
   const std::shared_ptr<Ledger> ledger_;
-  std::vector<kernels::Device> devices_;
+  const std::shared_ptr<Ledger> gpu_ledger_;  // Each GPU sets its own limit.
+  std::vector<kernels::Device> devices_;      // The CPUs come first.
   std::map<std::uint64_t, std::shared_ptr<Context>> contexts_;
   rendezvous::Courier courier_;
   bool stopped_ = false;

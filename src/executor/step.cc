@@ -195,11 +195,30 @@ void Step::Record(Ready node, TimePoint began, TimePoint ended, std::span<const 
                               (ended - began).count(), bytes});
 }
 
+void Step::Bring(Ready node, const Memory& memory, std::vector<Value> values,
+                 std::function<void(std::vector<Value>)> then) {
+  ++jobs_;
+  kernels::Bring(
+      setting_.compute, memory, std::move(values),
+      [this, self = shared_from_this(), node, then = std::move(then)](Result<Bundle> brought) {
+        --jobs_;
+        Wake();
+        if (failed()) return;
+        brought.ok() ? then(*std::move(brought)) : Fail(node, brought.status());
+      });
+}
+
 void Step::RunSwitch(Ready node) {
   const Value& predicate = node.inputs()[1];
   if (predicate->dtype() != DType::kBool || predicate->count() != 1) {
     return Fail(node, Invalid("the predicate must be one bool, but is {}",
                               kernels::SpecOf(predicate).ToString()));
+  }
+  if (predicate->accelerator() != nullptr) {
+    return Bring(node, DeviceOf(node).host, {predicate}, [this, node](Bundle on_host) {
+      node.inputs()[1] = std::move(on_host[0]);
+      RunSwitch(node);
+    });
   }
   outputs_[*predicate->data() != std::byte{} ? 1 : 0] = std::move(node.inputs()[0]);
   Complete(node, std::span(outputs_).first(2));
@@ -212,7 +231,7 @@ void Step::RunMerge(Ready node) {
   if (live == inputs.end()) return Complete(node, outputs, true);
   if (outputs.size() > 1) {
     const auto index = static_cast<std::int32_t>(live - inputs.begin());
-    Result<Value> value = Value::Copy(DeviceOf(node).ledger,
+    Result<Value> value = Value::Copy(DeviceOf(node).host.ledger,
                                       Tensor(const_cast<std::int32_t*>(&index), DType::kInt32, {}));
     if (!value.ok()) return Fail(node, value.status());
     outputs[1] = *std::move(value);
@@ -251,11 +270,19 @@ void Step::Receive(Ready node) {
       return Fail(node, Invalid("a transfer has {} values, but its receive expects {}",
                                 bundle->size(), node.item->node->outputs));
     }
-    Complete(node, *bundle,
-             std::ranges::none_of(*bundle, [](const Value& it) { return bool{it}; }));
-    Wake();
+    const Memory& memory = DeviceOf(node).memory;
+    if (std::ranges::all_of(*bundle, [&](const Value& it) { return memory.Holds(it); })) {
+      return Deliver(node, *std::move(bundle));
+    }
+    Bring(node, memory, *std::move(bundle),
+          [this, node](Bundle here) { Deliver(node, std::move(here)); });
   };
-  setting_.table->Receive(KeyOf(node, node.item->node->peer), received);
+  setting_.table->Receive(KeyOf(node, node.item->node->peer), received, &DeviceOf(node).memory);
+}
+
+void Step::Deliver(Ready node, Bundle bundle) {
+  Complete(node, bundle, std::ranges::none_of(bundle, [](const Value& it) { return bool{it}; }));
+  Wake();
 }
 
 }  // namespace plait::dataflow

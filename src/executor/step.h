@@ -76,6 +76,10 @@ class Step : public std::enable_shared_from_this<Step> {
   void RunMerge(Ready node);
   void Send(Ready node);
   void Receive(Ready node);
+  // Runs `then` with the values in that memory, unless the step has failed by then.
+  void Bring(Ready node, const Memory& memory, std::vector<Value> values,
+             std::function<void(std::vector<Value>)> then);
+  void Deliver(Ready node, rendezvous::Bundle bundle);
   void Launch(Lane& lane);
   void Complete(Ready node, std::span<Value> outputs, bool dead = false);
   void Fail(Ready node, const Status& cause);

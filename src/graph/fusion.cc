@@ -87,29 +87,35 @@ std::vector<Timing> Time(const Draft& draft, std::span<const int> placed) {
 
 }  // namespace
 
-std::vector<Transfer> Fuse(const Draft& draft, std::span<const int> placed,
-                           std::vector<Transfer> singles) {
+std::vector<Transfer> Fuse(const Draft& draft, const Directory& directory,
+                           std::span<const int> placed, std::vector<Transfer> singles) {
   struct Open {
     std::size_t transfer;
     double bytes;
     double work;
   };
   const std::vector<Timing> timings = Time(draft, placed);
-  std::map<std::tuple<int, int, int, int, double>, Open> open;
+  std::map<std::tuple<int, int, bool, int, int, double>, Open> open;
   std::vector<Transfer> fused;
+  const auto is_gpu = [&](int device) { return directory.devices[device].name.type == "GPU"; };
   for (Transfer& single : singles) {
     const Edge edge = single.edges[0];
     const Timing& timing = timings[edge.node];
     double bytes = 0;
+    bool on_device = false;
     if (edge.output != kControl) {
-      bytes = Elements(draft.SpecOf(edge)) * static_cast<double>(SizeOf(draft.SpecOf(edge).dtype));
+      const Spec& spec = draft.SpecOf(edge);
+      bytes = Elements(spec) * static_cast<double>(SizeOf(spec.dtype));
+      on_device = (is_gpu(single.from) || is_gpu(single.to)) &&
+                  !Memory::StaysOnHost(spec.dtype, static_cast<std::size_t>(Elements(spec)));
     }
     if (draft.graph.FrameAfter(edge.node) == 0 && !timing.may_block && bytes <= kSlow) {
       // Slow work of its own is what all members of its group wait for anyway.
       const double work = timing.work_since == 0 ? 0 : Work(draft, edge.node);
       const Open alone = {fused.size(), bytes, work};
       const auto [entry, first] = open.try_emplace(
-          {single.from, single.to, timing.stage, timing.last_slow, timing.slow_work}, alone);
+          {single.from, single.to, on_device, timing.stage, timing.last_slow, timing.slow_work},
+          alone);
       Open& group = entry->second;
       if (!first && fused[group.transfer].edges.size() < rendezvous::kLargestBundle &&
           group.bytes + bytes <= kMostBytesInGroup && group.work + work <= kMostWorkInGroup) {

@@ -8,11 +8,13 @@
 //
 // Groups are then split so that no value waits long: members must follow the same slow work, and a
 // group has a bound on its bytes and its work. An op that is not built in may wait for anything, so
-// nothing that follows one is fused.
+// nothing that follows one is fused. Where either end is a GPU, what stays in host memory travels
+// apart from the rest, and so never waits for a device's copy.
 #pragma once
 
 #include <span>
 
+#include "graph/directory.h"
 #include "graph/draft.h"
 
 namespace plait::graph {
@@ -25,7 +27,7 @@ struct Transfer {
 };
 
 // `singles` have one edge each. `placed` is from Place.
-std::vector<Transfer> Fuse(const Draft& draft, std::span<const int> placed,
-                           std::vector<Transfer> singles);
+std::vector<Transfer> Fuse(const Draft& draft, const Directory& directory,
+                           std::span<const int> placed, std::vector<Transfer> singles);
 
 }  // namespace plait::graph

@@ -33,7 +33,7 @@ class Cutter {
         devices_in_(graph_.frames.size()),
         predicates_(graph_.frames.size()) {}
 
-  Result<Plan> Run(bool fuse) {
+  Result<Plan> Run(const Directory& directory, bool fuse) {
     ForEachPlaced([&](int index, int device) {
       const Node& node = graph_.nodes[index];
       ForEachEdge(node, [&](Edge edge) { Want({edge, device}); });
@@ -45,7 +45,7 @@ class Cutter {
       copy_of_[index] = Copy(index, device);
     });
     PLAIT_RETURN_IF_ERROR(AddDrivers());
-    if (fuse) plan_.transfers = Fuse(draft_, plan_.placed, std::move(plan_.transfers));
+    if (fuse) plan_.transfers = Fuse(draft_, directory, plan_.placed, std::move(plan_.transfers));
     for (int number = 0; const Transfer& transfer : plan_.transfers) Connect(transfer, number++);
 
     ForEachPlaced([&](int index, int device) { Rewire(index, device, copy_of_[index]); });
@@ -187,9 +187,10 @@ class Cutter {
 
 }  // namespace
 
-Result<Plan> Cut(const Draft& draft, std::vector<int> placed, bool fuse) {
+Result<Plan> Cut(const Draft& draft, const Directory& directory, std::vector<int> placed,
+                 bool fuse) {
   PLAIT_TRY(Value token, Value::Allocate(nullptr, DType::kBool, {0}));
-  return Cutter(draft, std::move(placed), std::move(token)).Run(fuse);
+  return Cutter(draft, std::move(placed), std::move(token)).Run(directory, fuse);
 }
 
 }  // namespace plait::graph

@@ -16,7 +16,8 @@ struct Plan {
   std::vector<Partition> partitions;
 };
 
-Result<Plan> Cut(const Draft& draft, std::vector<int> placed, bool fuse);
+Result<Plan> Cut(const Draft& draft, const Directory& directory, std::vector<int> placed,
+                 bool fuse);
 
 // The partitions, the transfers and the fused groups, as text or for Graphviz.
 std::string Explain(const Draft& draft, const Plan& plan, const Directory& directory);

@@ -8,6 +8,7 @@
 
 #include <csignal>
 #include <cstdlib>
+#include <filesystem>
 
 #include "base/clock.h"
 #include "base/fd.h"
@@ -21,6 +22,7 @@ using Provider = Status (*)(KernelContext&);
 struct Shared {
   std::mutex naming;  // Guards `python`.
   std::string python = "python3";
+  std::atomic<bool> expects_cuda{false};  // Publishes nothing.
   std::mutex loading;  // Guards the next two, and is held while the library is looked for.
   Status failure;
   TimePoint failed_at;
@@ -86,6 +88,16 @@ Result<Provider> Open() {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library == nullptr ? nullptr : dlsym(library, "PlaitAtenV1");
   if (entry == nullptr) return Missing(dlerror());
+  // PyTorch decides at its first op, for good, whether it has CUDA. If this fails, ops on GPUs say
+  // so.
+  if (TheShared().expects_cuda.load(std::memory_order_relaxed)) {
+    Dl_info torch = {};
+    // That is at::get_num_threads, which is in libtorch_cpu.
+    if (dladdr(dlsym(library, "_ZN2at15get_num_threadsEv"), &torch) != 0) {
+      const auto cuda = std::filesystem::path(torch.dli_fname).replace_filename("libtorch_cuda.so");
+      dlopen(cuda.c_str(), RTLD_NOW | RTLD_LOCAL);
+    }
+  }
   return *static_cast<Provider*>(entry);
 }
 
@@ -132,6 +144,8 @@ void SetPython(std::string path) {
   const std::lock_guard lock(TheShared().naming);
   TheShared().python = std::move(path);
 }
+
+void ExpectCuda() { TheShared().expects_cuda.store(true, std::memory_order_relaxed); }
 
 void AddAten(Registry& registry) {
   Op op = MakeOp("aten", 0, nullptr, Aten, {"call", "outputs", "consumes"});

@@ -14,4 +14,7 @@ namespace plait::kernels {
 std::string Python();
 void SetPython(std::string path);
 
+// Has PyTorch's CUDA kernels loaded along with the rest.
+void ExpectCuda();
+
 }  // namespace plait::kernels

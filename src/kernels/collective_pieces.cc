@@ -64,8 +64,8 @@ Status ReduceInputs(Invocation& call) {
   const ReduceOp op = *Operator(call.attributes());
   std::vector<const std::byte*> operands(call.inputs());
   for (int i = 0; i < call.inputs(); ++i) operands[i] = call.input(i).data();
-  Reduce({out->dtype(), op, op == ReduceOp::kMean ? call.inputs() : 1}, operands, out->data(),
-         out->count());
+  call.Reduce({out->dtype(), op, op == ReduceOp::kMean ? call.inputs() : 1}, std::move(operands),
+              *out);
   return {};
 }
 

@@ -45,6 +45,38 @@ void Launch(Compute& compute, const std::shared_ptr<Job>& job,
   });
 }
 
+void Bring(Compute& compute, const Memory& memory, std::vector<Value> values,
+           std::function<void(Result<std::vector<Value>>)> done) {
+  std::vector<Future<>> copies;
+  for (Value& value : values) {
+    if (memory.Holds(value)) continue;
+    if (memory.accelerator != nullptr && Memory::StaysOnHost(value->dtype(), value->count()))
+      continue;
+    copies.push_back(memory.Bring(value));
+  }
+  if (copies.empty()) return done(std::move(values));
+  struct Bringing {
+    std::vector<Value> values;
+    std::function<void(Result<std::vector<Value>>)> done;
+    std::size_t left;
+    Status error;
+  };
+  // Only the scheduler's tasks use it.
+  const auto bringing =
+      std::make_shared<Bringing>(Bringing{std::move(values), std::move(done), copies.size()});
+  for (const Future<>& copy : copies) {
+    copy.OnReady([bringing, post = compute.Poster()](const Status& status) {
+      post([bringing, status] {
+        if (bringing->error.ok()) bringing->error = status;
+        if (--bringing->left > 0) return;
+        std::vector<Value> brought = std::move(bringing->values);
+        const auto then = std::exchange(bringing->done, nullptr);
+        bringing->error.ok() ? then(std::move(brought)) : then(bringing->error);
+      });
+    });
+  }
+}
+
 Status DeviceThreads::Start(int devices) {
   for (int device = 0; device < devices; ++device) {
     Lane& lane = lanes_.emplace_back();

@@ -49,6 +49,11 @@ struct Job {
 void Launch(Compute& compute, const std::shared_ptr<Job>& job,
             std::function<void(const Status&)> done, Task freed = nullptr);
 
+// Gives the values in that memory: at once if they are there, and else as a task of the scheduler.
+// What stays on the host is not taken to an accelerator.
+void Bring(Compute& compute, const Memory& memory, std::vector<Value> values,
+           std::function<void(Result<std::vector<Value>>)> done);
+
 // One thread for each device.
 class DeviceThreads final : public Compute {
  public:

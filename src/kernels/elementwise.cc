@@ -44,11 +44,14 @@ void ForEachRow(RowLoop loop, const Tensor& a, const Tensor& b, const Tensor& ou
   }
 }
 
-void Spread(const Tensor& from, const Tensor& out) {
-  if (out.count() == 0) return;
-  Ints strides = BroadcastStrides(from.shape(), out.shape());
+Tensor Broadcasted(const Tensor& from, const Dims& shape) {
+  Ints strides = BroadcastStrides(from.shape(), shape);
   for (std::int64_t& stride : strides) stride *= static_cast<std::int64_t>(SizeOf(from.dtype()));
-  Pack(Tensor(from.data(), from.dtype(), out.shape(), Dims(strides)), out.data());
+  return {from.data(), from.dtype(), shape, Dims(strides)};
+}
+
+void Spread(const Tensor& from, const Tensor& out) {
+  if (out.count() > 0) Pack(Broadcasted(from, out.shape()), out.data());
 }
 
 }  // namespace plait::kernels

@@ -23,6 +23,9 @@ void ForEachRow(RowLoop loop, const Tensor& a, const Tensor& b, const Tensor& ou
 // The loop that adds elements of a type, which must not be a half type.
 RowLoop AddLoop(DType dtype);
 
+// A view of `from` in a shape to which it broadcasts.
+Tensor Broadcasted(const Tensor& from, const Dims& shape);
+
 // Copies `from` to `out`, to whose shape it must broadcast.
 void Spread(const Tensor& from, const Tensor& out);
 

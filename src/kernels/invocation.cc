@@ -1,7 +1,10 @@
 #include "kernels/invocation.h"
 
+#include <algorithm>
+
 #include "kernels/cast.h"
 #include "tensor/shape.h"
+#include "tensor/strided.h"
 
 namespace plait::kernels {
 
@@ -15,17 +18,54 @@ Status Invocation::CheckVariables() const {
 }
 
 bool Invocation::TryInHurry(Status& status) {
-  if (op_.kernel == nullptr) return false;
+  const auto on_host = [](const Value& input) { return input->accelerator() == nullptr; };
+  if (op_.kernel == nullptr || accelerator() != nullptr || !std::ranges::all_of(inputs_, on_host)) {
+    return false;
+  }
   hurried_ = true;
   status = CheckVariables();
   if (status.ok()) status = op_.kernel(*this);
   return !gave_up_;
 }
 
+Status Invocation::NoKernel(std::string_view what) const {
+  return Invalid("{} has no kernel for {}", what, device_.name);
+}
+
+Status Invocation::BringInputs() {
+  const bool runs = accelerator() != nullptr ? op_.gpu_kernel != nullptr || op_.start_on_gpu
+                                             : op_.kernel != nullptr || op_.compute || op_.start;
+  if (!runs) return NoKernel(fmt::format("the op \"{}\"", op_.signature.name));
+  std::vector<Future<>> copies;
+  for (Value& input : inputs_) {
+    // PyTorch wants some of its inputs on the host, and knows which.
+    if (op_.on_storages && input->accelerator() == nullptr) continue;
+    if (!device_.memory.Holds(input)) copies.push_back(device_.memory.Bring(input));
+  }
+  for (const Future<>& copy : copies) PLAIT_RETURN_IF_ERROR(copy.Wait());
+  return {};
+}
+
+Future<> Invocation::StartOnGpu() {
+  if (op_.start_on_gpu) return op_.start_on_gpu(*this);
+  gpu_ = std::make_unique<OnGpu>();
+  const Status status = op_.gpu_kernel(*this);
+  if (op_.on_storages) {
+    // PyTorch has put its work on the default stream, even if the op has failed since.
+    Future<> ended = accelerator()->After(nullptr);
+    if (status.ok()) return ended;
+    ended.WaitFor(Duration::max());
+  }
+  if (!status.ok() || gpu_->batch.commands.empty()) return Future<>::Ready(status);
+  return accelerator()->Run(Accelerator::Stream::kCompute, std::move(gpu_->batch));
+}
+
 Future<> Invocation::Start(const CancellationScope& scope) {
   scope_ = &scope;
   Status status = CheckVariables();
   try {
+    if (status.ok()) status = BringInputs();
+    if (status.ok() && accelerator() != nullptr) return StartOnGpu();
     if (status.ok() && op_.start) return op_.start(*this);
     if (status.ok()) status = op_.kernel != nullptr ? op_.kernel(*this) : op_.compute(*this);
   } catch (const std::bad_alloc&) {
@@ -38,7 +78,8 @@ Future<> Invocation::Start(const CancellationScope& scope) {
   return Future<>::Ready(status);
 }
 
-Status Invocation::Finish(const Status& outcome) const {
+Status Invocation::Finish(const Status& outcome) {
+  if (const auto gpu = std::move(gpu_); gpu && gpu->effect && outcome.ok()) gpu->effect();
   if (!outcome.ok() || op_.kernel != nullptr) return outcome;
   PLAIT_TRY(const std::vector<Spec> declared, InferAll());
   for (std::size_t i = 0; i < outputs_.size(); ++i) {
@@ -74,7 +115,31 @@ Result<Spec> Invocation::Infer() const {
 Result<Value> Invocation::Scratch(DType dtype, const Dims& shape) {
   PLAIT_TRY(const std::size_t count, CountElements(dtype, shape));
   PLAIT_RETURN_IF_ERROR(Expect(count));
-  return Value::Allocate(device_.ledger, dtype, shape);
+  Result<Value> value = device_.memory.Allocate(dtype, shape);
+  if (gpu_ && value.ok()) gpu_->used.push_back(*value);
+  return value;
+}
+
+Value Invocation::Current(int input) {
+  Cell* cell = inputs_[input].variable();
+  Value value = cell != nullptr ? cell->Read() : inputs_[input];
+  if (gpu_) gpu_->used.push_back(value);
+  return value;
+}
+
+void Invocation::Pack(const Tensor& strided, std::byte* packed) {
+  gpu_ ? Add(command::Repack{strided, true, packed}) : plait::Pack(strided, packed);
+}
+
+void Invocation::Unpack(std::byte* packed, const Tensor& strided) {
+  gpu_ ? Add(command::Repack{strided, false, packed}) : plait::Unpack(packed, strided);
+}
+
+void Invocation::Reduce(const Reduction& reduction, std::vector<const std::byte*> operands,
+                        const Tensor& out) {
+  if (!gpu_) return plait::Reduce(reduction, operands, out.data(), out.count());
+  Add(command::Reduce{reduction.dtype, reduction.op, reduction.divisor, std::move(operands),
+                      out.data(), out.count()});
 }
 
 Result<Value> Invocation::Reuse(std::span<Value> spare, DType dtype, const Dims& shape) {
@@ -90,6 +155,7 @@ Result<Value> Invocation::Reuse(std::span<Value> spare, DType dtype, const Dims&
 
 Result<Value> Invocation::Convert(const Value& value, DType dtype) {
   if (value->dtype() == dtype) return value;
+  if (gpu_) return NoKernel(fmt::format("a cast from {} to {}", Name(value->dtype()), Name(dtype)));
   PLAIT_TRY(Value converted, Scratch(dtype, value->shape()));
   Cast(*value, *converted);
   return converted;
@@ -102,14 +168,19 @@ Status Invocation::CheckOutput(int output) const {
 
 Status Invocation::Adopt(int output, Tensor tensor) {
   PLAIT_RETURN_IF_ERROR(CheckOutput(output));
-  PLAIT_TRY(outputs_[output], Value::Adopt(device_.ledger, std::move(tensor)));
+  if (tensor.accelerator() != nullptr && tensor.accelerator() != accelerator()) {
+    return {Code::kInternal, fmt::format("the kernel's output {} is on another device", output)};
+  }
+  const Memory& memory = tensor.accelerator() != nullptr ? device_.memory : device_.host;
+  PLAIT_TRY(outputs_[output], Value::Adopt(memory.ledger, std::move(tensor)));
   return {};
 }
 
 Status Invocation::CheckRoom(std::size_t bytes) const {
-  if (!device_.ledger) return {};
-  PLAIT_RETURN_IF_ERROR(device_.ledger->Charge(bytes));
-  device_.ledger->Refund(bytes);
+  const std::shared_ptr<Ledger>& ledger = device_.memory.ledger;
+  if (!ledger) return {};
+  PLAIT_RETURN_IF_ERROR(ledger->Charge(bytes));
+  ledger->Refund(bytes);
   return {};
 }
 

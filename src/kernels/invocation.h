@@ -2,11 +2,15 @@
 //
 // A built-in kernel is first tried in a hurry, on the thread that schedules. If it finds that its
 // work is large it gives up, before any effect, and is run again on its device's thread.
+//
+// That thread first brings the inputs into the device's memory. On a GPU the kernel then only adds
+// commands to a batch, and the op ends when that has. So every value that exists is whole.
 #pragma once
 
 #include "base/try.h"
 #include "base/wording.h"
 #include "kernels/op.h"
+#include "tensor/reduce.h"
 #include "tensor/value.h"
 
 namespace plait::kernels {
@@ -17,7 +21,8 @@ inline constexpr std::size_t kSmallWork = 32 << 10;
 struct Device {
   std::string name;
   int index = 0;  // In its worker.
-  std::shared_ptr<Ledger> ledger;
+  Memory memory;
+  Memory host;
 };
 
 class Invocation final : public KernelContext {
@@ -36,12 +41,13 @@ class Invocation final : public KernelContext {
   bool TryInHurry(Status& status);
   // For the device's thread. Finish takes the future's outcome, and checks the kernel's outputs.
   Future<> Start(const CancellationScope& scope);
-  Status Finish(const Status& outcome) const;
+  Status Finish(const Status& outcome);
 
   int inputs() const override { return static_cast<int>(inputs_.size()); }
   const Tensor& input(int index) const override { return *inputs_[index]; }
   const Attributes& attributes() const override { return attributes_; }
   std::string_view device() const override { return device_.name; }
+  Accelerator* accelerator() const override { return device_.memory.accelerator; }
   std::uint64_t seed() const override { return seed_; }
   CancellationScope cancellation() const override { return *scope_; }
   Result<const Tensor*> Allocate(int output, DType dtype, const Dims& shape) override;
@@ -66,6 +72,16 @@ class Invocation final : public KernelContext {
   Result<Value> Reuse(std::span<Value> spare, DType dtype, const Dims& shape);
   // `value` itself if it has that type.
   Result<Value> Convert(const Value& value, DType dtype);
+  // These three work on any device.
+  void Pack(const Tensor& strided, std::byte* packed);
+  void Unpack(std::byte* packed, const Tensor& strided);
+  void Reduce(const Reduction& reduction, std::vector<const std::byte*> operands,
+              const Tensor& out);
+  // Only on a GPU.
+  void OnSuccess(std::function<void()> effect) { gpu_->effect = std::move(effect); }
+  // For a kernel that is to use a variable's elements, which must not go while the GPU reads them.
+  Value Current(int input);
+  Status NoKernel(std::string_view what) const;
   Status Yield(Value value, DType dtype) {
     if (value->dtype() != dtype) {
       PLAIT_TRY(value, Convert(value, dtype));
@@ -75,7 +91,16 @@ class Invocation final : public KernelContext {
   }
 
  private:
+  struct OnGpu {
+    Batch batch;
+    std::vector<Value> used;
+    std::function<void()> effect;
+  };
+
+  void Add(Command command) { gpu_->batch.commands.push_back(std::move(command)); }
   Status GiveUp();
+  Status BringInputs();
+  Future<> StartOnGpu();
   Status CheckVariables() const;
   Status CheckOutput(int output) const;
   Result<std::vector<Spec>> InferAll() const;
@@ -87,6 +112,7 @@ class Invocation final : public KernelContext {
   const std::span<Value> outputs_;
   const std::uint64_t seed_;
   const CancellationScope* scope_ = nullptr;
+  std::unique_ptr<OnGpu> gpu_;
   bool hurried_ = false;
   bool gave_up_ = false;
 };

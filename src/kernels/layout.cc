@@ -7,7 +7,6 @@
 #include "kernels/dispatch.h"
 #include "kernels/rules.h"
 #include "tensor/shape.h"
-#include "tensor/strided.h"
 
 namespace plait::kernels {
 namespace {
@@ -150,15 +149,12 @@ Result<Spec> InferSlice(Specs inputs, const Attributes& attributes) {
   return Spec{x.dtype, selection.shape};
 }
 
-Value Current(const Value& value) {
-  return value.variable() != nullptr ? value.variable()->Read() : value;
-}
-
 Status Slice(Invocation& call) {
-  const Value x = Current(call.value(0));
+  const Value x = call.Current(0);
   PLAIT_TRY(const Selection part, Selection::Of(x->dtype(), x->shape(), call.attributes()));
   PLAIT_TRY(const Tensor* out, call.Allocate(0, x->dtype(), part.shape));
-  Pack(Tensor(x->data() + part.offset, x->dtype(), part.shape, part.byte_strides), out->data());
+  call.Pack(Tensor(x->data() + part.offset, x->dtype(), part.shape, part.byte_strides),
+            out->data());
   return {};
 }
 
@@ -175,7 +171,7 @@ Result<Spec> InferGather(Specs inputs, const Attributes& attributes) {
 }
 
 Status Gather(Invocation& call) {
-  const Value x = Current(call.value(0));
+  const Value x = call.Current(0);
   const Dims& shape = x->shape();
   PLAIT_RETURN_IF_ERROR(call.Expect(call.input(1).count()));
   PLAIT_TRY(const std::size_t axis, GivenAxis(call.attributes(), shape));
@@ -219,9 +215,9 @@ Status Concat(Invocation& call) {
   for (int i = 0; i < call.inputs(); ++i) {
     PLAIT_TRY(const Value part, call.Convert(call.value(i), out->dtype()));
     const std::size_t run = part->bytes() / rows;
-    for (std::size_t row = 0; row < rows; ++row) {
-      std::copy_n(part->data() + row * run, run, to + row * (out->bytes() / rows));
-    }
+    const auto size = [](std::size_t count) { return static_cast<std::int64_t>(count); };
+    const Tensor place(to, DType::kUInt8, {size(rows), size(run)}, {size(out->bytes() / rows), 1});
+    call.Unpack(part->data(), place);
     to += run;
   }
   return {};
@@ -233,7 +229,7 @@ Result<Value> Transposed(Invocation& call, const Value& value, const Ints& order
   if (std::ranges::is_sorted(order)) return value;
   PLAIT_TRY(Value out, call.Scratch(value->dtype(), Permuted(value->shape(), order)));
   const Dims strides = Permuted(ByteStrides(value->dtype(), value->shape()), order);
-  Pack(Tensor(value->data(), value->dtype(), out->shape(), strides), out->data());
+  call.Pack(Tensor(value->data(), value->dtype(), out->shape(), strides), out->data());
   return out;
 }
 

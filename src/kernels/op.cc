@@ -99,7 +99,7 @@ const Registry& Registry::Builtin() {
   static const Registry* const builtin = [] {
     auto* registry = new Registry;  // Threads may outlive static destructors.
     for (const auto add : {AddArithmetic, AddActivations, AddSources, AddMatmul, AddReductions,
-                           AddLayout, AddVariables, AddCollectivePieces, AddAten}) {
+                           AddLayout, AddVariables, AddCollectivePieces, AddAten, AddGpuKernels}) {
       add(*registry);
     }
     return registry;
@@ -114,8 +114,10 @@ Result<std::shared_ptr<const Registry>> Registry::With(std::vector<OpDefinition>
   for (OpDefinition& definition : own) {
     const std::string name = definition.signature.name;
     PLAIT_RETURN_IF_ERROR(CheckSignature(definition.signature));
-    if (!definition.compute == !definition.start) {
-      return Invalid("the op \"{}\" needs either `compute` or `start`", name);
+    if (definition.compute ? bool{definition.start}
+                           : !definition.start && !definition.start_on_gpu) {
+      return Invalid("the op \"{}\" needs either `compute` or `start`, or only `start_on_gpu`",
+                     name);
     }
     if (!registry->Add({std::move(definition)})) {
       return Invalid("there is an op \"{}\" already", name);
@@ -127,6 +129,11 @@ Result<std::shared_ptr<const Registry>> Registry::With(std::vector<OpDefinition>
 bool Registry::Add(Op op) {
   std::string name = op.signature.name;
   return ops_.emplace(std::move(name), std::move(op)).second;
+}
+
+void Registry::AddGpuKernel(std::string_view name, Status (*kernel)(Invocation&)) {
+  Op& op = ops_.find(name)->second;
+  op.gpu_kernel = kernel != nullptr ? kernel : op.kernel;
 }
 
 Result<const Op*> Registry::Find(std::string_view name) const {

@@ -27,6 +27,8 @@ struct Op : OpDefinition {
 
   // The rest is for built-in ops, whose kernels may run on any thread if the work is small.
   Status (*kernel)(Invocation&) = nullptr;
+  // For a GPU. It touches elements only through the commands that it adds.
+  Status (*gpu_kernel)(Invocation&) = nullptr;
   Result<Spec> (*infer)(Specs, const Attributes&) = nullptr;  // Of the one output.
   Access access = Access::kNone;
   // The input, if any, that holds indices or a condition, and so has no say in the others' type.
@@ -50,6 +52,8 @@ class Registry {
 
   // Keeps the op that has the name already, if one does, and says whether none did.
   bool Add(Op op);
+  // The op must exist. Without a `kernel`, its own serves on a GPU too.
+  void AddGpuKernel(std::string_view name, Status (*kernel)(Invocation&) = nullptr);
   bool Has(std::string_view name) const { return ops_.contains(name); }
   // The error suggests the nearest name.
   Result<const Op*> Find(std::string_view name) const;
@@ -75,6 +79,7 @@ void AddLayout(Registry& registry);
 void AddVariables(Registry& registry);
 void AddCollectivePieces(Registry& registry);
 void AddAten(Registry& registry);
+void AddGpuKernels(Registry& registry);
 
 // A built-in op with one output.
 inline Op MakeOp(std::string name, int inputs, decltype(Op::infer) infer,

@@ -38,7 +38,7 @@ Result<Spec> InferFill(Specs inputs, const Attributes& attributes) {
 
 Status Fill(Invocation& call) {
   PLAIT_TRY(const Tensor* out, call.AllocateInferred());
-  Spread(call.input(0), *out);
+  if (out->count() > 0) call.Pack(Broadcasted(call.input(0), out->shape()), out->data());
   return {};
 }
 

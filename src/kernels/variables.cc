@@ -33,8 +33,7 @@ Result<Spec> InferRead(Specs inputs, const Attributes& /*none*/) {
 }
 
 Status Read(Invocation& call) {
-  Cell* cell = call.value(0).variable();
-  call.outputs()[0] = cell != nullptr ? cell->Read() : call.value(0);
+  call.outputs()[0] = call.Current(0);
   return {};
 }
 

@@ -179,7 +179,7 @@ bool Courier::Arm(std::vector<pollfd>& watches) {
   bool quiet = true;
   for (Entry& entry : entries_) {
     Link* link = entry.line->link();
-    entry.armed = link != nullptr;
+    entry.armed = link != nullptr && !entry.line->Paused();
     quiet &= entry.line->broken().ok();
     if (!entry.armed) continue;
     watches.resize(watches.size() + 2, {-1, 0, 0});

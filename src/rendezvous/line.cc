@@ -12,10 +12,10 @@
 namespace plait::rendezvous {
 namespace {
 
-constexpr std::size_t kPiece = 256 << 10;
 constexpr std::size_t kLettersAhead = 2;
 constexpr int kPiecesPerPoll = 8;
-constexpr std::uint8_t kDead = 255;  // In place of an element type.
+constexpr std::size_t kMostUploads = 32;  // Of one bundle.
+constexpr std::uint8_t kDead = 255;       // In place of an element type.
 
 // What a push counts for: its bytes, and what it takes to keep each of its values.
 std::size_t Weight(std::size_t bytes, std::size_t values) { return bytes + 512 * (values + 1); }
@@ -54,11 +54,12 @@ bool ReadForms(WireReader& reader, std::vector<Form>& forms) {
   return true;
 }
 
-Result<Bundle> Allocate(const std::shared_ptr<Ledger>& ledger, const std::vector<Form>& forms) {
+Result<Bundle> Allocate(const Memory& host, const Memory* into, const std::vector<Form>& forms) {
   Bundle bundle(forms.size());
   for (std::size_t i = 0; i < forms.size(); ++i) {
     if (forms[i].dtype == DType::kBytes) continue;
-    PLAIT_TRY(bundle[i], Value::Allocate(ledger, forms[i].dtype, forms[i].shape));
+    const bool stays = into == nullptr || Memory::StaysOnHost(forms[i].dtype, forms[i].bytes);
+    PLAIT_TRY(bundle[i], (stays ? host : *into).Allocate(forms[i].dtype, forms[i].shape));
   }
   return bundle;
 }
@@ -73,7 +74,7 @@ class Line::Pushed final : public Delivery {
     if (const auto line = line_.lock()) line->Refund(weight_);
   }
 
-  void Collect(OnBundle done) override { done(std::move(bundle_)); }
+  void Collect(const Memory* /*into*/, OnBundle done) override { done(std::move(bundle_)); }
 
  private:
   const std::weak_ptr<Line> line_;
@@ -89,18 +90,19 @@ class Line::Offered final : public Delivery {
     if (const auto line = line_.lock()) line->Tell(Type::kDecline, id_);
   }
 
-  void Collect(OnBundle done) override {
+  void Collect(const Memory* into, OnBundle done) override {
     const auto line = line_.lock();
     if (!line || !line->link_) {
       return done(Status(Code::kPeerFailed, "the link to its source broke"));
     }
-    Result<Bundle> bundle = Allocate(line->home_.ledger, forms_);
+    Result<Bundle> bundle = Allocate({line->home_.ledger}, into, forms_);
     if (!bundle.ok()) return done(bundle.status());
     line_.reset();
     line->Tell(Type::kPull, id_);
-    Cursor cursor = {*std::move(bundle)};
-    if (!cursor.Seek() || line->pulls_.contains(id_)) return done(std::move(cursor.bundle));
-    line->pulls_.emplace(id_, Pull{std::move(cursor), std::move(done)});
+    Sink sink(*std::move(bundle));
+    if (auto empty = sink.Finish()) return done(*std::move(empty));
+    if (line->pulls_.contains(id_)) return done(Status(Code::kInternal, "it was offered twice"));
+    line->pulls_.emplace(id_, Pull{std::move(sink), std::move(done)});
   }
 
  private:
@@ -108,11 +110,6 @@ class Line::Offered final : public Delivery {
   const std::uint64_t id_;
   const std::vector<Form> forms_;
 };
-
-bool Line::Cursor::Seek() {
-  for (; index < bundle.size() && (!bundle[index] || left() == 0); ++index) offset = 0;
-  return index < bundle.size();
-}
 
 void Line::Attach(std::unique_ptr<Link> link) {
   link_ = std::move(link);
@@ -125,7 +122,7 @@ void Line::Post(Letter letter) {
   Letter& kept = letters_.emplace_back(std::move(letter));
   if (!link_) return;
   const auto* text = reinterpret_cast<const std::byte*>(kept.text.data());
-  if (link_->Send({kept.header, nullptr, kept.source ? kept.piece : text, this})) {
+  if (link_->Send({kept.header, nullptr, kept.piece.bytes > 0 ? kept.piece.data : text, this})) {
     letters_.pop_back();
   } else {
     home_.wake();
@@ -147,7 +144,9 @@ void Line::Send(StepId step, const Key& key, Bundle bundle, OnLeft done) {
   Describe(bundle, writer);
   std::size_t bytes = writer.bytes().size();
   for (const Value& value : bundle) bytes += value ? value->bytes() : 0;
-  const bool push = bytes <= kLargestPush && Weight(bytes, bundle.size()) <= credit_;
+  const auto on_host = [](const Value& value) { return Memory().Holds(value); };
+  const bool push = bytes <= kLargestPush && Weight(bytes, bundle.size()) <= credit_ &&
+                    std::ranges::all_of(bundle, on_host);
   Letter letter;
   letter.header.type = static_cast<std::uint8_t>(push ? Type::kPush : Type::kOffer);
   letter.header.words = {push ? 0 : ++last_offer_, step.context, step.step};
@@ -162,7 +161,8 @@ void Line::Send(StepId step, const Key& key, Bundle bundle, OnLeft done) {
   letter.header.payload_bytes = static_cast<std::uint32_t>(letter.text.size());
   Post(std::move(letter));
   if (push) return done({});
-  offers_.emplace(last_offer_, Offer{last_offer_, step, {std::move(bundle)}, std::move(done)});
+  offers_.emplace(last_offer_,
+                  Offer{last_offer_, step, Source(std::move(bundle)), std::move(done)});
 }
 
 void Line::Withdraw(StepId step) {
@@ -176,38 +176,61 @@ void Line::Withdraw(StepId step) {
 
 bool Line::Stream() {
   int sent = 0;
-  for (; sent < kPiecesPerPoll && !streams_.empty() && letters_.size() < kLettersAhead; ++sent) {
+  for (std::size_t idle = 0;
+       sent < kPiecesPerPoll && idle < streams_.size() && letters_.size() < kLettersAhead;) {
     // Each takes a turn, so that a huge one does not hold up the others.
     Offer offer = std::move(streams_.front());
     streams_.pop_front();
-    Cursor& cursor = offer.cursor;
-    if (cursor.Seek()) {
-      Letter letter = {.source = cursor.bundle[cursor.index], .piece = cursor.data()};
+    Result<std::optional<Piece>> piece = offer.source.Next(home_.bell);
+    const bool moves = piece.ok() && *piece;
+    if (moves) {
+      Letter letter = {.piece = **std::move(piece)};
       letter.header.type = static_cast<std::uint8_t>(Type::kPiece);
       letter.header.words[0] = offer.id;
-      letter.header.payload_bytes = static_cast<std::uint32_t>(std::min(kPiece, cursor.left()));
-      cursor.offset += letter.header.payload_bytes;
+      letter.header.payload_bytes = static_cast<std::uint32_t>(letter.piece.bytes);
       Post(std::move(letter));
     }
-    if (cursor.Seek()) {
+    const bool ends = !piece.ok() || offer.source.done();
+    moves || ends ? void(++sent) : void(++idle);
+    if (!ends) {
       streams_.push_back(std::move(offer));
-    } else {
-      cursor.bundle.clear();
-      offer.done({});
+      continue;
     }
+    if (!piece.ok()) Tell(Type::kGone, offer.id);
+    offer.source.Drop();
+    offer.done(piece.status());
   }
   return sent > 0;
 }
 
+// Ends the pulls whose last piece has reached its memory.
+bool Line::Land() {
+  std::vector<std::pair<OnBundle, Result<Bundle>>> landed;
+  for (auto pull = pulls_.begin(); pull != pulls_.end();) {
+    std::optional<Result<Bundle>> whole = pull->second.sink.Finish();
+    if (whole) landed.emplace_back(std::move(pull->second.done), *std::move(whole));
+    pull = whole ? pulls_.erase(pull) : std::next(pull);
+  }
+  for (auto& [done, bundle] : landed) done(std::move(bundle));
+  return !landed.empty();
+}
+
+bool Line::Paused() {
+  return std::ranges::any_of(pulls_,
+                             [](auto& pull) { return pull.second.sink.Backlog() > kMostUploads; });
+}
+
 bool Line::Poll() {
   if (!link_ || !broken_.ok()) return false;
-  const bool moved = link_->Poll(*this);
+  if (Paused()) return false;
+  bool moved = link_->Poll(*this);
   if (!arrived_.empty()) silent_ticks_ = 0;
   for (Message* message : arrived_) {
     if (broken_.ok() && !Handle(*message)) Break({Code::kInternal, "a message was malformed"});
     link_->Release(message);
   }
   arrived_.clear();
+  moved |= Land();
   if (!link_->closed().ok()) Break(link_->closed());
   const bool streamed = broken_.ok() && Stream();
   link_->Flush();
@@ -218,8 +241,9 @@ Receiver::Place Line::PlaceFor(const Header& header, std::string_view /*key*/) {
   // A message that has not been handled yet may move the cursor, or end the pull.
   if (static_cast<Type>(header.type) != Type::kPiece || !arrived_.empty()) return {};
   const auto pull = pulls_.find(header.words[0]);
-  if (pull == pulls_.end() || header.payload_bytes > pull->second.cursor.left()) return {};
-  return {pull->second.cursor.data(), this};
+  if (pull == pulls_.end() || !pull->second.sink.Fits(header.payload_bytes)) return {};
+  std::byte* place = pull->second.sink.place();
+  return {place, place == nullptr ? nullptr : this};
 }
 
 bool Line::Handle(const Message& message) {
@@ -271,7 +295,7 @@ bool Line::TakeBundle(const Message& message) {
     const std::size_t weight = Weight(header.payload_bytes, forms.size());
     if (!reader.Finished() || weight > kPushWindow - held_) return false;
     held_ += weight;
-    Result<Bundle> bundle = Allocate(home_.ledger, forms);
+    Result<Bundle> bundle = Allocate({home_.ledger}, nullptr, forms);
     for (std::size_t i = 0; bundle.ok() && i < forms.size(); elements += forms[i++].bytes) {
       if (forms[i].bytes > 0) std::memcpy((*bundle)[i]->data(), elements, forms[i].bytes);
     }
@@ -286,13 +310,8 @@ bool Line::TakeBundle(const Message& message) {
 bool Line::TakePiece(const Message& message) {
   const auto pull = pulls_.find(message.header.words[0]);
   const std::size_t bytes = message.header.payload_bytes;
-  if (pull == pulls_.end() || bytes == 0 || bytes > pull->second.cursor.left()) return false;
-  Cursor& cursor = pull->second.cursor;
-  if (message.payload != cursor.data()) std::memcpy(cursor.data(), message.payload, bytes);
-  cursor.offset += bytes;
-  if (cursor.Seek()) return true;
-  const auto whole = pulls_.extract(pull);
-  whole.mapped().done(std::move(whole.mapped().cursor.bundle));
+  if (pull == pulls_.end() || !pull->second.sink.Fits(bytes)) return false;
+  pull->second.sink.Put(message.payload, bytes, home_.bell);
   return true;
 }
 
@@ -304,6 +323,7 @@ void Line::Refund(std::size_t bytes) {
 
 int Line::Tick() {
   if (letters_.empty()) Tell(Type::kCredit, std::exchange(owed_, 0));
+  if (Paused()) silent_ticks_ = 0;
   return silent_ticks_++;
 }
 

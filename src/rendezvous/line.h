@@ -1,13 +1,14 @@
 // The rendezvous with one other task, over one link. See docs/wire.md for the messages.
 //
-// A small bundle is pushed, as long as the receiver has given credit for it. Any other is offered,
-// and stays with the sender until its receiver pulls it. So what waits for a receiver is bounded.
+// A small bundle in host memory is pushed, as long as the receiver has given credit for it. Any
+// other is offered, and stays with the sender until its receiver pulls it. So what waits for a
+// receiver is bounded.
 #pragma once
 
 #include <deque>
 #include <string>
 
-#include "rendezvous/table.h"
+#include "rendezvous/pieces.h"
 #include "transport/link.h"
 
 namespace plait::rendezvous {
@@ -33,6 +34,7 @@ class Line final : public std::enable_shared_from_this<Line>, Receiver, Client {
     std::shared_ptr<Ledger> ledger;
     std::function<std::shared_ptr<Table>(StepId)> find_table;
     std::function<void()> wake;  // Asks for a Poll.
+    Bell bell;                   // The same from any thread, for a task that has accelerators.
     std::uint64_t bundles_sent = 0;
   };
 
@@ -52,6 +54,8 @@ class Line final : public std::enable_shared_from_this<Line>, Receiver, Client {
   void Break(const Status& why);
   void Close();
 
+  // Whether it leaves the link alone until a device has caught up, and so sleeps on the bell.
+  bool Paused();
   Link* link() const { return link_.get(); }
   std::uint64_t peer() const { return peer_; }
   const Status& broken() const { return broken_; }
@@ -65,28 +69,16 @@ class Line final : public std::enable_shared_from_this<Line>, Receiver, Client {
   struct Letter {
     Header header;
     std::string text;
-    Value source;  // Of a piece, which is read where it is.
-    const std::byte* piece = nullptr;
-  };
-  // A bundle that moves in pieces, and the place of the next one.
-  struct Cursor {
-    // Skips what is dead, empty or done, and returns whether anything is left.
-    bool Seek();
-    std::byte* data() const { return bundle[index]->data() + offset; }
-    std::size_t left() const { return bundle[index]->bytes() - offset; }
-
-    Bundle bundle;
-    std::size_t index = 0;
-    std::size_t offset = 0;
+    Piece piece;  // Instead of the text.
   };
   struct Offer {
     std::uint64_t id;
     StepId step;
-    Cursor cursor;
+    Source source;
     OnLeft done;
   };
   struct Pull {
-    Cursor cursor;
+    Sink sink;
     OnBundle done;
   };
 
@@ -97,6 +89,7 @@ class Line final : public std::enable_shared_from_this<Line>, Receiver, Client {
   void Post(Letter letter);
   void Tell(Type type, std::uint64_t number);
   bool Stream();
+  bool Land();
   // Returns false for a message that breaks the protocol.
   bool Handle(const Message& message);
   bool TakeBundle(const Message& message);

@@ -8,7 +8,7 @@ class Local final : public Delivery {
   Local(Bundle bundle, std::function<void()> taken)
       : bundle_(std::move(bundle)), taken_(std::move(taken)) {}
 
-  void Collect(OnBundle done) override {
+  void Collect(const Memory* /*into*/, OnBundle done) override {
     done(std::move(bundle_));
     taken_();
   }
@@ -40,22 +40,23 @@ Table::~Table() {
 void Table::Send(const Key& key, std::unique_ptr<Delivery> delivery) {
   if (!aborted_.ok()) return;
   if (auto receiver = TakeOldest(waiting_, key)) {
-    return Collect(std::move(delivery), std::move(receiver.mapped()));
+    return Collect(std::move(delivery), receiver.mapped().first,
+                   std::move(receiver.mapped().second));
   }
   queued_.emplace(key, std::move(delivery));
 }
 
-void Table::Receive(const Key& key, OnBundle done) {
+void Table::Receive(const Key& key, OnBundle done, const Memory* into) {
   if (!aborted_.ok()) return done(aborted_);
   if (auto delivery = TakeOldest(queued_, key)) {
-    return Collect(std::move(delivery.mapped()), std::move(done));
+    return Collect(std::move(delivery.mapped()), into, std::move(done));
   }
-  waiting_.emplace(key, std::move(done));
+  waiting_.emplace(key, std::pair(into, std::move(done)));
 }
 
-void Table::Collect(std::unique_ptr<Delivery> delivery, OnBundle done) {
+void Table::Collect(std::unique_ptr<Delivery> delivery, const Memory* into, OnBundle done) {
   collecting_->emplace(++collected_, std::move(done));
-  delivery->Collect([collecting = collecting_, id = collected_](Result<Bundle> bundle) {
+  delivery->Collect(into, [collecting = collecting_, id = collected_](Result<Bundle> bundle) {
     if (const auto receiver = collecting->extract(id)) receiver.mapped()(std::move(bundle));
   });
 }
@@ -66,7 +67,7 @@ void Table::Abort(const Status& cause) {
   const auto queued = std::exchange(queued_, {});
   const auto waiting = std::exchange(waiting_, {});
   const auto collecting = std::exchange(*collecting_, {});
-  for (const auto& [key, done] : waiting) done(status);
+  for (const auto& [key, receiver] : waiting) receiver.second(status);
   for (const auto& [id, done] : collecting) done(status);
 }
 

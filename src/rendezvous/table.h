@@ -34,7 +34,8 @@ class Delivery {
  public:
   virtual ~Delivery() = default;
   // Called at most once. `done` runs exactly once, and the delivery need not last until then.
-  virtual void Collect(OnBundle done) = 0;
+  // Values that it has yet to allocate may go `into` that memory, if there is one.
+  virtual void Collect(const Memory* into, OnBundle done) = 0;
 };
 
 // For a sender in this task. `taken` runs if it is collected, and never otherwise.
@@ -50,7 +51,7 @@ class Table {
   // Hands the delivery to the key's oldest receiver, or queues it. After an abort it is dropped.
   void Send(const Key& key, std::unique_ptr<Delivery> delivery);
   // `done` runs exactly once.
-  void Receive(const Key& key, OnBundle done);
+  void Receive(const Key& key, OnBundle done, const Memory* into = nullptr);
   // Fails all receivers, now and later, and drops what is queued. The first cause stays.
   void Abort(const Status& cause);
 
@@ -59,11 +60,11 @@ class Table {
  private:
   using Collecting = std::map<std::uint64_t, OnBundle>;
 
-  void Collect(std::unique_ptr<Delivery> delivery, OnBundle done);
+  void Collect(std::unique_ptr<Delivery> delivery, const Memory* into, OnBundle done);
 
   // No key is in both.
   std::multimap<Key, std::unique_ptr<Delivery>> queued_;
-  std::multimap<Key, OnBundle> waiting_;
+  std::multimap<Key, std::pair<const Memory*, OnBundle>> waiting_;
   // Receivers whose bytes are on their way, and whom an abort must reach too.
   const std::shared_ptr<Collecting> collecting_ = std::make_shared<Collecting>();
   std::uint64_t collected_ = 0;

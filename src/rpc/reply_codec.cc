@@ -99,6 +99,8 @@ void Put(const eager::Welcome& welcome, v1::Welcome& wire) {
   wire.set_host(welcome.host);
   wire.set_pid(welcome.pid);
   wire.set_devices(welcome.devices);
+  wire.set_gpus(welcome.gpus);
+  wire.set_no_gpus(welcome.no_gpus);
   Encode(welcome.endpoint, *wire.mutable_endpoint());
   for (const OpSignature& op : welcome.ops) {
     v1::Signature& out = *wire.add_ops();
@@ -116,8 +118,9 @@ void Put(const eager::Welcome& welcome, v1::Welcome& wire) {
 }
 
 eager::Welcome Take(const v1::Welcome& wire) {
-  eager::Welcome welcome = {wire.task(), wire.host(), wire.pid(), wire.devices(),
-                            Decode(wire.endpoint())};
+  eager::Welcome welcome = {
+      wire.task(), wire.host(), wire.pid(),    wire.devices(), Decode(wire.endpoint()),
+      {},          wire.gpus(), wire.no_gpus()};
   for (const v1::Signature& op : wire.ops()) {
     OpSignature& out =
         welcome.ops.emplace_back(OpSignature{op.name(),

@@ -65,6 +65,8 @@ Result<std::unique_ptr<Spawner>> Spawner::Create(const WorkerOptions& options,
                                                  const std::string& token) {
   if (!options.ops.empty())
     return Invalid("a worker in another process takes ops only as plug-ins");
+  if (!options.accelerators.empty())
+    return Invalid("a worker in another process opens its own GPUs");
   auto spawner = std::make_unique<Spawner>();
   PLAIT_TRY(const std::string program, FindProgram());
   spawner->command_ = {program,
@@ -74,6 +76,7 @@ Result<std::unique_ptr<Spawner>> Spawner::Create(const WorkerOptions& options,
                        fmt::format("--ready-fd={}", kReadyFd),
                        fmt::format("--devices={}", options.devices),
                        fmt::format("--memory-limit={}", options.memory_limit)};
+  if (options.gpus) spawner->command_.push_back(fmt::format("--gpus={}", *options.gpus));
   for (const std::string& plugin : options.plugins)
     spawner->command_.push_back("--plugin=" + plugin);
   spawner->environment_ = {"PLAIT_TOKEN=" + token, "PLAIT_PYTHON=" + kernels::Python()};

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <fstream>
 
+#include "base/try.h"
 #include "base/wording.h"
 #include "tensor/shape.h"
 #include "tensor/strided.h"
@@ -51,11 +52,15 @@ std::size_t AvailableMemory() {
   return bytes;
 }
 
-Result<Value> Value::Allocate(const std::shared_ptr<Ledger>& ledger, DType dtype,
-                              const Dims& shape) {
+Result<Value> Value::Allocate(const std::shared_ptr<Ledger>& ledger, DType dtype, const Dims& shape,
+                              Accelerator* accelerator) {
   const Result<std::size_t> count = CountElements(dtype, shape);
   if (!count.ok()) return count.status();
   if (dtype == DType::kBytes) return Invalid("a worker holds only bool and numbers");
+  if (accelerator != nullptr) {
+    PLAIT_TRY(Tensor tensor, accelerator->Empty(dtype, shape));
+    return Adopt(ledger, std::move(tensor));
+  }
   const std::size_t bytes = *count * SizeOf(dtype);
   if (ledger) PLAIT_RETURN_IF_ERROR(ledger->Charge(bytes));
   const bool apart = WantsHugePages(bytes);
@@ -81,8 +86,23 @@ Result<Value> Value::Copy(const std::shared_ptr<Ledger>& ledger, const Tensor& t
     return Invalid("a worker holds only bool and numbers, not {}", tensor.type_name());
   }
   Result<Value> copy = Allocate(ledger, tensor.dtype(), tensor.shape());
-  if (copy.ok()) Pack(tensor, (*copy)->data());
+  if (!copy.ok()) return copy;
+  if (tensor.accelerator() == nullptr) {
+    Pack(tensor, (*copy)->data());
+  } else {
+    PLAIT_RETURN_IF_ERROR(CopyAsync(tensor, **copy).Wait());
+  }
   return copy;
+}
+
+Future<> Memory::Bring(Value& value) const {
+  if (Holds(value)) return Future<>::Ready({});
+  if (value.variable() != nullptr)
+    return Future<>::Ready(Invalid("a variable cannot leave its device"));
+  Result<Value> copy = Allocate(value->dtype(), value->shape());
+  if (!copy.ok()) return Future<>::Ready(copy.status());
+  const Value source = std::exchange(value, *std::move(copy));
+  return CopyAsync(source.Share(), value.Share());
 }
 
 Result<Value> Value::Adopt(const std::shared_ptr<Ledger>& ledger, Tensor tensor) {
@@ -95,7 +115,9 @@ Result<Value> Value::Adopt(const std::shared_ptr<Ledger>& ledger, Tensor tensor)
 }
 
 Value Value::Variable(Value initial) {
-  return Value(new Block{.cell = new Cell{.current = std::move(initial)}});
+  Tensor where;
+  where.set_accelerator(initial->accelerator());
+  return Value(new Block{.tensor = where, .cell = new Cell{.current = std::move(initial)}});
 }
 
 Value Value::View(std::size_t first, const Dims& shape) const {
@@ -104,13 +126,16 @@ Value Value::View(std::size_t first, const Dims& shape) const {
   Value view(new Block{
       .tensor = Tensor(whole.data() + first * SizeOf(whole.dtype()), whole.dtype(), shape),
       .base = base});
+  view.block_->tensor.set_accelerator(whole.accelerator());
   base->references.fetch_add(1, std::memory_order_relaxed);
   return view;
 }
 
 Tensor Value::Share() const {
   const Tensor& tensor = block_->tensor;
-  return {tensor.data(), tensor.dtype(), tensor.shape(), {}, std::make_shared<Value>(*this)};
+  Tensor shared(tensor.data(), tensor.dtype(), tensor.shape(), {}, std::make_shared<Value>(*this));
+  shared.set_accelerator(tensor.accelerator());
+  return shared;
 }
 
 void Value::Destroy(Block* block) {

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <utility>
 
-#include "plait/tensor.h"
+#include "plait/accelerator.h"
 
 namespace plait {
 
@@ -52,7 +52,8 @@ class Value {
   // `ledger` may be null. The elements are uninitialised, and aligned to 16 bytes, or to 64 from
   // 1 KiB on.
   static Result<Value> Allocate(const std::shared_ptr<Ledger>& ledger, DType dtype,
-                                const Dims& shape);
+                                const Dims& shape, Accelerator* accelerator = nullptr);
+  // In host memory. It waits for a tensor that is on an accelerator.
   static Result<Value> Copy(const std::shared_ptr<Ledger>& ledger, const Tensor& tensor);
   // Without a copy. The tensor must be row-major, and keep its memory alive.
   static Result<Value> Adopt(const std::shared_ptr<Ledger>& ledger, Tensor tensor);
@@ -64,7 +65,7 @@ class Value {
   Tensor Share() const;
 
   explicit operator bool() const { return block_ != nullptr; }
-  // Those of a variable have no elements.
+  // Those of a variable have no elements, and only say which memory it is in.
   const Tensor& operator*() const { return block_->tensor; }
   const Tensor* operator->() const { return &block_->tensor; }
   Cell* variable() const { return block_->cell; }
@@ -91,6 +92,26 @@ class Value {
   static void Destroy(Block* block);
 
   Block* block_ = nullptr;
+};
+
+// Where values are kept: an accelerator, or with none the host, and the ledger of that memory.
+struct Memory {
+  // A lone bool decides a branch or stands for a control edge, which the host must see.
+  static bool StaysOnHost(DType dtype, std::size_t count) {
+    return dtype == DType::kBool && count <= 1;
+  }
+
+  Result<Value> Allocate(DType dtype, const Dims& shape) const {
+    return Value::Allocate(ledger, dtype, shape, accelerator);
+  }
+  // A dead value counts as being anywhere.
+  bool Holds(const Value& value) const { return !value || value->accelerator() == accelerator; }
+  // Replaces the value, unless this holds it, by a copy that is whole once the future is ready. The
+  // copying keeps both alive.
+  Future<> Bring(Value& value) const;
+
+  std::shared_ptr<Ledger> ledger;
+  Accelerator* accelerator = nullptr;
 };
 
 // A variable. Its type and shape never change.

@@ -1,4 +1,5 @@
 import functools
+import os
 from contextlib import ExitStack
 
 import pytest
@@ -8,6 +9,10 @@ import hosts as namespaces
 import plait
 from certificates import Authority
 from workers import Fleet, Latch, becomes_empty, plugin
+
+# Only test_gpus.py is about GPUs, and gives them back to the processes that it starts.
+os.environ.setdefault("TESTS_CUDA_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile("plait", derandomize=True, deadline=None, database=None)
 settings.load_profile("plait")

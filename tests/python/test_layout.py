@@ -4,7 +4,7 @@ import re
 
 from jobs import ROOT
 
-LAYERS = ["base", "tensor", "transport", "mesh", "collective"]
+LAYERS = ["base", "tensor", "cuda", "transport", "mesh", "collective"]
 LAYERS += ["rendezvous", "kernels", "graph", "executor", "eager", "rpc"]
 
 

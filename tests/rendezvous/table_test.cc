@@ -67,7 +67,7 @@ TEST(Table, TheFirstAbortStaysAndReachesWhoeverComesDuringOrAfterIt) {
 TEST(Table, AnAbortEndsAReceiveWhoseBytesAreOnTheirWayExactlyOnce) {
   struct Slow final : Delivery {
     explicit Slow(OnBundle& out) : kept(out) {}
-    void Collect(OnBundle done) override { kept = std::move(done); }
+    void Collect(const Memory* /*into*/, OnBundle done) override { kept = std::move(done); }
     OnBundle& kept;
   };
   OnBundle arrive;

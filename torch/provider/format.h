@@ -88,8 +88,8 @@ struct Layout {
   at::Tensor View(c10::Storage storage) const {
     TORCH_CHECK(Extent() <= storage.nbytes(), "a tensor of size ", c10::IntArrayRef(sizes),
                 " does not fit its storage of ", storage.nbytes(), " bytes");
-    const c10::DispatchKeySet keys(storage.device().is_cpu() ? c10::DispatchKey::CPU
-                                                             : c10::DispatchKey::PrivateUse1);
+    const c10::DispatchKeySet keys(
+        c10::computeDispatchKey(c10::kByte, c10::kStrided, storage.device()));
     at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
                                                                  c10::scalarTypeToTypeMeta(dtype));
     tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);

@@ -2,10 +2,13 @@
 // Nothing here knows of Python.
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
 #include <c10/core/DefaultDtype.h>
+#include <c10/core/DeviceGuard.h>
 
 #include <mutex>
 #include <shared_mutex>
@@ -29,6 +32,41 @@ c10::OperatorHandle Find(const c10::OperatorName& name) {
   return *op;
 }
 
+// PyTorch's name for the device of a kernel. The op must have a kernel there.
+c10::Device DeviceFor(const KernelContext& context, const c10::OperatorHandle& op) {
+  if (context.accelerator() == nullptr) return c10::kCPU;
+  const int index = context.accelerator()->cuda_index();
+  TORCH_CHECK(index >= 0, "it has no kernel for ", context.device(), ", which is no CUDA device");
+  TORCH_CHECK(at::hasCUDA(), "it has no kernel for ", context.device(),
+              ": the worker's PyTorch was built without CUDA, or cannot use the driver");
+  TORCH_CHECK(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CUDA), "it has no kernel for ",
+              context.device());
+  at::globalContext().lazyInitDevice(c10::kCUDA);
+  return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)};
+}
+
+// Some ops can only use the generator of the process, which so is lent to one device at a time.
+void WithDefaultGenerator(c10::Device device, const std::function<void(at::Generator&)>& use) {
+  static std::mutex lending;
+  const std::lock_guard lock(lending);
+  at::Generator generator = at::globalContext().defaultGenerator(device);
+  const std::shared_ptr<void> restore(nullptr, [generator, was = generator.get_state()](
+                                                   void*) mutable { generator.set_state(was); });
+  use(generator);
+}
+
+// The state is always that of the CPU's generator, from which a GPU's takes a seed for each op.
+at::Tensor DrawOnGpu(const c10::OperatorHandle& op, torch::jit::Stack& stack,
+                     const at::Tensor& state, c10::Device device) {
+  at::Generator source = at::detail::createCPUGenerator();
+  source.set_state(state);
+  WithDefaultGenerator(device, [&](at::Generator& generator) {
+    generator.set_current_seed(source.get<at::CPUGeneratorImpl>()->random64());
+    op.callBoxed(stack);
+  });
+  return source.get_state();
+}
+
 // Runs an op that draws random numbers, from `state`, and gives the state that it leaves.
 at::Tensor Draw(const c10::OperatorHandle& op, torch::jit::Stack& stack, const at::Tensor& state) {
   const std::optional<int> own = op.schema().argumentIndexWithName("generator");
@@ -39,15 +77,13 @@ at::Tensor Draw(const c10::OperatorHandle& op, torch::jit::Stack& stack, const a
     op.callBoxed(stack);
     return generator.get_state();
   }
-  // The op can only use that of the process, which so is lent to one device at a time.
-  static std::mutex lending;
-  const std::lock_guard lock(lending);
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  const std::shared_ptr<void> restore(nullptr, [generator, was = generator.get_state()](
-                                                   void*) mutable { generator.set_state(was); });
-  generator.set_state(state);
-  op.callBoxed(stack);
-  return generator.get_state();
+  at::Tensor left;
+  WithDefaultGenerator(c10::kCPU, [&](at::Generator& generator) {
+    generator.set_state(state);
+    op.callBoxed(stack);
+    left = generator.get_state();
+  });
+  return left;
 }
 
 // The default type decides that of an integer's square root, and is one for the whole process.
@@ -71,16 +107,19 @@ class Call {
       : context_(context),
         reader_(reader),
         op_(Find(name)),
+        device_(DeviceFor(context, op_)),
         flags_(reader.Get<std::uint8_t>()),
-        storages_(context, (flags_ & kDescribes) != 0 ? 1 : 0) {}
+        storages_(context, device_, (flags_ & kDescribes) != 0 ? 1 : 0) {}
 
   void Run() {
+    const c10::OptionalDeviceGuard guard(device_.is_cuda() ? std::optional(device_) : std::nullopt);
     ReadArguments();
     const bool describes = (flags_ & kDescribes) != 0;
     if (!describes) ReadForecast();
     at::Tensor state;
     if ((flags_ & kDraws) != 0) {
-      state = Draw(op_, stack_, storages_.NextInput());
+      state = device_.is_cuda() ? DrawOnGpu(op_, stack_, storages_.NextInput(), device_)
+                                : Draw(op_, stack_, storages_.NextInput());
     } else {
       op_.callBoxed(stack_);
     }
@@ -99,17 +138,18 @@ class Call {
     for (std::size_t i = 0; i < room; ++i) storages_.Give(std::move(results_[i]), expected_[i]);
     if (!describes) return;
     const std::string& text = description.bytes();
-    const auto size = static_cast<std::int64_t>(text.size());
-    const Result<const Tensor*> output = context_.Allocate(0, DType::kUInt8, {size});
-    if (!output.ok()) throw Refused{output.status()};
-    std::memcpy((*output)->data(), text.data(), text.size());
+    const at::Tensor bytes = at::empty({static_cast<std::int64_t>(text.size())}, at::kByte);
+    std::memcpy(bytes.mutable_data_ptr(), text.data(), text.size());
+    storages_.Give(0, bytes.storage(), text.size());
   }
 
  private:
   void ReadArguments() {
     if ((flags_ & kHasSlots) != 0) {
       Reader::Require(context_.inputs() > 0);
-      reader_.UseSlots(context_.input(context_.inputs() - 1).elements<const std::int64_t>());
+      slots_ = storages_.OnHost(context_.inputs() - 1);
+      reader_.UseSlots({static_cast<const std::int64_t*>(slots_.const_data_ptr()),
+                        slots_.nbytes() / sizeof(std::int64_t)});
     }
     storages_.Read(reader_);
     const auto& arguments = op_.schema().arguments();
@@ -118,6 +158,8 @@ class Call {
       stack_.push_back(reader_.GetValue(argument.type(), [&](std::size_t index, const Layout& as) {
         return storages_.View(index, as);
       }));
+      // Even where none is given, since a factory would then use the CPU.
+      if (device_.is_cuda() && argument.name() == "device") stack_.back() = device_;
       if (argument.alias_info() == nullptr || !argument.alias_info()->isWrite()) continue;
       ForEachTensor(stack_.back(), [&](const at::Tensor& tensor) { written_.push_back(tensor); });
     }
@@ -183,8 +225,10 @@ class Call {
   KernelContext& context_;
   Reader& reader_;
   const c10::OperatorHandle op_;
+  const c10::Device device_;
   const std::uint8_t flags_;
   Storages storages_;
+  at::Tensor slots_;
   torch::jit::Stack stack_;
   std::vector<at::Tensor> written_;
   std::vector<Layout> after_;         // Of those.
@@ -215,6 +259,8 @@ Status Run(KernelContext& context) {
     return {};
   } catch (const Refused& refused) {
     return failure(refused.status.code(), refused.status.message());
+  } catch (const c10::OutOfMemoryError& error) {
+    return failure(Code::kResourceExhausted, error.what_without_backtrace());
   } catch (const c10::Error& error) {
     return failure(Code::kInvalidArgument, error.what_without_backtrace());
   } catch (const std::exception& error) {

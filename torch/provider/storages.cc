@@ -1,6 +1,6 @@
 #include "storages.h"
 
-#include <c10/core/CPUAllocator.h>
+#include <c10/core/Allocator.h>
 
 namespace plait::aten {
 namespace {
@@ -9,10 +9,8 @@ void Must(const Status& status) {
   if (!status.ok()) throw Refused{status};
 }
 
-// If it is resized, it moves to memory of its own.
-c10::Storage Borrow(const Tensor& bytes) {
-  return {c10::Storage::use_byte_size_t(), bytes.bytes(), c10::DataPtr(bytes.data(), c10::kCPU),
-          c10::GetCPUAllocator(), true};
+at::Tensor Flat(const c10::Storage& storage, std::size_t bytes) {
+  return Layout{.sizes = {static_cast<std::int64_t>(bytes)}, .strides = {1}}.View(storage);
 }
 
 // Whether it can be handed on: nothing else sees its memory, and little of that is wasted.
@@ -30,7 +28,14 @@ int Storages::TakeInput() {
 
 c10::Storage Storages::Allocate(std::size_t bytes) {
   Must(context_.CheckRoom(bytes));
-  return {c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), true};
+  return {c10::Storage::use_byte_size_t(), bytes, c10::GetAllocator(device_.type()), true};
+}
+
+// If it is resized, it moves to memory of its own.
+c10::Storage Storages::Borrow(const Tensor& bytes) const {
+  const c10::Device device = bytes.accelerator() != nullptr ? device_ : c10::kCPU;
+  return {c10::Storage::use_byte_size_t(), bytes.bytes(), c10::DataPtr(bytes.data(), device),
+          c10::GetAllocator(device.type()), true};
 }
 
 void Storages::Read(Reader& reader) {
@@ -45,12 +50,13 @@ void Storages::Read(Reader& reader) {
     }
     const int input = TakeInput();
     const Tensor& held = context_.input(input);
-    if (held.bytes() >= least && (!entry.written || context_.Owns(input))) {
+    if (held.accelerator() == context_.accelerator() && held.bytes() >= least &&
+        (!entry.written || context_.Owns(input))) {
       entry.storage = Borrow(held);
       entry.lender = input;
     } else {
       entry.storage = Allocate(std::max(least, held.bytes()));
-      if (held.bytes() > 0) std::memcpy(entry.storage.mutable_data(), held.data(), held.bytes());
+      Flat(entry.storage, held.bytes()).copy_(Flat(Borrow(held), held.bytes()));
     }
   }
 }
@@ -60,10 +66,10 @@ at::Tensor Storages::View(std::size_t storage, const Layout& layout) const {
   return layout.View(entries_[storage].storage);
 }
 
-at::Tensor Storages::NextInput() {
-  const Tensor& held = context_.input(TakeInput());
-  const Layout flat = {.sizes = {static_cast<std::int64_t>(held.bytes())}, .strides = {1}};
-  return flat.View(Borrow(held));
+at::Tensor Storages::OnHost(int input) const {
+  const Tensor& held = context_.input(input);
+  const at::Tensor bytes = Flat(Borrow(held), held.bytes());
+  return bytes.is_cpu() ? bytes : bytes.cpu();
 }
 
 void Storages::GiveWritten() {
@@ -78,11 +84,15 @@ void Storages::GiveWritten() {
 }
 
 void Storages::Give(int output, const c10::Storage& storage, std::size_t bytes) {
-  Must(context_.Adopt(output, BytesOf(storage, 0, bytes)));
+  Tensor held = BytesOf(storage, 0, bytes);
+  if (!storage.device().is_cpu()) held.set_accelerator(context_.accelerator());
+  Must(context_.Adopt(output, std::move(held)));
 }
 
 void Storages::Give(at::Tensor result, const Layout& expected) {
   const std::size_t extent = expected.Extent();
+  // The forecast is of the CPU's kernel, which leaves empty some results that CUDA's fills.
+  if (device_.is_cuda() && extent == 0) result = at::Tensor();
   if (result.defined()) {
     const Layout actual = Layout::Of(result);
     TORCH_CHECK(actual.dtype == expected.dtype && actual.sizes == expected.sizes, "it gave ",
@@ -95,7 +105,7 @@ void Storages::Give(at::Tensor result, const Layout& expected) {
   const c10::Storage storage = Allocate(extent);
   at::Tensor target = expected.View(storage);
   if (!result.defined() || result._is_zerotensor()) {
-    if (extent > 0) std::memset(storage.mutable_data(), 0, extent);
+    Flat(storage, extent).zero_();
   } else if (extent > 0) {
     for (std::int64_t axis = 0; axis < target.dim(); ++axis) {
       if (target.stride(axis) != 0) continue;

@@ -15,14 +15,17 @@ struct Refused {
 
 // Inputs are taken, and outputs given, in order. No elements are copied either way, but for a
 // storage that is written while somebody else holds it, and a result that lies otherwise than the
-// client expects.
+// client expects. On a GPU, an input that is still in host memory is copied there.
 class Storages {
  public:
-  Storages(KernelContext& context, int first_output) : context_(context), output_(first_output) {}
+  Storages(KernelContext& context, c10::Device device, int first_output)
+      : context_(context), device_(device), output_(first_output) {}
 
   void Read(Reader& reader);
   at::Tensor View(std::size_t storage, const Layout& layout) const;
-  at::Tensor NextInput();
+  // These two give bytes in host memory.
+  at::Tensor OnHost(int input) const;
+  at::Tensor NextInput() { return OnHost(TakeInput()); }
 
   void GiveWritten();
   // An undefined result, which nobody has asked for, becomes zeros.
@@ -39,8 +42,10 @@ class Storages {
 
   int TakeInput();
   c10::Storage Allocate(std::size_t bytes);
+  c10::Storage Borrow(const Tensor& bytes) const;
 
   KernelContext& context_;
+  const c10::Device device_;
   std::vector<Entry> entries_;
   int input_ = 0;
   int output_;

@@ -12,6 +12,7 @@ import torch
 from plait import _core, _scope
 from plait._cluster import Cluster, current_cluster
 from plait._errors import ArgumentError, Error
+from plait._handle import tensor
 from plait.torch._adapter import load_remote
 
 NAME = "plait"
@@ -41,6 +42,9 @@ def _complete(cluster: Cluster, name: object) -> str:
     for known in cluster.devices:
         if _core.within(wanted, known) == known:
             return known
+    if "/device:GPU" in wanted:
+        with _scope.device(wanted):
+            tensor(0).wait()  # Its error says why there is none.
     raise ArgumentError(f'there is no device "{wanted}", only {", ".join(cluster.devices)}')
 
 
@@ -83,6 +87,10 @@ def is_remote(tensor: torch.Tensor) -> bool:
 def device_of(tensor: torch.Tensor) -> str | None:
     """The full name of the worker's device that a tensor is on, or None for a local one."""
     return native().name_of(tensor) if is_remote(tensor) else None
+
+
+def is_gpu(device: torch.device) -> bool:
+    return "/device:GPU:" in _places[device.index][1]
 
 
 def count() -> int:

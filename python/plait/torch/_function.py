@@ -88,7 +88,7 @@ def function(module: _Module, devices: _stages.Devices = None) -> _Module:
     """Spreads a module over workers, and gives one that runs as a single partitioned call.
 
     `devices` maps names of submodules to devices. It can also be one device, or "auto" for
-    consecutive stages over all of the cluster's. A submodule that is not named goes with its
+    consecutive stages over the cluster's CPUs. A submodule that is not named goes with its
     parent; failing that it stays on its worker, or joins the one before it.
 
     The weights move in place, and the result shares them and all other attributes with `module`. It

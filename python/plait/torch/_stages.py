@@ -59,7 +59,8 @@ def balance(costs: Sequence[Cost], stages: int) -> list[int]:
 
 
 def _automatic(module: nn.Module) -> dict[str, str | torch.device]:
-    devices = current_cluster().devices
+    # Not GPUs, since the workers of one host all see the same ones.
+    devices = [name for name in current_cluster().devices if "/device:CPU:" in name]
     units = list(_units("", module, _cost(list(module.modules())).memory / (4 * len(devices))))
     stages = balance([cost for _, cost in units], len(devices))
     # What only holds others is left out, so that its own ops follow their inputs.

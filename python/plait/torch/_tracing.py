@@ -11,6 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses import fake_tensor
 from torch.fx.experimental import symbolic_shapes
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from plait._errors import Error, TraceError
 from plait.torch import _attributes, _device, _structure
@@ -21,6 +22,13 @@ _BY_VALUES = (
     fake_tensor.DynamicOutputShapeException,
     symbolic_shapes.GuardOnDataDependentSymNode,
 )
+
+
+@contextlib.contextmanager
+def _for_any_device() -> Iterator[None]:
+    """The fake tensors are on the CPU, and must not pick ops that only it has."""
+    with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        yield
 
 
 class Backward(NamedTuple):
@@ -100,6 +108,7 @@ class Trace:
         self.sources: list[Any] = []  # Each whole number among the leaves, and each size.
         self.symbols: dict[Any, int] = {}  # The source of each.
         self._sizes: dict[torch.Size, list[Any]] = {}
+        self._on_gpus = any(map(_device.is_gpu, assigned.values()))
         self.recorder = Recorder(next(iter(assigned.values()), None) or _device.device(""))
         self.module = module
         self._mode = fake_tensor.FakeTensorMode(
@@ -137,6 +146,7 @@ class Trace:
             enable_python_dispatcher(),
             _as_when_compiling(),
             self._mode,
+            _for_any_device() if self._on_gpus else contextlib.nullcontext(),
         ):
             yield
 
