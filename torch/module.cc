@@ -52,6 +52,8 @@ PYBIND11_MODULE(plait_torch_adapter, module) {
       .def_property_readonly("global_ranks", &Backend::global_ranks)
       .def_property_readonly("host", &Backend::host)
       .def("get_error", &Backend::getError)  // Older releases lack it on the base class.
+      // PyTorch asks this of the ranks outside a new group, once the world is bound to a device.
+      .def("perform_nocolor_split", [](Backend& /*self*/, const py::object& /*device*/) {})
       .def("use_store", &Backend::UseStore)
       .def("carry_on", &Backend::CarryOn);
   module.def("make", Make);

@@ -69,13 +69,18 @@ def _hide_the_stand_in_from_casts(group: Any) -> None:
 
 
 def _hide_shrunk_groups_from_casts() -> None:
-    """`shrink_group` gives the type GLOO to any backend for the CPU."""
+    """`shrink_group` registers a backend for one device, and with the type GLOO or NCCL."""
     original: Callable[..., Any] = c10d._create_shrunk_process_group
 
     @functools.wraps(original)
     def create(*arguments: Any, **options: Any) -> Any:
         group = original(*arguments, **options)
-        _hide_the_stand_in_from_casts(group)
+        backend = group._get_backend(group._device_types[0])
+        if _is_plait(backend):
+            custom = dist.ProcessGroup.BackendType.CUSTOM
+            for device in ("cpu", "cuda"):
+                group._register_backend(torch.device(device), custom, backend)
+            group._set_default_backend(custom)
         return group
 
     c10d._create_shrunk_process_group = create

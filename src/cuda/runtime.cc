@@ -49,10 +49,12 @@ OnGpu::OnGpu(int gpu) {
   static auto* const get = FromDriver<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   restores_ = get != nullptr && get(&before_) == CUDA_SUCCESS;
   status_ = Check(cudaSetDevice(gpu), gpu, "be opened");
+  if (status_.ok()) cudaThreadExchangeStreamCaptureMode(&mode_);
 }
 
 OnGpu::~OnGpu() {
   static auto* const set = FromDriver<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  if (status_.ok()) cudaThreadExchangeStreamCaptureMode(&mode_);
   if (restores_ && set != nullptr) set(before_);
 }
 

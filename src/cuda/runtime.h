@@ -16,7 +16,8 @@ Status Check(cudaError_t error, int gpu, std::string_view what);
 Result<int> Count();
 
 // The current device belongs to the thread, and so to the program and to PyTorch as well. It is put
-// back as a context: setting the old device would open one on GPU 0 in every process.
+// back as a context: setting the old device would open one on GPU 0 in every process. Meanwhile the
+// thread is exempt from the rules of a graph that the program may be capturing.
 class OnGpu {
  public:
   explicit OnGpu(int gpu);
@@ -29,6 +30,7 @@ class OnGpu {
  private:
   CUcontext before_ = nullptr;
   bool restores_ = false;
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
   Status status_;
 };
 

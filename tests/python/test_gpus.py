@@ -80,7 +80,7 @@ def test_a_pytorch_that_cannot_use_the_gpu_says_so_and_the_worker_goes_on(mock_g
     assert (plait.torch.to(x, "/task:0") * 2).tolist() == [0, 2, 4, 6]
 
 
-def test_a_module_for_gpus_is_captured_without_the_cpus_own_ops(mock_gpus):
+def test_attention_on_gpus_does_without_the_cpus_own_op(mock_gpus):
     class Attends(torch.nn.Module):
         def forward(self, x):
             return torch.nn.functional.scaled_dot_product_attention(x, x, x)
@@ -92,6 +92,27 @@ def test_a_module_for_gpus_is_captured_without_the_cpus_own_ops(mock_gpus):
 
     assert "for_cpu" in ops_on("/task:0")
     assert "for_cpu" not in ops_on(GPU)
+    for device, fused in (("/task:0", True), (GPU, False)):
+        with torch.profiler.profile() as profile:
+            Attends()(plait.torch.to(torch.ones(1, 2, 4, 8), device))
+        assert any("for_cpu" in event.name for event in profile.events()) == fused
+
+
+def test_groups_serve_cuda_and_can_be_made_in_a_world_that_is_bound_to_a_device():
+    def body():
+        dist.init_process_group("plait")
+        world, rank = dist.group.WORLD, dist.get_rank()
+        assert {device.type for device in world._device_types} == {"cpu", "cuda"}
+        world.bound_device_id = torch.device("cuda", 0)
+        if rank == 1:
+            assert dist.new_group([0]) == dist.GroupMember.NON_GROUP_MEMBER
+        world.bound_device_id = None
+        dist.barrier()
+        if rank == 0:
+            shrunk = dist.shrink_group([1])
+            assert {device.type for device in shrunk._device_types} == {"cpu", "cuda"}
+
+    succeed(2, body)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 #include "kernels.h"
 
+#include <ATen/SDPBackend.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
 #include <c10/core/DefaultDtype.h>
@@ -94,6 +95,16 @@ void RegisterOp(const c10::OperatorHandle& op) {
   if (op.hasKernelForDispatchKey(DispatchKey::Autograd) && TakesSeveralTensors(op.schema())) {
     Register(op, DispatchKey::AutogradPrivateUse1, Gathering(DispatchKey::Autograd));
   }
+}
+
+// The fused kernel is the CPU's own.
+std::int64_t ChooseAttention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                             const std::optional<at::Tensor>& mask, double dropout, bool causal,
+                             std::optional<double> scale, bool grouped) {
+  if (PlaceOf(query.device())->options.device.find("/device:GPU:") != std::string::npos) {
+    return static_cast<std::int64_t>(at::SDPBackend::math);
+  }
+  return at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout, causal, scale, grouped);
 }
 
 Layout Dense(c10::IntArrayRef sizes, c10::ScalarType dtype,
@@ -214,8 +225,7 @@ void RegisterKernels() {
   }
   Library("_", DispatchKey::PrivateUse1)
       .fallback(torch::CppFunction::makeFromBoxedFunction<Refuse>());
-  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(
-      at::native::_fused_sdp_choice_cpp);
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(ChooseAttention);
 }
 
 }  // namespace plait::remote

@@ -29,7 +29,7 @@ def shrink(
         raise ArgumentError(f"expected a process group whose backend is Plait, but got {group!r}")
     assert group is not None
     name, ranks = dist.get_backend(group), dist.get_process_group_ranks(group)
-    store = c10d._get_default_store()
+    store, device = c10d._get_default_store(), group.bound_device_id
     new = old.carry_on(timeout, world)
     remain = set(new.global_ranks)
     ranks = [rank for rank, first in zip(ranks, old.global_ranks, strict=True) if first in remain]
@@ -45,6 +45,7 @@ def shrink(
                 rank=new.rank(),
                 world_size=new.size(),
                 timeout=new.options._timeout,
+                device_id=device,
             )
             shrunk = dist.group.WORLD
         else:
