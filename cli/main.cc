@@ -7,10 +7,12 @@
 #include <filesystem>
 
 #include "bench.h"
+#include "doctor.h"
 #include "launch.h"
 #include "mesh/placement.h"
 #include "plait/plait.h"
 #include "status.h"
+#include "trace.h"
 #include "worker.h"
 
 namespace plait::cli {
@@ -120,6 +122,16 @@ int Main(int argc, char** argv) {
   WorkerCommand worker_command;
   CLI::App& worker = *app.add_subcommand("worker", "Serve ops and functions to clients");
   AddWorker(worker, worker_command);
+  CLI::App& doctor = *app.add_subcommand("doctor", "Check this host, and say how to mend it");
+  bool build = false;
+  doctor.add_flag("--build", build, "Also compile the parts for PyTorch, ahead of their first use");
+  CLI::App& merge = *app.add_subcommand("trace", "Read what PLAIT_TRACE has recorded")
+                         ->require_subcommand(1)
+                         ->add_subcommand("merge", "Make one timeline of a job's traces");
+  std::vector<std::string> traces;
+  std::string timeline = "timeline.json";
+  merge.add_option("files", traces, "The traces, or their folder")->required();
+  merge.add_option("-o,--output", timeline, "What to write (default: timeline.json)");
 
   // What follows "--" is the ranks' own, and must reach them without being parsed at all.
   const std::vector<std::string> arguments(argv, argv + argc);
@@ -139,6 +151,8 @@ int Main(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageError;
   }
+  if (doctor.parsed()) return Doctor(build);
+  if (merge.parsed()) return Report("trace merge", MergeTraces(traces, timeline));
   if (status.parsed()) return Report("status", ShowStatus(address));
   if (worker.parsed()) return Report("worker", RunWorker(worker_command));
   return run.parsed() ? Launch(launch) : Bench(bench, bench_ranks, arguments);

@@ -70,7 +70,8 @@ void Work::Settle(const Status& status) {
 
 void Work::Publish(c10::ivalue::Future& future) const {
   // Its callbacks get this thread's device.
-  const c10::OptionalDeviceGuard guard(future.devices().empty() ? std::nullopt : std::optional(future.devices()[0]));
+  const c10::OptionalDeviceGuard guard(
+      future.devices().empty() ? std::nullopt : std::optional(future.devices()[0]));
   if (exception_) return future.setError(exception_);
   future.markCompleted(c10::IValue(outputs_));
 }

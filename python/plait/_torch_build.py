@@ -71,7 +71,7 @@ def compile_flags() -> list[str]:
     return ["-std=c++20", *(f"-isystem{folder}" for folder in folders if folder.is_dir())]
 
 
-def _cached_path(part: Part, torch: Installed) -> Path:
+def cached_path(part: Part, torch: Installed) -> Path:
     digest = hashlib.sha256(repr(torch).encode())
     own = (_SOURCES / part.folder).glob("*.*")
     shared = (_SOURCES / name for name in ("interpreter.h", "provider/format.h"))
@@ -83,13 +83,18 @@ def _cached_path(part: Part, torch: Installed) -> Path:
     return cache / f"torch-{torch.version}-{digest.hexdigest()[:16]}" / name
 
 
-def _compile(part: Part, torch: Installed, target: Path) -> None:
+def find_compiler(part: Part) -> list[str]:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if shutil.which(compiler[0]) is None:
         raise Error(
             f"Plait compiles {part.what} once for each PyTorch, but there is no C++ compiler "
             f'"{compiler[0]}". Install one (on Debian or Ubuntu: apt-get install g++), or set CXX.'
         )
+    return compiler
+
+
+def _compile(part: Part, torch: Installed, target: Path) -> None:
+    compiler = find_compiler(part)
     print(
         f"plait: compiling {part.what} for PyTorch {torch.version} into {target.parent}; "
         "this takes about a minute, once",
@@ -130,7 +135,7 @@ def _compile(part: Part, torch: Installed, target: Path) -> None:
 def build(part: Part) -> Path:
     """Compiles the part unless it is in the cache, and returns its path."""
     torch = installed()
-    target = _cached_path(part, torch)
+    target = cached_path(part, torch)
     if target.exists():
         return target
     try:

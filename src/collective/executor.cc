@@ -1,5 +1,7 @@
 #include "collective/executor.h"
 
+#include "base/hash.h"
+#include "collective/call_trace.h"
 #include "collective/validation.h"
 
 namespace plait {
@@ -45,12 +47,14 @@ Stream* FindStream(GroupState& group, std::string_view key) {
 }  // namespace
 
 Executor::Executor(Mesh& mesh, const Clock& clock, std::shared_ptr<const Roster> roster, int rank,
-                   const Settings& settings)
+                   const Settings& settings, Tracer* tracer)
     : mesh_(mesh),
       clock_(clock),
       roster_(std::move(roster)),
       rank_(rank),
       stall_warning_(settings.stall_warning),
+      tracer_(tracer),
+      mesh_id_(Hash().AddAll(roster_->members[0].unix_address).value()),
       peers_(mesh, clock, roster_->size()),
       blame_(peers_, settings.peer_timeout) {}
 
@@ -118,7 +122,7 @@ Status Executor::Refuse(GroupState& group, std::string_view kind, const Status& 
 
 Operation* Executor::Enqueue(GroupState& group, Stream& stream, const Call& call,
                              std::unique_ptr<Operation::Detached> detached) {
-  if (spare_.empty()) spare_.push_back(std::make_unique<Operation>(peers_, ready_, bell_));
+  if (spare_.empty()) spare_.push_back(std::make_unique<Operation>(peers_, ready_, bell_, tracer_));
   Operation* operation = spare_.back().release();
   spare_.pop_back();
   operation->Prepare(group, stream, call, std::move(detached));
@@ -134,6 +138,7 @@ Operation* Executor::Enqueue(GroupState& group, Stream& stream, const Call& call
 }
 
 void Executor::Start(Operation& operation) {
+  if (tracer_ != nullptr) operation.span = BeginSpan(*tracer_, mesh_id_, operation);
   if (!peers_.troubles().empty()) Fail(operation, blame_.AtStart(operation));
   if (operation.phase() == Phase::kQueued) operation.Start();
 }
@@ -253,6 +258,7 @@ void Executor::Finish(Operation& operation) {
     stream.calls.RemoveIf([&](const Operation* other) { return other == &operation; });
   }
   std::erase(on_devices_, &operation);
+  if (operation.span != 0) EndSpan(*tracer_, mesh_id_, operation);
   --in_flight_;
   ++finished_count_;
   if (operation.detached() != nullptr) finished_.Push(&operation);

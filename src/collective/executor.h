@@ -13,6 +13,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/tracer.h"
 #include "collective/blame.h"
 #include "collective/express.h"
 #include "collective/operation.h"
@@ -22,7 +23,7 @@ namespace plait {
 class Executor final : private Receiver {
  public:
   Executor(Mesh& mesh, const Clock& clock, std::shared_ptr<const Roster> roster, int rank,
-           const Settings& settings);
+           const Settings& settings, Tracer* tracer = nullptr);
   ~Executor();
 
   // Before any other member can send in it. Ids must differ from group to group.
@@ -37,7 +38,8 @@ class Executor final : private Receiver {
   // fails the call must be submitted next, with nothing in between.
   template <typename Wait>
   bool TryExpress(GroupState& group, Call& call, Wait wait) {
-    if (in_flight_ > 0 || shut_down_ || !peers_.troubles().empty() || !Express::Fits(group, call)) {
+    if (in_flight_ > 0 || shut_down_ || tracer_ != nullptr || !peers_.troubles().empty() ||
+        !Express::Fits(group, call)) {
       return false;
     }
     Express express(group, call);
@@ -138,6 +140,8 @@ class Executor final : private Receiver {
   const std::shared_ptr<const Roster> roster_;
   const int rank_;
   const Duration stall_warning_;
+  Tracer* const tracer_;
+  const std::uint64_t mesh_id_;  // For traces.
   PeerTable peers_;
   Blame blame_;
 

@@ -28,7 +28,11 @@ Future<> Member::Start(const Meeting& meeting, int rank, const Settings& setting
   meeting_ = meeting;
   Result<Doorbell> doorbell = Doorbell::Create();
   if (!doorbell.ok()) return Future<>::Ready(doorbell.status());
-  auto executor = std::make_unique<Executor>(mesh(), SystemClock(), meeting.roster, rank, settings);
+  const Result<Tracer*> tracer =
+      Tracer::Open(settings.trace_folder, fmt::format("rank {}", options_.global_rank));
+  if (!tracer.ok()) return Future<>::Ready(tracer.status());
+  auto executor =
+      std::make_unique<Executor>(mesh(), SystemClock(), meeting.roster, rank, settings, *tracer);
   std::vector<int> everybody(meeting.roster->size());
   std::iota(everybody.begin(), everybody.end(), 0);
   world_ = &executor->AddGroup(0, options.name, everybody, options.timeout);

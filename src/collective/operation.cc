@@ -69,6 +69,7 @@ void Operation::Prepare(GroupState& group, Stream& stream, const Call& call,
   aborted_ = false;
   if (!cause_.ok()) cause_ = {};
   started = deadline = kNever;
+  span = 0;
   port_.members = group.members;
   port_.group = group.id;
   port_.key = call_.options->key;
@@ -158,6 +159,7 @@ Status Operation::AdvancePhase() {
 Status Operation::AdvanceExchange() {
   if (!exchange_.Advance(port_)) return {};
   if (!exchange_.error().ok()) return exchange_.error();
+  if (span != 0) tracer_->Meet(span);
   if (!exchange_.agreed()) {
     StartExplaining();
   } else if (plan_->lanes.empty() && !exchange_.any_on_device()) {

@@ -14,6 +14,7 @@
 #include <memory>
 #include <optional>
 
+#include "base/tracer.h"
 #include "collective/group_state.h"
 #include "collective/mismatch.h"
 #include "collective/plan_run.h"
@@ -51,8 +52,9 @@ class Operation final : public Client {
 
   // It puts itself in `ready` when Advance has something to do. Its accelerator rings `bell`
   // instead.
-  Operation(PeerTable& peers, Fifo<Operation*>& ready, const std::function<void()>& bell)
-      : ready_(ready), bell_(bell) {
+  Operation(PeerTable& peers, Fifo<Operation*>& ready, const std::function<void()>& bell,
+            Tracer* tracer)
+      : ready_(ready), bell_(bell), tracer_(tracer) {
     port_.peers = &peers;
     port_.client = this;
   }
@@ -106,6 +108,7 @@ class Operation final : public Client {
   TimePoint deadline = kNever;
   std::uint64_t ticket = 0;
   Status outcome;
+  std::uint64_t span = 0;  // In the trace, if there is one.
 
  private:
   bool DeviceReady();
@@ -121,6 +124,7 @@ class Operation final : public Client {
 
   Fifo<Operation*>& ready_;
   const std::function<void()>& bell_;
+  Tracer* const tracer_;
   bool awake_ = false;
   bool aborted_ = false;
   Phase phase_ = Phase::kDone;

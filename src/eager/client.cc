@@ -43,6 +43,7 @@ Client::Client(Platform platform, Dialer& dialer, const Terms& terms, std::funct
       })),
       patrol_(scheduler_) {
   queue_terms_.opening.client = courier_.endpoint().incarnation;
+  tracker_.Trace(terms.tracer, context());
   Seed(rendezvous::DrawId(platform.random));
 }
 

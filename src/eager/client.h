@@ -27,6 +27,7 @@ class Client final : Queue::Events {
     std::string host_id;
     Duration op_timeout;
     Duration lease;
+    Tracer* tracer = nullptr;
   };
   using Done = std::function<void(const Status&)>;
 

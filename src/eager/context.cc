@@ -271,6 +271,7 @@ void Context::Finish(const TaskPtr& task, const Status& outcome, std::span<Value
     entry.outputs = {{value->dtype(), task->inputs[0]->device, value->shape(),
                       value->bytes() <= fetch->most_bytes ? value : Value()}};
   }
+  if (task->span != 0) worker_.tracer()->End(task->span, status, dataflow::BytesOf(values));
   Settle(*task, status, values, entry);
   entry.pending = false;
   entry.error = status;
@@ -359,6 +360,7 @@ void Context::End(const Status& why, bool silently) {
   for (const auto& [id, task] : std::exchange(unfinished_, {})) {
     if (task->abort) std::exchange(task->abort, nullptr)(cause);
     if (task->table) worker_.courier().Withdraw({opening_.context, id});
+    if (task->span != 0) worker_.tracer()->End(task->span, cause);
     task->Empty();
   }
   steps_.CloseAll();

@@ -62,6 +62,7 @@ class Context : public std::enable_shared_from_this<Context> {
 
   // In context_items.cc: what each kind of item does.
   void Start(const TaskPtr& task);
+  void BeginSpan(Task& task) const;
   void FinishIn(const TaskPtr& task, const Memory& memory, Value value);
   void StartOp(const TaskPtr& task, RunOp& run);
   void StartSend(const TaskPtr& task, std::uint64_t to);

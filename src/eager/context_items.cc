@@ -18,7 +18,22 @@ std::vector<Value> Gather(std::span<const SlotPtr> slots, const std::vector<Inpu
 
 }  // namespace
 
+void Context::BeginSpan(Task& task) const {
+  const auto& body = task.item.body;
+  Span span = {.scope = opening_.context, .step = task.item.id};
+  const auto transfer = [&](Span::Kind kind, std::uint64_t source) {
+    span.kind = kind;
+    span.flow = dataflow::FlowOf(span.scope, span.step, {source});
+  };
+  if (std::holds_alternative<Call>(body)) span.kind = Span::Kind::kCall;
+  if (std::holds_alternative<Send>(body)) transfer(Span::Kind::kSend, worker_.incarnation());
+  if (const auto* receive = std::get_if<Receive>(&body))
+    transfer(Span::Kind::kReceive, receive->from);
+  task.span = worker_.tracer()->Begin(span, NameOf(task.item));
+}
+
 void Context::Start(const TaskPtr& task) {
+  if (worker_.tracer() != nullptr) BeginSpan(*task);
   auto& body = task->item.body;
   if (auto* run = std::get_if<RunOp>(&body)) return StartOp(task, *run);
   if (auto* call = std::get_if<Call>(&body)) return StartCall(task, *call);
@@ -174,9 +189,17 @@ void Context::StartCall(const TaskPtr& task, Call& call) {
     self->Finish(task, outcome.status, outcome.results, std::move(details));
   };
   const auto step = std::make_shared<dataflow::Step>(
-      dataflow::Step::Setting{worker_.scheduler(), worker_.compute(), worker_.devices(),
-                              worker_.incarnation(), task->table, send, call.seed, call.record,
-                              task->ticket},
+      dataflow::Step::Setting{worker_.scheduler(),
+                              worker_.compute(),
+                              worker_.devices(),
+                              worker_.incarnation(),
+                              task->table,
+                              send,
+                              call.seed,
+                              call.record,
+                              task->ticket,
+                              worker_.tracer(),
+                              {opening_.context, task->item.id}},
       program, Gather(std::span(task->inputs).subspan(1), call.arguments), done);
   task->inputs.clear();
   task->abort = [step](const Status& cause) { step->Abort(cause); };

@@ -44,9 +44,11 @@ Result<std::shared_ptr<Driver>> Driver::Create(const ClusterOptions& options, bo
   Reactor& reactor = *driver->reactor;
   PLAIT_TRY(driver->fleet, make_fleet(reactor, settings));
   const Duration lease = options.lease.value_or(owns_workers ? Duration() : settings.peer_timeout);
-  driver->client.emplace(
-      Platform{reactor, driver->network.emplace(reactor.loop()), SystemRandom()}, *driver->fleet,
-      Client::Terms{settings, HostId(), options.op_timeout, lease}, [&reactor] { reactor.Wake(); });
+  PLAIT_TRY(Tracer * tracer, Tracer::Open(settings.trace_folder, "client"));
+  driver->client.emplace(Platform{reactor, driver->network.emplace(reactor.loop()), SystemRandom()},
+                         *driver->fleet,
+                         Client::Terms{settings, HostId(), options.op_timeout, lease, tracer},
+                         [&reactor] { reactor.Wake(); });
   PLAIT_RETURN_IF_ERROR(reactor.Start("plait-client", driver->client->courier()));
   return driver;
 }

@@ -92,6 +92,9 @@ struct Item {
       body;
 };
 
+// Its op, or its kind.
+std::string_view NameOf(const Item& item);
+
 struct Opening {
   std::uint32_t version = kVersion;
   std::uint64_t context = 0;

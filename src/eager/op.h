@@ -44,6 +44,7 @@ struct Op {
   std::vector<std::function<void()>> watchers;  // Peeked values last until they have run.
   std::vector<std::pair<int, std::shared_ptr<Details>>> details;  // By worker.
 
+  std::uint64_t span = 0;  // In the trace, if there is one.
   TimePoint deadline;
   Scheduler::TimerId timer = 0;  // For a deadline of its own.
   bool uses_link = false;        // Between the client and its worker.

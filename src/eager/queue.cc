@@ -151,18 +151,15 @@ void Queue::Flush() {
 }
 
 void Queue::LogRequest(const Request& request) const {
-  constexpr std::array kKinds = {"release", "cancel",   "op",   "upload", "fetch",  "send",
-                                 "receive", "register", "call", "wait",   "report", "view"};
   std::vector<std::string> items;
   for (const Item& item : request.items) {
-    std::string& text = items.emplace_back(kKinds.at(item.body.index()));
+    std::string& text = items.emplace_back(NameOf(item));
     if (const auto* release = std::get_if<Release>(&item.body)) {
       text += fmt::format(" #{}:{}", release->handle.item, release->handle.output);
     } else if (const auto* cancel = std::get_if<Cancel>(&item.body)) {
       text += fmt::format(" #{}", cancel->item);
     } else {
-      const auto* run = std::get_if<RunOp>(&item.body);
-      text = fmt::format("{} #{}", run != nullptr ? run->op : text, item.id);
+      text += fmt::format(" #{}", item.id);
     }
   }
   Log(LogLevel::kDebug, "request to {}: {}", task_, fmt::join(items, ", "));

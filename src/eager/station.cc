@@ -49,6 +49,7 @@ Result<std::unique_ptr<Station>> Station::Start(const std::string& job, int task
                                options.devices,
                                options.memory_limit > 0 ? options.memory_limit : AvailableMemory()};
   PLAIT_RETURN_IF_ERROR(FindGpus(options, identity));
+  PLAIT_TRY(identity.tracer, Tracer::Open(settings.trace_folder, identity.task));
   PLAIT_TRY(std::unique_ptr<Reactor> made, Reactor::Create());
   Reactor& reactor = *made;
   auto station = std::make_unique<Station>(std::move(made));

@@ -52,6 +52,7 @@ struct Task {
   std::vector<SlotPtr> claims;
   std::size_t bytes = 0;     // Of its constants.
   std::uint64_t ticket = 0;  // Its place in line for a device.
+  std::uint64_t span = 0;    // In the trace, if there is one.
   int blockers = 0;
   std::size_t entry = kAnswered;  // Its place in the reply, while that is being made.
   std::shared_ptr<rendezvous::Table> table;

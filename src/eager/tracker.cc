@@ -41,6 +41,12 @@ void Tracker::AddPart(const OpPtr& op, Queue& queue, Item item, std::vector<int>
 }
 
 void Tracker::Begin(const OpPtr& op, std::optional<Duration> timeout) {
+  if (tracer_ != nullptr) {
+    op->span = tracer_->Begin({.scope = context_,
+                               .step = op->id,
+                               .kind = op->function ? Span::Kind::kCall : Span::Kind::kOp},
+                              op->name);
+  }
   if (op->waits == 0) return Settle(op, {});
   if (begun_.size() > 2 * live_ + 64) std::erase_if(begun_, [](auto& it) { return it->settled; });
   begun_.push_back(op);
@@ -199,6 +205,7 @@ void Tracker::Settle(const OpPtr& first, const Status& outcome) {
   while (!settling_.empty()) {
     const OpPtr op = settling_.Pop();
     --live_;
+    if (op->span != 0) tracer_->End(op->span, op->error);
     if (op->has_effect && lost_effect_.ok()) lost_effect_ = op->error;
     if (op->timer != 0) scheduler_.Cancel(op->timer);
     for (Op::Part& part : op->parts) {

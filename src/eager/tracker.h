@@ -22,6 +22,11 @@ class Tracker {
         timeout_(timeout),
         alarm_(scheduler) {}
 
+  void Trace(Tracer* tracer, std::uint64_t context) {
+    tracer_ = tracer;
+    context_ = context;
+  }
+
   // An op is made, given its inputs and parts, and then begun. No other is made in between.
   OpPtr Make(std::string name, Site site, int device = -1);
   static void Follow(const OpPtr& op, const OpPtr& input);
@@ -74,6 +79,8 @@ class Tracker {
   const Queues& queues_;
   const std::shared_ptr<const graph::Directory>& directory_;
   const Duration timeout_;
+  Tracer* tracer_ = nullptr;
+  std::uint64_t context_ = 0;
   std::uint64_t last_id_ = 0;
 
   std::deque<OpPtr> begun_;  // By id: all that are pending, and some that are not.

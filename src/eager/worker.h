@@ -17,6 +17,7 @@ class Worker {
     std::size_t memory_limit = 0;
     std::vector<Accelerator*> gpus;
     std::string no_gpus;  // Why it has none, if it has none.
+    Tracer* tracer = nullptr;
   };
 
   // `wake` asks for a Poll of the courier.
@@ -38,6 +39,7 @@ class Worker {
   Status Enrol(const Opening& opening, const std::shared_ptr<Context>& context);
   void Strike(std::uint64_t id, const Context& context);
   Welcome Greeting() const;
+  Tracer* tracer() const { return identity_.tracer; }
   Scheduler& scheduler() const { return scheduler_; }
   kernels::Compute& compute() const { return compute_; }
   const kernels::Registry& registry() const { return *registry_; }

@@ -20,6 +20,23 @@ rendezvous::Key KeyOf(Ready node, std::uint64_t source) {
 
 }  // namespace
 
+std::uint64_t FlowOf(std::uint64_t context, std::uint64_t step, const rendezvous::Key& key) {
+  return Hash()
+      .Add(context)
+      .Add(step)
+      .Add(key.source)
+      .Add(key.frame)
+      .Add(key.iteration)
+      .Add(key.edge)
+      .value();
+}
+
+std::uint64_t BytesOf(std::span<const Value> values) {
+  std::uint64_t bytes = 0;
+  for (const Value& value : values) bytes += value ? value->bytes() : 0;
+  return bytes;
+}
+
 Step::Step(Setting setting, std::shared_ptr<const Program> program, std::vector<Value> arguments,
            std::function<void(Outcome)> done)
     : setting_(std::move(setting)),
@@ -145,7 +162,7 @@ void Step::RunOp(Ready node) {
   const graph::Node& about = *node.item->node;
   const std::span<Value> outputs = std::span(outputs_).first(about.outputs);
   const kernels::Device& device = DeviceOf(node);
-  const TimePoint began = setting_.record ? SystemClock().Now() : TimePoint();
+  const TimePoint began = timed() ? SystemClock().Now() : TimePoint();
   kernels::Invocation call(*node.item->op, about.attributes, device, node.inputs(), outputs,
                            SeedOf(node));
   Status status;
@@ -154,7 +171,7 @@ void Step::RunOp(Ready node) {
     return lanes_[device.index].waiting.push(node);
   }
   if (!status.ok()) return Fail(node, status);
-  if (setting_.record) Record(node, began, SystemClock().Now(), outputs);
+  if (timed()) Record(node, began, SystemClock().Now(), outputs);
   Complete(node, outputs);
 }
 
@@ -176,7 +193,7 @@ void Step::Launch(Lane& lane) {
     std::vector<Value> outputs = std::move(job.outputs);
     if (failed()) return;
     if (!status.ok()) return Fail(node, status);
-    if (setting_.record) Record(node, job.began, job.ended, outputs);
+    if (timed()) Record(node, job.began, job.ended, outputs);
     Complete(node, outputs);
   };
   kernels::Launch(setting_.compute, job, done, [this, self, &lane] {
@@ -186,10 +203,32 @@ void Step::Launch(Lane& lane) {
   });
 }
 
+std::uint64_t Step::BeginSpan(Ready node, Span span) const {
+  if (setting_.tracer == nullptr) return 0;
+  const graph::Node& about = *node.item->node;
+  span.scope = setting_.id.context;
+  span.step = setting_.id.step;
+  if (span.kind != Span::Kind::kNode) {
+    span.flow =
+        FlowOf(span.scope, span.step,
+               KeyOf(node, span.kind == Span::Kind::kSend ? setting_.incarnation : about.peer));
+  }
+  const std::string& device = DeviceOf(node).name;
+  return setting_.tracer->Begin(span, fmt::format("{}#{} on {}", NameOf(about), about.origin,
+                                                  device.substr(device.rfind("/device:") + 8)));
+}
+
+void Step::EndSpan(std::uint64_t span, const Status& outcome, std::uint64_t bytes) const {
+  if (span != 0) setting_.tracer->End(span, outcome, bytes);
+}
+
 void Step::Record(Ready node, TimePoint began, TimePoint ended, std::span<const Value> outputs) {
-  if (outcome_.records.size() == kMostRecords) return;
-  std::uint64_t bytes = 0;
-  for (const Value& output : outputs) bytes += output->bytes();
+  const std::uint64_t bytes = BytesOf(outputs);
+  BeginSpan(node, {.start = Tracer::Stamp(began),
+                   .end = Tracer::Stamp(ended),
+                   .bytes = bytes,
+                   .kind = Span::Kind::kNode});
+  if (!setting_.record || outcome_.records.size() == kMostRecords) return;
   outcome_.records.push_back({node.item->node->origin, DeviceOf(node).index,
                               (began.time_since_epoch() + wall_clock_lead_).count(),
                               (ended - began).count(), bytes});
@@ -249,7 +288,9 @@ void Step::Send(Ready node) {
   }
   Bundle bundle(std::move_iterator(inputs.begin()), std::move_iterator(inputs.end()));
   const rendezvous::Key key = KeyOf(node, setting_.incarnation);
-  const auto sent = [this, self = shared_from_this(), node](const Status& status) {
+  const std::uint64_t span = BeginSpan(node, {.bytes = BytesOf(bundle), .kind = Span::Kind::kSend});
+  const auto sent = [this, self = shared_from_this(), node, span](const Status& status) {
+    EndSpan(span, status);
     if (failed()) return;
     status.ok() ? Complete(node, {}) : Fail(node, status);
     Wake();
@@ -263,7 +304,9 @@ void Step::Send(Ready node) {
 }
 
 void Step::Receive(Ready node) {
-  const auto received = [this, self = shared_from_this(), node](Result<Bundle> bundle) {
+  const std::uint64_t span = BeginSpan(node, {.kind = Span::Kind::kReceive});
+  const auto received = [this, self = shared_from_this(), node, span](Result<Bundle> bundle) {
+    EndSpan(span, bundle.status(), bundle.ok() ? BytesOf(*bundle) : 0);
     if (failed()) return;
     if (!bundle.ok()) return Fail(node, bundle.status());
     if (std::cmp_not_equal(bundle->size(), node.item->node->outputs)) {

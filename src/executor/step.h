@@ -6,6 +6,7 @@
 
 #include <queue>
 
+#include "base/tracer.h"
 #include "executor/frames.h"
 #include "kernels/compute.h"
 #include "rendezvous/line.h"
@@ -22,6 +23,10 @@ struct NodeRecord {
 };
 
 inline constexpr std::size_t kMostRecords = 1 << 20;
+
+// What pairs a send with its receive in a trace.
+std::uint64_t FlowOf(std::uint64_t context, std::uint64_t step, const rendezvous::Key& key);
+std::uint64_t BytesOf(std::span<const Value> values);
 
 struct Outcome {
   Status status;
@@ -47,6 +52,8 @@ class Step : public std::enable_shared_from_this<Step> {
     std::uint64_t seed = 0;
     bool record = false;
     std::uint64_t ticket = 0;
+    Tracer* tracer = nullptr;
+    rendezvous::StepId id;
   };
 
   // `done` runs once, when every kernel that was started has ended and all values are dropped.
@@ -84,6 +91,10 @@ class Step : public std::enable_shared_from_this<Step> {
   void Complete(Ready node, std::span<Value> outputs, bool dead = false);
   void Fail(Ready node, const Status& cause);
   void Record(Ready node, TimePoint began, TimePoint ended, std::span<const Value> outputs);
+  bool timed() const { return setting_.record || setting_.tracer != nullptr; }
+  // Gives 0 if there is no trace, for which the second does nothing.
+  std::uint64_t BeginSpan(Ready node, Span span) const;
+  void EndSpan(std::uint64_t span, const Status& outcome, std::uint64_t bytes = 0) const;
   std::uint64_t SeedOf(Ready node) const;
   const kernels::Device& DeviceOf(Ready node) const {
     return setting_.devices[node.iteration->frame->part->partition.device];

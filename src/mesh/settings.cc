@@ -74,6 +74,7 @@ Result<Settings> Settings::FromEnvironment(std::string_view transport) {
     PLAIT_TRY(settings.interfaces, SelectInterfaces(name, Variable(name), Interfaces()));
   }
   settings.token = Variable("PLAIT_TOKEN");
+  if (IsSet("PLAIT_TRACE")) settings.trace_folder = std::getenv("PLAIT_TRACE");
   return settings;
 }
 

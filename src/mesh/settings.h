@@ -24,6 +24,7 @@ struct Settings {
   int first_port = 0;                 // 0 lets the system choose.
   int last_port = 0;
   std::string token;
+  std::string trace_folder;  // Empty if tracing is off.
   Duration peer_timeout = std::chrono::seconds(60);
   Duration stall_warning = std::chrono::seconds(30);
   LogLevel log_level = LogLevel::kWarning;

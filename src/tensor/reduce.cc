@@ -270,6 +270,8 @@ void Reduce(const Reduction& reduction, std::span<const std::byte* const> operan
   HWY_DYNAMIC_DISPATCH(ReduceAny)(reduction, operands, out, count);
 }
 
+const char* SimdLevel() { return hwy::TargetName(hwy::SupportedAndGeneratedTargets().front()); }
+
 DType Widened(DType dtype) {
   if (IsHalf(dtype)) return DType::kFloat32;
   return IsInteger(dtype) && dtype != DType::kUInt64 ? DType::kInt64 : dtype;

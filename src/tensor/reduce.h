@@ -27,6 +27,9 @@ struct Reduction {
 void Reduce(const Reduction& reduction, std::span<const std::byte* const> operands, std::byte* out,
             std::size_t count);
 
+// The instruction set that they use here, like "AVX2".
+const char* SimdLevel();
+
 // The type in which partial results lose nothing: float32 for half types, 64 bits for integers.
 DType Widened(DType dtype);
 void Widen(DType dtype, const std::byte* narrow, std::byte* wide, std::size_t count);

@@ -98,7 +98,9 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** found, uns
   return cudaSuccess;
 }
 
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*mode*/) { return cudaSuccess; }
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* /*mode*/) {
+  return cudaSuccess;
+}
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 const char* cudaGetErrorString(cudaError_t /*error*/) { return "an error of the mock"; }
 const char* cudaGetErrorName(cudaError_t /*error*/) { return "mock"; }

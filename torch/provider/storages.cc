@@ -93,7 +93,8 @@ void Storages::Give(at::Tensor result, const Layout& expected) {
   const std::size_t extent = expected.Extent();
   // The forecast is of the CPU's kernel. Each leaves empty some results that only the backward pass
   // of the other would read.
-  if (device_.is_cuda() && result.defined() && (extent == 0 || result.numel() == 0)) result = at::Tensor();
+  if (device_.is_cuda() && result.defined() && (extent == 0 || result.numel() == 0))
+    result = at::Tensor();
   if (result.defined()) {
     const Layout actual = Layout::Of(result);
     TORCH_CHECK(actual.dtype == expected.dtype && actual.sizes == expected.sizes, "it gave ",
