@@ -18,6 +18,10 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+# Most of the time for a file goes into the standard headers, so a folder is compiled as one.
+option(CMAKE_UNITY_BUILD "Compile the files of each folder joined" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
@@ -58,6 +62,15 @@ if(NOT UCX_INCLUDE_DIR)
 endif()
 # They make the library, and are also linked into the device suite.
 add_library(plait_objects OBJECT ${core_sources})
+set_target_properties(plait_objects PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(source ${core_sources})
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME folder)
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+# Highway compiles these once for each instruction set, by including them again.
+set_source_files_properties(src/tensor/copy.cc src/tensor/reduce.cc PROPERTIES
+                            SKIP_UNITY_BUILD_INCLUSION ON)
 if(UCX_INCLUDE_DIR)
   target_include_directories(plait_objects SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
   set_source_files_properties(src/transport/ucx.cc PROPERTIES COMPILE_DEFINITIONS PLAIT_HAS_UCX)
@@ -105,6 +118,12 @@ else()
   message(STATUS "Building without CUDA")
 endif()
 
+# For the programs of this project, which also use what is not public.
+add_library(plait_internal INTERFACE)
+target_include_directories(plait_internal INTERFACE src)
+target_link_libraries(plait_internal INTERFACE plait::core fmt::fmt)
+target_compile_options(plait_internal INTERFACE ${PLAIT_WARNINGS})
+
 if(PLAIT_RPC)
   plait_require(CLI11 libcli11-dev)
   add_subdirectory(proto)
@@ -118,12 +137,6 @@ if(PLAIT_RPC)
   target_link_options(plait_rpc PRIVATE -Wl,-Bsymbolic-functions)
   set_target_properties(plait_rpc PROPERTIES INSTALL_RPATH "$ORIGIN" EXPORT_NAME rpc)
 
-  # For the programs of this project, which also use what is not public.
-  add_library(plait_internal INTERFACE)
-  target_include_directories(plait_internal INTERFACE src)
-  target_link_libraries(plait_internal INTERFACE plait::core fmt::fmt)
-  target_compile_options(plait_internal INTERFACE ${PLAIT_WARNINGS})
-
   file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cc)
   add_executable(plait_cli ${cli_sources})
   set_target_properties(plait_cli PROPERTIES OUTPUT_NAME plait INSTALL_RPATH "$ORIGIN/../lib")
@@ -135,8 +148,8 @@ if(PLAIT_RPC)
 
   install(TARGETS plait_rpc EXPORT plait LIBRARY DESTINATION lib)
   install(TARGETS plait_cli RUNTIME DESTINATION bin)
-elseif(PLAIT_PYTHON OR PLAIT_TESTS)
-  message(FATAL_ERROR "The Python extension and the tests need PLAIT_RPC=ON")
+elseif(PLAIT_PYTHON)
+  message(FATAL_ERROR "The Python extension needs PLAIT_RPC=ON")
 endif()
 
 include(CMakePackageConfigHelpers)

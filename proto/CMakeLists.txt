@@ -14,7 +14,8 @@ add_custom_command(
           --plugin=protoc-gen-grpc=${GRPC_PLUGIN} plait/worker.proto
   DEPENDS plait/worker.proto)
 add_library(plait_proto OBJECT ${made}.pb.cc ${made}.grpc.pb.cc)
-set_target_properties(plait_proto PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+set_target_properties(plait_proto PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden
+                      UNITY_BUILD OFF)
 target_include_directories(plait_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(plait_proto PUBLIC PkgConfig::grpc)
 target_compile_options(plait_proto PRIVATE $<$<CONFIG:Release>:-O2>)

@@ -17,6 +17,12 @@ endforeach()
 
 target_compile_options(sim_test PRIVATE $<$<CONFIG:Release>:-O2>)
 
+add_subdirectory(device)
+add_subdirectory(fuzz)
+if(NOT PLAIT_RPC)
+  return()
+endif()
+
 add_executable(example_all_reduce ../examples/all_reduce.cc)
 target_link_libraries(example_all_reduce PRIVATE plait::core)
 add_test(NAME example COMMAND plait_cli run -n 3 -- $<TARGET_FILE:example_all_reduce>)
@@ -37,6 +43,7 @@ set_tests_properties(example_remote PROPERTIES TIMEOUT 120 PASS_REGULAR_EXPRESSI
 
 # The Python tests compile these against the installed package. Here they are listed for the linter.
 add_library(plugins OBJECT EXCLUDE_FROM_ALL ../examples/plugin.cc python/testing_ops.cc)
+set_target_properties(plugins PROPERTIES UNITY_BUILD OFF)
 target_link_libraries(plugins PRIVATE plait::core)
 
 add_executable(remote_chain EXCLUDE_FROM_ALL ../bench/remote_chain.cc)
@@ -46,6 +53,3 @@ add_executable(sim_scale EXCLUDE_FROM_ALL ../bench/sim_scale.cc sim/cluster.cc s
                sim/node.cc sim/world.cc)
 target_include_directories(sim_scale PRIVATE .)
 target_link_libraries(sim_scale PRIVATE plait_internal)
-
-add_subdirectory(device)
-add_subdirectory(fuzz)

@@ -11,6 +11,7 @@ and in the end single files. Only what a single file gives is reported.
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -31,7 +32,10 @@ def flags_by_file(build: Path) -> dict[Path, Flags]:
     found = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         words = shlex.split(entry["command"])
-        found[Path(entry["file"]).resolve()] = tuple(words[1 : words.index("-o")])
+        file = Path(entry["file"])
+        joined = re.findall(r'#include "(.*)"', file.read_text()) if "Unity" in file.parts else []
+        for source in joined or [file]:
+            found[Path(source).resolve()] = tuple(words[1 : words.index("-o")])
     return found
 
 

@@ -14,9 +14,11 @@
 
 namespace plait {
 
+// A shape, or a list of axes.
 using Ints = std::vector<std::int64_t>;
 using Attribute = std::variant<std::int64_t, double, bool, std::string, DType, Ints>;
 
+// Values by name, in the order in which they were added.
 class Attributes {
  public:
   using Entry = std::pair<std::string, Attribute>;

@@ -28,7 +28,7 @@ class Handle {
   // What was known when the op was issued. Built-in ops mostly know their shapes too.
   const Spec& spec() const;
   DType dtype() const { return spec().dtype; }
-  std::string device() const;
+  std::string device() const;  // Its full name.
 
   // Whether the op has ended, well or not.
   bool ready() const;
@@ -54,6 +54,7 @@ using Handles = std::vector<Handle>;
 using Operand = OperandOf<Handle>;
 using Operands = std::vector<Operand>;
 
+// Where one op runs, and how long it may take.
 struct OpOptions {
   // A full or partial name, which the device of the first input completes. An op that uses a
   // variable runs on that one's device whatever this says.
@@ -71,19 +72,22 @@ struct NodeStats {
   std::uint64_t bytes;  // Of its outputs.
 };
 
+// What one call of a function did.
 struct CallStats {
   std::vector<NodeStats> nodes;  // At most 1,048,576 from each worker.
   std::uint64_t messages = 0;    // Transfers between workers.
 };
 
+// How one call of a function is placed and run.
 struct FunctionOptions {
   // Completes what the function's nodes ask for.
   std::string device;
   std::optional<Duration> timeout;
-  bool fuse = true;
-  bool collect_stats = false;
+  bool fuse = true;            // Whether values that go the same way may share a transfer.
+  bool collect_stats = false;  // For Called::Done.
 };
 
+// A call of a function that has been issued.
 class Called {
  public:
   const Handles& results() const { return results_; }
@@ -115,8 +119,9 @@ struct WorkerStats {
   std::uint64_t memory_limit = 0;
 };
 
+// The terms of a client with its workers.
 struct ClusterOptions {
-  Duration op_timeout = std::chrono::minutes(30);
+  Duration op_timeout = std::chrono::minutes(30);  // The default deadline of an op.
   // How long to wait for workers that do not listen yet. This and the next default to
   // PLAIT_PEER_TIMEOUT.
   std::optional<Duration> connect_timeout;
@@ -128,12 +133,13 @@ struct ClusterOptions {
   std::function<bool()> interrupted;
 };
 
+// What a worker has: its devices, its memory and the ops beyond the built-in ones.
 struct WorkerOptions {
   int devices = 1;  // CPUs, each a thread.
   // For tensors in host memory, in bytes. 0 is the memory of the host or container.
   std::size_t memory_limit = 0;
   std::vector<OpDefinition> ops;
-  std::vector<std::string> plugins;
+  std::vector<std::string> plugins;  // Paths of shared libraries with a PLAIT_PLUGIN.
   // Its devices GPU:0 and on are the first so many that CUDA shows it; by default all, if any.
   std::optional<int> gpus;
   // Takes the place of those, for a worker in this process.
@@ -148,11 +154,13 @@ class Cluster {
                                    const WorkerOptions& workers = {},
                                    const ClusterOptions& options = {});
 
+  // Their full names.
   std::vector<std::string> devices() const;
 
   // The calls that give handles report nothing themselves: a mistake poisons the handles. They
   // block only while a worker has too much outstanding, or to look for one that had exited.
 
+  // Puts a copy of the tensor on a device.
   Handle Upload(const Tensor& tensor, const OpOptions& options = {},
                 Site site = Site::Here()) const;
   // The same without a copy in this process. The tensor must be row-major and have an owner, and it
@@ -166,6 +174,7 @@ class Cluster {
              const OpOptions& options = {}, Site site = Site::Here()) const;
   Handles RunMany(std::string_view op, const Operands& inputs, const Attributes& attributes = {},
                   const OpOptions& options = {}, Site site = Site::Here()) const;
+  // The same value on another device, sent from worker to worker.
   Handle Copy(const Handle& handle, const OpOptions& to, Site site = Site::Here()) const;
   // Each result is on the device of its member. `op` is for those that reduce.
   Handles Collect(CollectiveOp collective, const Handles& members, ReduceOp op = ReduceOp::kSum,
@@ -195,6 +204,7 @@ class Cluster {
   // Fails what is outstanding, frees all on the workers, and ends those that it started.
   void Close() const;
 
+  // For Plait's own use.
   explicit Cluster(const std::shared_ptr<eager::Driver>& driver);
 
  private:

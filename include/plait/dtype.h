@@ -32,9 +32,11 @@ enum class DType : std::uint8_t {
 };
 inline constexpr int kDTypeCount = 16;
 
+// A mean is the sum divided by the number of ranks.
 enum class ReduceOp : std::uint8_t { kSum, kMean, kProd, kMin, kMax, kBitAnd, kBitOr, kBitXor };
 inline constexpr int kReduceOpCount = 8;
 
+// The bytes of one element.
 constexpr std::size_t SizeOf(DType dtype) {
   constexpr std::uint8_t kSizes[kDTypeCount] = {1, 1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, 8, 16};
   return kSizes[static_cast<int>(dtype)];

@@ -47,6 +47,7 @@ class Function {
   std::shared_ptr<Impl> impl_;
 };
 
+// Where a node is placed.
 struct NodeOptions {
   // A full or partial name. An op that uses a variable runs on that one's device whatever this
   // says.
@@ -55,9 +56,10 @@ struct NodeOptions {
   std::optional<Symbol> beside;
 };
 
+// How a While is placed and run.
 struct LoopOptions {
-  std::string device;  // For the loop's variables, where its body does not say.
-  int parallel_iterations = 10;
+  std::string device;            // For the loop's variables, where its body does not say.
+  int parallel_iterations = 10;  // How many may be under way at once.
   // Lets the shapes of the loop's variables change, and so leaves them unknown while building.
   bool varying_shapes = false;
 };
@@ -70,6 +72,7 @@ class GraphBuilder {
  public:
   using Branch = std::function<Terms()>;
 
+  // Errors and traces call the function by `name`.
   explicit GraphBuilder(std::string name);
   // Also knows the ops that the cluster's workers have added.
   GraphBuilder(std::string name, const Cluster& cluster);
@@ -89,6 +92,7 @@ class GraphBuilder {
   // bool, like what `test` gives below.
   Symbols Cond(const Term& predicate, const Branch& if_true, const Branch& if_false,
                Site site = Site::Here());
+  // Replaces the values by what `body` gives while `test` holds, and gives the last ones.
   Symbols While(const std::function<Term(const Symbols&)>& test,
                 const std::function<Terms(const Symbols&)>& body, const Terms& initial,
                 const LoopOptions& options = {}, Site site = Site::Here());
@@ -113,7 +117,8 @@ class GraphBuilder {
 
   // Its node as errors name it: "matmul#12 (train.cc:40)".
   std::string Describe(const Symbol& symbol) const;
-  const Status& status() const;
+  const Status& status() const;  // The first error so far.
+  // Checks the graph, and gives the function that returns these.
   Result<Function> Finish(const Terms& results, Site site = Site::Here());
 
   struct Impl;

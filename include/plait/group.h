@@ -15,6 +15,7 @@
 
 namespace plait {
 
+// For Recv: whichever rank sends first.
 inline constexpr int kAnySource = -1;
 
 // One rank's handle on a group. Copies name the same group, and the last one closes it. Every
@@ -30,6 +31,7 @@ inline constexpr int kAnySource = -1;
 // ends its key. A call that is invalid on every rank ends nothing.
 class Group {
  public:
+  // This member's number, from 0 up to size().
   int rank() const;
   int size() const;
   const std::string& name() const;

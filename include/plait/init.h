@@ -11,6 +11,7 @@
 
 namespace plait {
 
+// How a process finds its job.
 struct InitOptions {
   // The deadline of start-up, and the default one of each call.
   Duration timeout = std::chrono::minutes(30);

@@ -72,6 +72,7 @@ struct OutputType {
   DType dtype;
 };
 
+// What a client must know of an op to issue it.
 struct OpSignature {
   std::string name;
   int least_inputs = 1;

@@ -18,6 +18,7 @@ Result<Cluster> StartLocalCluster(const std::map<std::string, int>& jobs,
 // Asks one worker, by the address and with PLAIT_TOKEN.
 Result<WorkerStats> AskWorker(const std::string& address);
 
+// Which task a worker is, and where it listens.
 struct ServerOptions {
   std::string job = "worker";
   int task = 0;
@@ -33,12 +34,13 @@ struct ServerOptions {
 // A worker inside this process: what `plait worker` runs.
 class Server {
  public:
+  // Returns once it listens.
   static Result<Server> Start(const ServerOptions& options);
   Server(Server&&) noexcept;
   // Tells its clients, frees what they hold, and waits for the kernels that are running.
   ~Server();
 
-  const std::string& address() const;
+  const std::string& address() const;  // With the port that it got.
   // The host by which others reach it, even if it listens at all addresses.
   const std::string& outward_host() const;
 

@@ -26,6 +26,7 @@ enum class Code : std::uint8_t {
   kInternal,            // A broken invariant or a protocol violation.
 };
 
+// The code in words, as ToString gives it.
 std::string_view Name(Code code);
 
 // Success, or an error with its cause. Immutable, cheap to copy and safe to share between threads.

@@ -4,8 +4,11 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS *.cc)
+set(joined ${CMAKE_UNITY_BUILD})
+set(CMAKE_UNITY_BUILD OFF)  # For nanobind's own library.
 nanobind_add_module(plait_python NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
-set_target_properties(plait_python PROPERTIES OUTPUT_NAME _core INSTALL_RPATH "$ORIGIN/lib")
+set_target_properties(plait_python PROPERTIES OUTPUT_NAME _core INSTALL_RPATH "$ORIGIN/lib"
+                      UNITY_BUILD ${joined})
 target_link_libraries(plait_python PRIVATE plait::core fmt::fmt)
 target_include_directories(plait_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(plait_python PRIVATE ${PLAIT_WARNINGS})

@@ -58,12 +58,12 @@ Symbols Loop(GraphBuilder& self, handle test, handle body, handle initial,
                        TermsOf(initial), options, CallerSite()));
 }
 
-Symbols Call(GraphBuilder& self, const Function& function, handle arguments,
-             std::string_view device) {
+Symbols AddCall(GraphBuilder& self, const Function& function, handle arguments,
+                std::string_view device) {
   return Built(self, self.Call(function, TermsOf(arguments), device, CallerSite()));
 }
 
-Symbols Collect(GraphBuilder& self, int kind, const Symbols& members, handle op) {
+Symbols AddCollective(GraphBuilder& self, int kind, const Symbols& members, handle op) {
   return Built(
       self, self.Collect(static_cast<CollectiveOp>(kind), members, ReadOperator(op), CallerSite()));
 }
@@ -88,8 +88,8 @@ void BindBuilder(nb::module_& module) {
   Bind(builder, "add", Add);
   Bind(builder, "cond", Cond);
   Bind(builder, "loop", Loop);
-  Bind(builder, "call", Call);
-  Bind(builder, "collect", Collect);
+  Bind(builder, "call", AddCall);
+  Bind(builder, "collect", AddCollective);
   Bind(builder, "finish", Finish);
 }
 

@@ -33,6 +33,7 @@ class Cluster:
 
     @property
     def devices(self) -> list[str]:
+        """The full names of all its devices."""
         return self._native.devices()
 
     def stats(self) -> dict[str, dict[str, Any]]:
@@ -63,6 +64,7 @@ class Cluster:
 
     @property
     def closed(self) -> bool:
+        """Whether `close` has been called."""
         return self not in _open
 
     def __enter__(self) -> "Cluster":

@@ -30,6 +30,8 @@ class NodeStats(NamedTuple):
 
 
 class CallStats(NamedTuple):
+    """What one call of a function did."""
+
     nodes: list[NodeStats]
     messages: int  # Transfers between workers.
 

@@ -80,6 +80,7 @@ class Handle(Operand):
 
     @property
     def device(self) -> str:
+        """The full name of the device that holds it."""
         return self._native.device()
 
     @property
@@ -130,6 +131,7 @@ class Handle(Operand):
         return self.numpy()
 
     def item(self) -> Any:
+        """Waits for its one element, and gives that as a Python number."""
         return self._value().item()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:

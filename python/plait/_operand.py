@@ -82,14 +82,17 @@ class Operand:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
         raise NotImplementedError
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of its elements, which is known without waiting."""
         return type_named(self._spec()[0])
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     def __len__(self) -> int:
@@ -114,19 +117,24 @@ class Operand:
         return self._apply("slice", (self,), {"index": index})
 
     def astype(self, dtype: DTypeLike) -> Any:
+        """`plait.ops.cast`."""
         return self._apply("cast", (self,), {"dtype": type_name(dtype)})
 
     def reshape(self, *shape: int | Sequence[int]) -> Any:
+        """`plait.ops.reshape`."""
         return self._apply("reshape", (self,), {"shape": wholes("a shape", shape)})
 
     @property
     def T(self) -> Any:
+        """It with its axes reversed."""
         return self._apply("transpose", (self,))
 
     def sum(self, axis: Axis = None, keepdims: bool = False) -> Any:
+        """`plait.ops.sum`."""
         return self._apply("sum", (self,), along(axis, keepdims))
 
     def mean(self, axis: Axis = None, keepdims: bool = False) -> Any:
+        """`plait.ops.mean`."""
         return self._apply("mean", (self,), along(axis, keepdims))
 
     def _logic(self, op: str, *inputs: Any) -> Any:
@@ -234,9 +242,11 @@ class Assignable(Operand):
     __slots__ = ()
 
     def assign(self, value: Any) -> Any:
+        """Replaces what it holds."""
         return self._apply("assign", (self, value))
 
     def assign_add(self, value: Any) -> Any:
+        """Adds to what it holds."""
         return self._apply("assign_add", (self, value))
 
     def scatter_add(self, indices: Any, updates: Any) -> Any:

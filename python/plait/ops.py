@@ -5,7 +5,7 @@ function, a traced value. A mistake poisons the handle, and shows when that is r
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -24,6 +24,7 @@ from plait._operand import type_named as _type_named
 from plait._operand import wholes as _wholes
 
 _Shape = int | Sequence[int]
+_Issue = TypeVar("_Issue", bound=Callable[..., Any])
 
 
 def run(op: str, /, *inputs: Any, **attributes: Any) -> Any:
@@ -36,31 +37,34 @@ def run(op: str, /, *inputs: Any, **attributes: Any) -> Any:
     return _apply_any(op, inputs, attributes)
 
 
-def _unary(op: str) -> Callable[[Any], Any]:
+def _named(issue: _Issue, op: str, doc: str = "") -> _Issue:
+    issue.__name__ = issue.__qualname__ = op
+    issue.__doc__ = doc or f"Like `numpy.{op}`."
+    return issue
+
+
+def _unary(op: str, doc: str = "") -> Callable[[Any], Any]:
     def issue(x: Any, /) -> Any:
         return _apply(op, (x,))
 
-    issue.__name__ = issue.__qualname__ = op
-    return issue
+    return _named(issue, op, doc)
 
 
 def _binary(op: str) -> Callable[[Any, Any], Any]:
     def issue(a: Any, b: Any, /) -> Any:
         return _apply(op, (a, b))
 
-    issue.__name__ = issue.__qualname__ = op
-    return issue
+    return _named(issue, op)
 
 
 def _reduction(op: str) -> Callable[..., Any]:
     def issue(x: Any, /, axis: _Axis = None, keepdims: bool = False) -> Any:
         return _apply(op, (x,), _along(axis, keepdims))
 
-    issue.__name__ = issue.__qualname__ = op
-    return issue
+    return _named(issue, op)
 
 
-identity = _unary("identity")
+identity = _unary("identity", "The same values, on the current device.")
 negative = _unary("negative")
 abs = _unary("abs")
 logical_not = _unary("logical_not")
@@ -68,9 +72,9 @@ sqrt = _unary("sqrt")
 exp = _unary("exp")
 log = _unary("log")
 tanh = _unary("tanh")
-sigmoid = _unary("sigmoid")
-relu = _unary("relu")
-gelu = _unary("gelu")
+sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`.")
+relu = _unary("relu", "`maximum(x, 0)`.")
+gelu = _unary("gelu", "`x` times the normal distribution function of `x`: the exact form.")
 
 add = _binary("add")
 subtract = _binary("subtract")
@@ -101,10 +105,12 @@ argmin = _reduction("argmin")
 
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """Picks element by element, like `numpy.where`."""
     return _apply("where", (condition, if_true, if_false))
 
 
 def softmax(x: Any, axis: int = -1) -> Any:
+    """`exp(x)`, scaled to a sum of 1 along `axis`."""
     return run("softmax", x, axis=axis)
 
 
@@ -114,6 +120,7 @@ def cast(x: Any, dtype: DTypeLike) -> Any:
 
 
 def fill(shape: _Shape, value: Any, dtype: DTypeLike | None = None) -> Any:
+    """Like `numpy.full`."""
     if dtype is not None and isinstance(value, _Operand):
         value = cast(value, dtype)
     elif dtype is not None:
@@ -122,10 +129,12 @@ def fill(shape: _Shape, value: Any, dtype: DTypeLike | None = None) -> Any:
 
 
 def zeros(shape: _Shape, dtype: DTypeLike = "float32") -> Any:
+    """A tensor of zeros on the current device."""
     return fill(shape, 0, dtype)
 
 
 def ones(shape: _Shape, dtype: DTypeLike = "float32") -> Any:
+    """A tensor of ones on the current device."""
     return fill(shape, 1, dtype)
 
 
@@ -145,10 +154,12 @@ def random_normal(shape: _Shape, dtype: DTypeLike = "float32", seed: int | None 
 
 
 def reshape(x: Any, shape: _Shape) -> Any:
+    """The same elements in row-major order. One size may be -1."""
     return _apply("reshape", (x,), {"shape": _wholes("a shape", shape)})
 
 
 def transpose(x: Any, axes: Sequence[int] | None = None) -> Any:
+    """Axis i of the result is `axes[i]` of `x`. By default they are reversed."""
     return _apply("transpose", (x,), None if axes is None else {"axes": _wholes("axes", axes)})
 
 
@@ -158,6 +169,7 @@ def slice(x: Any, index: Any) -> Any:
 
 
 def concat(tensors: Sequence[Any], axis: int = 0) -> Any:
+    """Joins tensors along an axis that they have."""
     return run("concat", *tensors, axis=axis)
 
 

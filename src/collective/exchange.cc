@@ -18,17 +18,17 @@ ExchangePattern::ExchangePattern(std::vector<Step> made) : steps(std::move(made)
 }
 
 void Exchange::Start(const ExchangePattern& pattern, const Signature& signature, const Plan& plan,
-                     const Operands& operands, std::size_t already_sent) {
+                     const Buffers& buffers, std::size_t already_sent) {
   pattern_ = &pattern;
   plan_ = &plan;
-  operands_ = operands;
+  buffers_ = buffers;
   signature_ = signature;
   pairwise_ = Pairwise(signature.kind);
   step_ = 0;
   reached_ = false;
   agreed_ = true;
-  all_mapped_ = operands.mapped;
-  any_on_device_ = operands.on_device;
+  all_mapped_ = buffers.mapped;
+  any_on_device_ = buffers.on_device;
   received_ = unsent_ = 0;
   issued_ = (1U << already_sent) - 1;
   if (rides() && plan.ride == Ride::kDoubling) LoadAccumulator();
@@ -121,10 +121,10 @@ void Exchange::Send(const Step& step, Port& port) {
 std::span<const std::byte> Exchange::RiderTo(int rank) const {
   if (!rides()) return {};
   if (plan_->ride == Ride::kDoubling) return {accumulator_.data(), accumulator_bytes_};
-  const std::size_t element = SizeOf(operands_.reduction.dtype);
+  const std::size_t element = SizeOf(buffers_.reduction.dtype);
   for (const Lane& lane : plan_->riders) {
     for (const int target : lane.steps[0].targets) {
-      if (target == rank) return {operands_.Input(lane), lane.count * element};
+      if (target == rank) return {buffers_.Input(lane), lane.count * element};
     }
   }
   return {};
@@ -137,18 +137,18 @@ const std::byte* Exchange::RiderFrom(int rank, std::size_t bytes) {
 }
 
 void Exchange::LandRiders() {
-  const std::size_t element = SizeOf(operands_.reduction.dtype);
+  const std::size_t element = SizeOf(buffers_.reduction.dtype);
   for (const Lane& lane : plan_->riders) {
     for (const Step& step : lane.steps) {
       if (step.sources.empty() || step.credit) continue;
       const std::byte* sources[Topology::kMostAllPairs];
       for (std::size_t i = 0; const int rank : step.sources) {
         sources[i++] =
-            rank == kOwnInput ? operands_.Input(lane) : RiderFrom(rank, lane.count * element);
+            rank == kOwnInput ? buffers_.Input(lane) : RiderFrom(rank, lane.count * element);
       }
       if (!error_.ok()) return;
-      CombineSources(operands_.reduction, step.final_op, {sources, step.sources.size()},
-                     operands_.Output(lane), lane.count);
+      CombineSources(buffers_.reduction, step.final_op, {sources, step.sources.size()},
+                     buffers_.Output(lane), lane.count);
     }
   }
 }
@@ -156,22 +156,22 @@ void Exchange::LandRiders() {
 // To a call that only moves data, each rank brings zeros where it has nothing.
 Reduction Exchange::DoublingReduction() const {
   if (signature_.kind != Collective::kAllReduce) return {DType::kUInt8, ReduceOp::kBitOr};
-  Reduction reduction = operands_.reduction;
+  Reduction reduction = buffers_.reduction;
   if (plan_->widened) reduction.dtype = Widened(reduction.dtype);
   return reduction;
 }
 
 void Exchange::LoadAccumulator() {
-  const DType dtype = operands_.reduction.dtype;
+  const DType dtype = buffers_.reduction.dtype;
   const std::size_t element = SizeOf(plan_->widened ? Widened(dtype) : dtype);
   accumulator_bytes_ = 0;
   for (const Lane& lane : plan_->riders) accumulator_bytes_ += lane.count * element;
   std::byte* next = accumulator_.Reserve(accumulator_bytes_);
   for (const Lane& lane : plan_->riders) {
     if (plan_->widened) {
-      Widen(dtype, operands_.Input(lane), next, lane.count);
+      Widen(dtype, buffers_.Input(lane), next, lane.count);
     } else if (lane.input_part != kNoPart) {
-      std::memcpy(next, operands_.Input(lane), lane.count * element);
+      std::memcpy(next, buffers_.Input(lane), lane.count * element);
     } else {
       std::memset(next, 0, lane.count * element);
     }
@@ -191,12 +191,12 @@ void Exchange::MergeAccumulator(const Step& step) {
 }
 
 void Exchange::StoreAccumulator() const {
-  const DType dtype = operands_.reduction.dtype;
+  const DType dtype = buffers_.reduction.dtype;
   for (const std::byte* next = accumulator_.data(); const Lane& lane : plan_->riders) {
     if (plan_->widened) {
-      Narrow(dtype, next, operands_.Output(lane), lane.count);
+      Narrow(dtype, next, buffers_.Output(lane), lane.count);
     } else if (lane.output_part != kNoPart) {
-      std::memcpy(operands_.Output(lane), next, lane.count * SizeOf(dtype));
+      std::memcpy(buffers_.Output(lane), next, lane.count * SizeOf(dtype));
     }
     next += lane.count * SizeOf(dtype);
   }

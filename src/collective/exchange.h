@@ -41,7 +41,7 @@ struct ExchangePattern {
 class Exchange {
  public:
   void Start(const ExchangePattern& pattern, const Signature& signature, const Plan& plan,
-             const Operands& operands, std::size_t already_sent);
+             const Buffers& buffers, std::size_t already_sent);
 
   // Takes the message if it is the first signature from that rank.
   bool Accept(int rank, Message* message);
@@ -77,7 +77,7 @@ class Exchange {
 
   const ExchangePattern* pattern_ = nullptr;
   const Plan* plan_ = nullptr;
-  Operands operands_;
+  Buffers buffers_;
   Signature signature_;
 
   std::size_t step_ = 0;

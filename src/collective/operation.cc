@@ -8,12 +8,12 @@
 namespace plait {
 namespace {
 
-bool AllMapped(const Operands& operands) {
+bool AllMapped(const Buffers& buffers) {
   const auto mapped = [](const void* data) {
     return data == nullptr || MappedHeap::Get().Find(data, 0).has_value();
   };
-  return std::ranges::all_of(operands.inputs, mapped) &&
-         std::ranges::all_of(operands.outputs, mapped);
+  return std::ranges::all_of(buffers.inputs, mapped) &&
+         std::ranges::all_of(buffers.outputs, mapped);
 }
 
 void KeepCopy(Side& side, std::vector<Tensor>& tensors, std::vector<std::size_t>& counts) {
@@ -44,12 +44,12 @@ void Operation::Prepare(GroupState& group, Stream& stream, const Call& call,
                         std::unique_ptr<Detached> detached) {
   Accelerator* accelerator = call.accelerator();
   if (accelerator != nullptr) device_ = std::make_unique<DeviceRun>(*accelerator, call, bell_);
-  operands_.on_device = accelerator != nullptr;
+  buffers_.on_device = accelerator != nullptr;
   if (IsTransfer(call.kind)) {
     signature_ = {};
   } else {
     signature_ = Sign(call, group.rank, group.size());
-    plan_ = group.PlanFor(signature_, call, operands_.on_device);
+    plan_ = group.PlanFor(signature_, call, buffers_.on_device);
   }
   group_ = &group;
   stream_ = &stream;
@@ -74,23 +74,23 @@ void Operation::Prepare(GroupState& group, Stream& stream, const Call& call,
   port_.group = group.id;
   port_.key = call_.options->key;
   port_.transfer = 0;
-  operands_.reduction = {signature_.dtype, call.op, call.op == ReduceOp::kMean ? group.size() : 1};
-  operands_.mapped = false;
+  buffers_.reduction = {signature_.dtype, call.op, call.op == ReduceOp::kMean ? group.size() : 1};
+  buffers_.mapped = false;
   if (IsTransfer(call.kind)) transfer_.Start(call_, group.mailbox);
 }
 
 void Operation::Start() {
-  cause_ = staging_.Begin(call_, group_->rank, operands_, device());
+  cause_ = staging_.Begin(call_, group_->rank, buffers_, device());
   Wake();
   if (!cause_.ok()) return;
   if (IsTransfer(call_.kind)) {
     phase_ = Phase::kMatching;
-    if (device_) transfer_.Prefetch(operands_, *device_);
+    if (device_) transfer_.Prefetch(buffers_, *device_);
     if (call_.kind == Collective::kSend) return group_->mailbox.AddSend(*this);
     return group_->mailbox.AddReceive(*this);
   }
-  operands_.mapped = plan_->if_mapped && AllMapped(operands_);
-  exchange_.Start(group_->pattern, signature_, *plan_, operands_, call_.signatures_sent);
+  buffers_.mapped = plan_->if_mapped && AllMapped(buffers_);
+  exchange_.Start(group_->pattern, signature_, *plan_, buffers_, call_.signatures_sent);
   phase_ = Phase::kExchanging;
   TakeEarlyMessages();
 }
@@ -167,8 +167,8 @@ Status Operation::AdvanceExchange() {
   } else {
     Enter(Phase::kMoving);
     if (exchange_.any_on_device()) plan_ = group_->PlanFor(signature_, call_, true);
-    operands_.mapped = exchange_.all_mapped();
-    run_.Start(operands_.mapped ? *plan_->if_mapped : *plan_, operands_, device());
+    buffers_.mapped = exchange_.all_mapped();
+    run_.Start(buffers_.mapped ? *plan_->if_mapped : *plan_, buffers_, device());
   }
   TakeEarlyMessages();
   return AdvancePlan();
@@ -176,14 +176,14 @@ Status Operation::AdvanceExchange() {
 
 Status Operation::AdvanceTransfer() {
   if (!DeviceReady()) return {};
-  const Result<Transfer::Progress> progress = transfer_.Advance(*this, port_, operands_);
+  const Result<Transfer::Progress> progress = transfer_.Advance(*this, port_, buffers_);
   if (!progress.ok() || *progress == Transfer::Progress::kWaiting) return progress.status();
   if (*progress == Transfer::Progress::kDelivered) return Succeed();
   Enter(Phase::kMoving);
   port_.transfer = transfer_.number();
   own_plan_ = MakeTransferPlan(group_->topology, call_.kind == Collective::kSend, transfer_.peer(),
                                transfer_.bytes());
-  run_.Start(own_plan_, operands_, device());
+  run_.Start(own_plan_, buffers_, device());
   return AdvancePlan();
 }
 

@@ -139,7 +139,7 @@ class Operation final : public Client {
   std::unique_ptr<Detached> detached_;
 
   Port port_;
-  Operands operands_;
+  Buffers buffers_;
   std::unique_ptr<DeviceRun> device_;
   Staging staging_;
   Exchange exchange_;

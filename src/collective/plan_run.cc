@@ -4,11 +4,11 @@
 
 namespace plait {
 
-void PlanRun::Start(const Plan& plan, const Operands& operands, DeviceRun* device) {
+void PlanRun::Start(const Plan& plan, const Buffers& buffers, DeviceRun* device) {
   plan_ = &plan;
   device_ = device;
-  operands_ = operands;
-  reduction_ = operands.reduction;
+  buffers_ = buffers;
+  reduction_ = buffers.reduction;
   if (plan.widened) reduction_.dtype = Widened(reduction_.dtype);
   element_bytes_ = SizeOf(reduction_.dtype);
   reached_ = revoked_ = false;
@@ -59,7 +59,7 @@ PlanRun::Piece PlanRun::PieceOf(std::size_t lane, std::size_t number) const {
         scratch_ + lanes_[lane].scratch_at + number % plan_->window * plan_->piece * element_bytes_;
     return {slot, slot, count};
   }
-  return {operands_.Input(range, at), operands_.Output(range, at), count};
+  return {buffers_.Input(range, at), buffers_.Output(range, at), count};
 }
 
 // How many messages each flow of the step carries.
@@ -230,7 +230,7 @@ bool PlanRun::Combine(std::size_t lane, const Step& step, StepState& state, Port
     // It is where it belongs.
   } else if (plan_->streams && step.targets.empty()) {
     StreamingCopy(piece.output, sources_[0], bytes);
-  } else if (operands_.mapped) {
+  } else if (buffers_.mapped) {
     // A peer may just have read what this overwrites.
     port.peers->copier().Copy(piece.output, sources_[0], bytes);
   } else {
@@ -274,10 +274,10 @@ bool PlanRun::Send(std::size_t lane, const Step& step, StepState& state, Port& p
 bool PlanRun::Load(std::size_t lane) {
   LaneState& state = lanes_[lane];
   if (state.loaded == std::min(state.pieces, state.stored + plan_->window)) return false;
-  const std::byte* input = operands_.Input(plan_->lanes[lane], state.loaded * plan_->piece);
+  const std::byte* input = buffers_.Input(plan_->lanes[lane], state.loaded * plan_->piece);
   const Piece piece = PieceOf(lane, state.loaded++);
   if (plan_->widened) {
-    Widen(operands_.reduction.dtype, input, piece.output, piece.count);
+    Widen(buffers_.reduction.dtype, input, piece.output, piece.count);
   } else {
     CachedCopy(piece.output, input, piece.count * element_bytes_);
   }
@@ -287,11 +287,11 @@ bool PlanRun::Load(std::size_t lane) {
 bool PlanRun::Store(std::size_t lane) {
   LaneState& state = lanes_[lane];
   if (state.stored == Passed(lane, plan_->lanes[lane].steps.size() - 1)) return false;
-  std::byte* output = operands_.Output(plan_->lanes[lane], state.stored * plan_->piece);
+  std::byte* output = buffers_.Output(plan_->lanes[lane], state.stored * plan_->piece);
   const Piece piece = PieceOf(lane, state.stored++);
   if (output == nullptr) return true;
   if (plan_->widened) {
-    Narrow(operands_.reduction.dtype, piece.output, output, piece.count);
+    Narrow(buffers_.reduction.dtype, piece.output, output, piece.count);
   } else {
     CachedCopy(output, piece.output, piece.count * element_bytes_);
   }

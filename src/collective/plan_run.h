@@ -14,8 +14,8 @@ namespace plait {
 
 class PlanRun {
  public:
-  // The plan must last until Clear. So must `device`, which is for operands that are there.
-  void Start(const Plan& plan, const Operands& operands, DeviceRun* device = nullptr);
+  // The plan must last until Clear. So must `device`, which is for buffers that are there.
+  void Start(const Plan& plan, const Buffers& buffers, DeviceRun* device = nullptr);
 
   // Takes any piece. One that fits no flow sets error().
   bool Accept(int rank, Message* message);
@@ -104,7 +104,7 @@ class PlanRun {
   void MoveOnDevice(std::byte* to, const std::byte* from, std::size_t count, bool loads);
 
   const Plan* plan_ = nullptr;
-  Operands operands_;
+  Buffers buffers_;
   DeviceRun* device_ = nullptr;
   Reduction reduction_ = {};  // In the type that travels.
   std::size_t element_bytes_ = 1;

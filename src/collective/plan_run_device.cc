@@ -70,7 +70,7 @@ bool PlanRun::LoadOnDevice(std::size_t lane) {
   const bool begins = number < std::min(state.pieces, state.stored + plan_->window);
   if (begins) {
     const Piece piece = PieceOf(lane, number);
-    MoveOnDevice(piece.output, operands_.Input(plan_->lanes[lane], number * plan_->piece),
+    MoveOnDevice(piece.output, buffers_.Input(plan_->lanes[lane], number * plan_->piece),
                  piece.count, true);
     device_->Submit(track);
   }
@@ -86,7 +86,7 @@ bool PlanRun::StoreOnDevice(std::size_t lane) {
   const bool begins = number < Passed(lane, plan_->lanes[lane].steps.size() - 1);
   if (begins) {
     const Piece piece = PieceOf(lane, number);
-    std::byte* output = operands_.Output(plan_->lanes[lane], number * plan_->piece);
+    std::byte* output = buffers_.Output(plan_->lanes[lane], number * plan_->piece);
     if (output != nullptr) MoveOnDevice(output, piece.output, piece.count, false);
     device_->Submit(track);
   }
@@ -97,7 +97,7 @@ bool PlanRun::StoreOnDevice(std::size_t lane) {
 
 void PlanRun::MoveOnDevice(std::byte* to, const std::byte* from, std::size_t count, bool loads) {
   if (plan_->widened) {
-    device_->Add(command::Convert{operands_.reduction.dtype, loads, to, from, count});
+    device_->Add(command::Convert{buffers_.reduction.dtype, loads, to, from, count});
   } else {
     device_->Add(command::Copy{to, from, count * element_bytes_});
   }

@@ -45,7 +45,7 @@ struct Port {
 };
 
 // The contiguous memory that a plan works on.
-struct Operands {
+struct Buffers {
   // Null where the call has no such part.
   const std::byte* Input(const Lane& lane, std::size_t at = 0) const {
     return At(inputs, lane.input_part, lane.at + at);

@@ -19,15 +19,15 @@ void AddParts(const Side& side, std::byte* data, std::vector<Pointer>& starts) {
 
 }  // namespace
 
-Status Staging::Begin(const Call& call, int rank, Operands& operands, DeviceRun* device) {
+Status Staging::Begin(const Call& call, int rank, Buffers& buffers, DeviceRun* device) {
   device_ = device;
   try {
     Stage(call, rank);
   } catch (const std::bad_alloc&) {
     return {Code::kResourceExhausted, "there is no memory for a contiguous copy of the tensor"};
   }
-  operands.inputs = inputs_;
-  operands.outputs = outputs_;
+  buffers.inputs = inputs_;
+  buffers.outputs = outputs_;
   return device != nullptr ? device->error() : Status();
 }
 

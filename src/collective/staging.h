@@ -21,7 +21,7 @@ class Staging {
  public:
   // Reads the inputs. Fails only for want of memory. With a `device`, both this and Commit only add
   // to its next batch.
-  Status Begin(const Call& call, int rank, Operands& operands, DeviceRun* device);
+  Status Begin(const Call& call, int rank, Buffers& buffers, DeviceRun* device);
   // Writes the outputs that went through a copy.
   void Commit(const Call& call) const;
   void Clear() {

@@ -27,18 +27,17 @@ bool Transfer::Accept(int rank, Message* message) {
   return true;
 }
 
-void Transfer::Prefetch(const Operands& operands, DeviceRun& device) const {
-  if (sends() && bytes_ <= kLargestRider) device.Download(operands.inputs[0], bytes_);
+void Transfer::Prefetch(const Buffers& buffers, DeviceRun& device) const {
+  if (sends() && bytes_ <= kLargestRider) device.Download(buffers.inputs[0], bytes_);
 }
 
 Result<Transfer::Progress> Transfer::Advance(Operation& operation, Port& port,
-                                             const Operands& operands) {
-  return sends() ? AdvanceSend(operation, port, operands)
-                 : AdvanceReceive(operation, port, operands);
+                                             const Buffers& buffers) {
+  return sends() ? AdvanceSend(operation, port, buffers) : AdvanceReceive(operation, port, buffers);
 }
 
 Result<Transfer::Progress> Transfer::AdvanceSend(Operation& operation, Port& port,
-                                                 const Operands& operands) {
+                                                 const Buffers& buffers) {
   if (!offered_) {
     if (!port.Reach(peer_) || !mailbox_->MayOffer(operation)) return Progress::kWaiting;
     rides_ = bytes_ <= kLargestRider && mailbox_->TakeRoom(peer_, bytes_);
@@ -49,7 +48,7 @@ Result<Transfer::Progress> Transfer::AdvanceSend(Operation& operation, Port& por
                    .type = kOfferMessage,
                    .flags = rides_ ? Offer::kHasPayload : std::uint8_t{0},
                    .words = std::bit_cast<Signature::Words>(offer)},
-        .payload = operands.inputs[0]};
+        .payload = buffers.inputs[0]};
     if (DeviceRun* device = operation.device()) {
       outgoing.payload = device->Payload(DeviceRun::kWholeCall, 0);
     }
@@ -66,7 +65,7 @@ Result<Transfer::Progress> Transfer::AdvanceSend(Operation& operation, Port& por
 }
 
 Result<Transfer::Progress> Transfer::AdvanceReceive(Operation& operation, Port& port,
-                                                    const Operands& operands) {
+                                                    const Buffers& buffers) {
   if (message_ == nullptr) {
     // A sender opens the link, but each member of a process must take its own end of theirs.
     for (int rank = 0; rank < std::ssize(port.members); ++rank) {
@@ -96,9 +95,9 @@ Result<Transfer::Progress> Transfer::AdvanceReceive(Operation& operation, Port& 
   }
   if (message_->header.payload_bytes != bytes_) return ProtocolError(peer_);
   if (DeviceRun* device = operation.device(); device == nullptr) {
-    CachedCopy(operands.outputs[0], message_->payload, bytes_);
+    CachedCopy(buffers.outputs[0], message_->payload, bytes_);
   } else if (bytes_ > 0) {
-    device->Upload(message_->payload, bytes_, operands.outputs[0]);
+    device->Upload(message_->payload, bytes_, buffers.outputs[0]);
   }
   mailbox_->GiveRoom(peer_, bytes_);
   return Progress::kDelivered;

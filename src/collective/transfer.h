@@ -15,8 +15,8 @@ class Transfer {
   void Start(const Call& call, Mailbox& mailbox);
   bool Accept(int rank, Message* message);
   // Adds to the device's next batch the download of a payload that may ride.
-  void Prefetch(const Operands& operands, DeviceRun& device) const;
-  Result<Progress> Advance(Operation& operation, Port& port, const Operands& operands);
+  void Prefetch(const Buffers& buffers, DeviceRun& device) const;
+  Result<Progress> Advance(Operation& operation, Port& port, const Buffers& buffers);
   void Clear();
 
   // The other rank, or kAnySource while a receive from any has no offer.
@@ -30,8 +30,8 @@ class Transfer {
 
  private:
   bool sends() const { return call_->kind == Collective::kSend; }
-  Result<Progress> AdvanceSend(Operation& operation, Port& port, const Operands& operands);
-  Result<Progress> AdvanceReceive(Operation& operation, Port& port, const Operands& operands);
+  Result<Progress> AdvanceSend(Operation& operation, Port& port, const Buffers& buffers);
+  Result<Progress> AdvanceReceive(Operation& operation, Port& port, const Buffers& buffers);
 
   const Call* call_ = nullptr;
   Mailbox* mailbox_ = nullptr;

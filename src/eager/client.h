@@ -90,7 +90,9 @@ class Client final : Queue::Events {
   void Sweep();
   void Patrol();
 
-  // In client_ops.cc.
+  // In client_ops.cc, client_calls.cc and client_fetches.cc.
+  static std::optional<std::size_t> BytesOf(const Ref& ref);
+  static Input InputFor(const OpPtr& op, const Operand& operand, std::size_t& bytes);
   static int DeviceOf(const Ref& ref) { return ref.op->outputs[ref.output].device; }
   Status Usable(const Queue& queue) const;
   Status FirstPoison(const Operands& operands) const;

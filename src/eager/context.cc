@@ -216,7 +216,7 @@ void Context::GiveUp(std::uint64_t id) {
   const auto known = unfinished_.find(id);
   if (known == unfinished_.end()) return;
   const TaskPtr task = known->second;
-  const Status cause(Code::kCancelled, "the client gave it up", {}, true);
+  const Status cause = GivenUp();
   task->abort ? std::exchange(task->abort, [](const Status&) {})(cause) : Finish(task, cause);
 }
 

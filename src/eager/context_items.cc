@@ -95,8 +95,7 @@ void Context::Launch(Lane& lane) {
   const auto done = [this, self, task, &job = *job](const Status& status) {
     std::vector<Value> outputs = std::move(job.outputs);
     const bool given_up = status.ok() && job.scope.cancelled();
-    Finish(task, given_up ? Status(Code::kCancelled, "the client gave it up", {}, true) : status,
-           outputs);
+    Finish(task, given_up ? GivenUp() : status, outputs);
   };
   kernels::Launch(worker_.compute(), job, done, [this, self, &lane] {
     if (outlet_ == nullptr) return;

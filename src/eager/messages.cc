@@ -10,4 +10,10 @@ std::string_view NameOf(const Item& item) {
   return run != nullptr ? std::string_view(run->op) : kKinds.at(item.body.index());
 }
 
+Status Violation(std::string_view what) {
+  return {Code::kInternal, "it broke the protocol: " + std::string(what)};
+}
+
+Status GivenUp() { return {Code::kCancelled, "the client gave it up", {}, true}; }
+
 }  // namespace plait::eager

@@ -156,4 +156,9 @@ struct Reply {
   std::vector<BrokenLink> broken_links;
 };
 
+// A client's verdict on a worker that sends what cannot be.
+Status Violation(std::string_view what);
+// How an item ends that its client has cancelled.
+Status GivenUp();
+
 }  // namespace plait::eager

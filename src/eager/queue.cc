@@ -11,10 +11,6 @@ constexpr std::size_t kMostItemsInRequest = 1024;
 constexpr std::size_t kMostBytesInRequest = 1 << 20;
 constexpr int kTicksPerTimeout = 8;
 
-Status Violation(std::string_view what) {
-  return {Code::kInternal, fmt::format("it broke the protocol: {}", what)};
-}
-
 }  // namespace
 
 Queue::Queue(const Terms& terms, int number, std::string task)

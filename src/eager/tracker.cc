@@ -122,17 +122,14 @@ Status Tracker::OnEntry(Queue& queue, const OpPtr& op, Entry& entry) {
                      details != nullptr ? details->node : -1));
     return {};
   }
-  const auto violation = [](const char* what) {
-    return Status(Code::kInternal, fmt::format("it broke the protocol: {}", what));
-  };
   if (entry.outputs.size() != (op->fetches ? 1 : op->outputs.empty() ? 0 : part.outputs.size())) {
-    return violation("an entry does not have one shape for each output");
+    return Violation("an entry does not have one shape for each output");
   }
   for (std::size_t i = 0; Output & output : entry.outputs) {
     Output& known = op->outputs[op->fetches ? 0 : part.outputs[i++]];
     output.device = device_of(output.device);
     if (output.device < 0 || (output.dtype != known.dtype && output.dtype != DType::kBytes)) {
-      return violation("an output has a wrong type or device");
+      return Violation("an output has a wrong type or device");
     }
     known = std::move(output);
   }

@@ -7,7 +7,7 @@
 namespace plait::kernels {
 namespace {
 
-Result<Value> Fitted(Invocation& call, const Value& value, DType dtype, const Dims& shape) {
+Result<Value> InShape(Invocation& call, const Value& value, DType dtype, const Dims& shape) {
   PLAIT_RETURN_IF_ERROR(call.Convert(value, dtype).status());
   if (value->shape() == shape) return value;
   PLAIT_TRY(Value spread, call.Scratch(dtype, shape));
@@ -18,15 +18,15 @@ Result<Value> Fitted(Invocation& call, const Value& value, DType dtype, const Di
 Result<Value> Merged(Invocation& call, ReduceOp op, const Value& a, const Value& b, DType dtype,
                      const Dims& shape) {
   if (!Supports(dtype, op)) return call.NoKernel(fmt::format("{} of {}", Name(op), Name(dtype)));
-  PLAIT_TRY(const Value left, Fitted(call, a, dtype, shape));
-  PLAIT_TRY(const Value right, Fitted(call, b, dtype, shape));
+  PLAIT_TRY(const Value left, InShape(call, a, dtype, shape));
+  PLAIT_TRY(const Value right, InShape(call, b, dtype, shape));
   PLAIT_TRY(Value out, call.Scratch(dtype, shape));
   call.Reduce({dtype, op}, {left->data(), right->data()}, *out);
   return out;
 }
 
 template <ReduceOp kOp>
-Status Binary(Invocation& call) {
+Status MergeInputs(Invocation& call) {
   PLAIT_TRY(const Spec spec, call.Infer());
   PLAIT_TRY(call.outputs()[0],
             Merged(call, kOp, call.value(0), call.value(1), spec.dtype, *spec.shape));
@@ -40,7 +40,7 @@ Status Update(Invocation& call) {
   const Value old = call.Current(0);
   PLAIT_TRY(const Value updated,
             kAdds ? Merged(call, ReduceOp::kSum, old, call.value(1), old->dtype(), old->shape())
-                  : Fitted(call, call.value(1), old->dtype(), old->shape()));
+                  : InShape(call, call.value(1), old->dtype(), old->shape()));
   call.OnSuccess([&cell = *call.value(0).variable(), updated] {
     const std::lock_guard lock(cell.mutex);
     cell.current = updated;
@@ -55,10 +55,10 @@ void AddGpuKernels(Registry& registry) {
                            "variable", "read", "_part", "_reduce", "aten"}) {
     registry.AddGpuKernel(name);
   }
-  registry.AddGpuKernel("add", Binary<ReduceOp::kSum>);
-  registry.AddGpuKernel("multiply", Binary<ReduceOp::kProd>);
-  registry.AddGpuKernel("minimum", Binary<ReduceOp::kMin>);
-  registry.AddGpuKernel("maximum", Binary<ReduceOp::kMax>);
+  registry.AddGpuKernel("add", MergeInputs<ReduceOp::kSum>);
+  registry.AddGpuKernel("multiply", MergeInputs<ReduceOp::kProd>);
+  registry.AddGpuKernel("minimum", MergeInputs<ReduceOp::kMin>);
+  registry.AddGpuKernel("maximum", MergeInputs<ReduceOp::kMax>);
   registry.AddGpuKernel("assign", Update<false>);
   registry.AddGpuKernel("assign_add", Update<true>);
 }

@@ -10,6 +10,13 @@
 #include "tensor/shape.h"
 
 namespace plait::rendezvous {
+
+struct Form {
+  DType dtype = DType::kBytes;  // That for a dead value.
+  Dims shape;
+  std::size_t bytes = 0;
+};
+
 namespace {
 
 constexpr std::size_t kLettersAhead = 2;
@@ -19,12 +26,6 @@ constexpr std::uint8_t kDead = 255;       // In place of an element type.
 
 // What a push counts for: its bytes, and what it takes to keep each of its values.
 std::size_t Weight(std::size_t bytes, std::size_t values) { return bytes + 512 * (values + 1); }
-
-struct Form {
-  DType dtype = DType::kBytes;  // That for a dead value.
-  Dims shape;
-  std::size_t bytes = 0;
-};
 
 void Describe(const Bundle& bundle, WireWriter& writer) {
   writer.Put(static_cast<std::uint16_t>(bundle.size()));

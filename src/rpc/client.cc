@@ -36,10 +36,10 @@ void Sign(grpc::ClientContext& call, const std::string& token) {
 }
 
 // It outlives its Stream until gRPC has returned all its tags, but then starts nothing more.
-class Session : public std::enable_shared_from_this<Session> {
+class ClientSession : public std::enable_shared_from_this<ClientSession> {
  public:
-  Session(Reactor& reactor, grpc::CompletionQueue& queue, const eager::Address& address,
-          const Settings& settings, eager::Stream::Events& events)
+  ClientSession(Reactor& reactor, grpc::CompletionQueue& queue, const eager::Address& address,
+                const Settings& settings, eager::Stream::Events& events)
       : reactor_(reactor),
         queue_(queue),
         channel_(OpenChannel(address, settings)),
@@ -94,7 +94,7 @@ class Session : public std::enable_shared_from_this<Session> {
     if (ok) reply = Parse<v1::Reply, eager::Reply>(incoming_);
     const Reactor::Turn turn(reactor_);
     if (events_ == nullptr) return;
-    if (!reply.ok()) Break(reply.status().WithContext("it broke the protocol"));
+    if (!reply.ok()) Break(eager::Violation(reply.status().message()));
     if (!ok || !reply.ok()) return stream_->Finish(&status_, finished_.For(shared_from_this()));
     events_->OnReply(*std::move(reply));
     if (events_ != nullptr) stream_->Read(&incoming_, read_.For(shared_from_this()));
@@ -140,7 +140,7 @@ class Session : public std::enable_shared_from_this<Session> {
 
 class GrpcStream final : public eager::Stream {
  public:
-  explicit GrpcStream(std::shared_ptr<Session> session) : session_(std::move(session)) {}
+  explicit GrpcStream(std::shared_ptr<ClientSession> session) : session_(std::move(session)) {}
   ~GrpcStream() override { session_->Leave(); }
 
   bool writable() const override { return session_->writable(); }
@@ -148,7 +148,7 @@ class GrpcStream final : public eager::Stream {
   void Ping(std::uint64_t context) override { session_->Ping(context); }
 
  private:
-  const std::shared_ptr<Session> session_;
+  const std::shared_ptr<ClientSession> session_;
 };
 
 class GrpcFleet final : public eager::Fleet {
@@ -181,7 +181,7 @@ class GrpcFleet final : public eager::Fleet {
     const Result<eager::Address> address = eager::Address::Parse(text);
     if (!address.ok()) return MakeBrokenPipe(reactor_, events, address.status());
     return std::make_unique<GrpcStream>(
-        std::make_shared<Session>(reactor_, queue_, *address, settings_, events));
+        std::make_shared<ClientSession>(reactor_, queue_, *address, settings_, events));
   }
 
   void Hurry() override {

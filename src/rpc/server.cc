@@ -15,7 +15,6 @@
 
 namespace plait {
 namespace rpc {
-namespace {
 
 using Service = v1::Worker::WithRawMethod_Session<v1::Worker::WithAsyncMethod_KeepAlive<
     v1::Worker::WithAsyncMethod_GetStats<v1::Worker::Service>>>;
@@ -40,6 +39,8 @@ struct Desk {
   std::unique_ptr<grpc::ServerCompletionQueue> queue;
   bool closed = false;  // Nothing more may be put on the queue.
 };
+
+namespace {
 
 class Session final : public eager::Outlet, public std::enable_shared_from_this<Session> {
  public:

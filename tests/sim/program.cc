@@ -9,7 +9,7 @@
 namespace plait::sim {
 namespace {
 
-int Value(int rank, std::size_t line, std::size_t i) {
+int InputOf(int rank, std::size_t line, std::size_t i) {
   return static_cast<int>(i % 1009 + line) * (rank + 3) - 500;
 }
 
@@ -99,7 +99,7 @@ Future<> Program::Make(Node& node, int rank, std::size_t index) {
   Attempt& attempt = attempts_[rank][index];
   const auto [inputs, outputs] = PartsOf(line.kind);
   attempt.input.resize(inputs * line.count);
-  for (std::size_t i = 0; i < attempt.input.size(); ++i) attempt.input[i] = Value(rank, index, i);
+  for (std::size_t i = 0; i < attempt.input.size(); ++i) attempt.input[i] = InputOf(rank, index, i);
   attempt.output = outputs == 0 ? attempt.input : std::vector<int>(outputs * line.count);
   const Tensor in = Tensor::Of(attempt.input);
   const Tensor out = Tensor::Of(attempt.output);
@@ -125,18 +125,18 @@ Future<> Program::Make(Node& node, int rank, std::size_t index) {
 int Program::Expected(int rank, std::size_t index, std::size_t i) const {
   const Line& line = lines_[index];
   if (line.kind == Collective::kBarrier || line.kind == Collective::kSend)
-    return Value(rank, index, i);
+    return InputOf(rank, index, i);
   if (line.kind == Collective::kRecv)
-    return Value((rank + size_ - line.root) % size_, index - 1, i);
-  if (line.kind == Collective::kBroadcast) return Value(line.root, index, i);
-  if (line.kind == Collective::kReduce && rank != line.root) return Value(rank, index, i);
+    return InputOf((rank + size_ - line.root) % size_, index - 1, i);
+  if (line.kind == Collective::kBroadcast) return InputOf(line.root, index, i);
+  if (line.kind == Collective::kReduce && rank != line.root) return InputOf(rank, index, i);
   if (line.kind == Collective::kGather && rank != line.root) return 0;
   const auto [inputs, outputs] = PartsOf(line.kind);
   const int from = outputs > 1 ? static_cast<int>(i / line.count) : line.root;
   i = i % line.count + (inputs > 1 ? rank * line.count : 0);
-  if (!Reduces(line.kind)) return Value(from, index, i);
+  if (!Reduces(line.kind)) return InputOf(from, index, i);
   int sum = 0;
-  for (int other = 0; other < size_; ++other) sum += Value(other, index, i);
+  for (int other = 0; other < size_; ++other) sum += InputOf(other, index, i);
   return line.op == ReduceOp::kMean ? sum / size_ : sum;
 }
 

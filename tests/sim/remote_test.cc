@@ -14,7 +14,6 @@ namespace plait::sim {
 namespace {
 
 using eager::RefPtr;
-using Fault = Fleet::Fault;
 
 // A seeded cluster, and a fault that strikes one of its workers at some point.
 class Trial {
@@ -46,7 +45,7 @@ class Trial {
   }
 
   void ScheduleFault() {
-    fault = static_cast<Fault>(1 + Draw(Fleet::kFaultCount - 1));
+    fault = static_cast<Fleet::Fault>(1 + Draw(Fleet::kFaultCount - 1));
     world.At(world.now() + Duration(world.Draw(Draw(2) == 0 ? 500'000 : 5'000'000)),
              [this] { fleet.Inflict(fault, victim); });
   }
@@ -54,9 +53,10 @@ class Trial {
   // A cut between two workers can be laid at either's door, but both are named.
   bool Blames(const Status& status) {
     const std::string& task = fleet.worker(victim).task;
-    return fault != Fault::kNone && status.code() == Code::kPeerFailed && !status.derived() &&
-           status.message().find(task) != std::string_view::npos &&
-           (status.task() == task || fault == Fault::kCutFromOthers || fault == Fault::kCutOff);
+    return fault != Fleet::Fault::kNone && status.code() == Code::kPeerFailed &&
+           !status.derived() && status.message().find(task) != std::string_view::npos &&
+           (status.task() == task || fault == Fleet::Fault::kCutFromOthers ||
+            fault == Fleet::Fault::kCutOff);
   }
 
   testing::AssertionResult Holds(const Result<Value>& value, std::uint64_t number) const {
@@ -86,7 +86,7 @@ class Trial {
   const int victim;
   std::int64_t length;
   std::vector<std::string> devices;
-  Fault fault = Fault::kNone;
+  Fleet::Fault fault = Fleet::Fault::kNone;
 };
 
 // What the client holds, and what a serial run says of it.
@@ -145,7 +145,7 @@ void RunEagerProgram(Trial& trial) {
       case 3:
         client.Run("assign_add", {variable.ref, a.ref}, {}, {});
         *variable.number += a.number.value_or(0);
-        variable.number_known &= !a.at_risk && a.number_known && trial.fault == Fault::kNone;
+        variable.number_known &= !a.at_risk && a.number_known && trial.fault == Fleet::Fault::kNone;
         break;
       case 4:
         made = variable;
