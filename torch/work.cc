@@ -132,6 +132,14 @@ bool Work::wait(std::chrono::milliseconds timeout) {
     std::unique_lock lock(mutex_);
     cv_.wait(lock, [&] { return completed_; });  // Another thread may still be in Settle.
   }
+  // Its future is complete by the time that this returns, though its callbacks need not be.
+  std::unique_lock lock(mutex_);
+  const auto future = torch_future_;
+  lock.unlock();
+  if (future && !future->completed()) {
+    const python::WithoutGil released;
+    future->wait();
+  }
   if (exception_) std::rethrow_exception(exception_);
   return true;
 }

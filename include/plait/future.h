@@ -84,7 +84,8 @@ class [[nodiscard]] Future {
   bool WaitFor(Duration timeout) const { return state_->WaitFor(timeout); }
 
   // Runs `callback` once with the outcome: at once if it exists, else on the thread that ends the
-  // work, under no lock. The callback must not throw.
+  // work, under no lock. The callback must not throw. While one of a group's blocks, later ones may
+  // run beside it.
   void OnReady(std::function<void(const Outcome&)> callback) const {
     state_->OnReady(
         [state = state_.get(), callback = std::move(callback)] { callback(*state->outcome); });

@@ -24,6 +24,20 @@ constexpr unsigned kStepsPerClockRead = 32;
 
 constexpr Duration kInterruptPeriod = milliseconds(50);
 
+// How long a callback has before it counts as blocked. Later ones then overlap it, which one that
+// only waits its turn for Python's lock should be spared.
+constexpr Duration kCallbackTime = milliseconds(100);
+constexpr Duration kHurriedCallbackTime = microseconds(200);
+
+thread_local int callback_depth = 0;
+
+// Waking then takes an idle core if there is one, and otherwise preempts nobody: neither the
+// program's own work, nor a caller that is about to wait and so to do this thread's.
+void NeverPreempt() {
+  const sched_param priority = {};
+  if (sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &priority);
+}
+
 void NoteBlame(const Status& error, const GroupState& group) {
   if (!error.ranks().empty() && std::ranges::count(error.ranks(), group.rank) == 0) {
     ReportFailureOfAnotherRank();
@@ -70,6 +84,7 @@ void Driver::Leave() {
   WakeSleeper();
   if (followers_ > 0) changed_.notify_all();
   if (waiters_ == 0 && executor_->detached_in_flight() > 0) unattended_.notify_one();
+  AlertRelief(false);
 }
 
 void Driver::WakeSleeper() {
@@ -125,6 +140,9 @@ void Driver::Complete(Lock& lock, Operation* operation) {
   Status outcome = TakeOutcome(*operation);
   const int source = operation->transfer().peer();
   executor_->Recycle(operation);
+  ++in_callbacks_;
+  ++callback_depth;
+  AlertRelief(false);
   lock.unlock();
   if (detached->watch) detached->options.cancellation->TryDeregister(*detached->watch);
   std::optional<Promise<>> promise = std::move(detached->promise);
@@ -133,6 +151,9 @@ void Driver::Complete(Lock& lock, Operation* operation) {
   if (source_promise) source_promise->Set(outcome.ok() ? Result(source) : Result<int>(outcome));
   if (promise) promise->Set(std::move(outcome));
   lock.lock();
+  --callback_depth;
+  --in_callbacks_;
+  ++promises_kept_;
 }
 
 template <typename Done>
@@ -235,16 +256,49 @@ void Driver::Sleep(Lock& lock, TimePoint until) {
 }
 
 void Driver::RunInBackground() {
-  // Waking then takes an idle core if there is one, and otherwise preempts nobody: neither the
-  // program's own work, nor a caller that is about to wait and so to do this thread's.
-  const sched_param priority = {};
-  if (sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &priority);
+  NeverPreempt();
   Lock lock(mutex_);
   const auto attended = [&] { return waiters_ > 0 || executor_->detached_in_flight() == 0; };
   while (true) {
     unattended_.wait(lock, [&] { return stopping_ || !attended(); });
     if (stopping_) return;
     Drive(lock, {.background = true}, attended);
+  }
+}
+
+void Driver::AlertRelief(bool hurry) {
+  if (!Exposed() || stopping_) return;
+  if (hurry && !std::exchange(hurried_, true)) alerted_.notify_all();
+  if (relief_at_hand_ > 0) {
+    if (relief_watching_ == 0) alerted_.notify_one();
+  } else if (relief_threads_.size() < in_callbacks_) {
+    Result<std::thread> thread =
+        StartThread("plait-relief", [self = shared_from_this()] { self->Relieve(); });
+    if (!thread.ok()) return;  // The next alert tries again.
+    relief_threads_.push_back(*std::move(thread));
+    ++relief_at_hand_;
+  }
+}
+
+void Driver::Relieve() {
+  NeverPreempt();
+  Lock lock(mutex_);
+  while (!stopping_) {
+    if (!Exposed()) {
+      hurried_ = false;
+      alerted_.wait(lock);
+      continue;
+    }
+    const std::uint64_t kept = promises_kept_;
+    const bool hurried = hurried_;
+    ++relief_watching_;
+    const bool woken = alerted_.wait_for(lock, hurried ? kHurriedCallbackTime : kCallbackTime,
+                                         [&] { return stopping_ || hurried_ != hurried; });
+    --relief_watching_;
+    if (woken || promises_kept_ != kept) continue;
+    --relief_at_hand_;
+    Drive(lock, {.background = true}, [&] { return !Exposed(); });
+    ++relief_at_hand_;
   }
 }
 
@@ -310,6 +364,7 @@ Future<T> Driver::Launch(GroupState& group, const Call& call) {
   if (call.options->cancellation) detached.watch = WatchScope(**submitted);
   // The signature leaves at once, and a small call whose peers are there ends without a thread hop.
   Step(lock);
+  if (callback_depth > 0) AlertRelief(true);
   Leave();
   return future;
 }
@@ -397,10 +452,15 @@ std::string Driver::Shutdown(std::string_view reason) {
   Drive(lock, {}, [&] { return executor_->in_flight() + executor_->detached_in_flight() == 0; });
   stopping_ = true;
   unattended_.notify_one();
+  alerted_.notify_all();
+  std::vector<std::thread> threads = std::move(relief_threads_);
+  threads.push_back(std::move(progress_thread_));
   lock.unlock();
-  // A callback on the progress thread may be what closes the group.
-  if (progress_thread_.get_id() == std::this_thread::get_id()) progress_thread_.detach();
-  if (progress_thread_.joinable()) progress_thread_.join();
+  for (std::thread& thread : threads) {
+    // A callback on any of them may be what closes the group.
+    if (thread.get_id() == std::this_thread::get_id()) thread.detach();
+    if (thread.joinable()) thread.join();
+  }
   return farewell;
 }
 

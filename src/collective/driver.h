@@ -5,6 +5,9 @@
 // nothing to do spins briefly if every local rank has a core, then yields, then sleeps in poll(2)
 // on the links. One thread sleeps there; others wait for it on a condition variable.
 //
+// A callback may block in a way that drives nothing, as on a future of PyTorch's. A relief thread
+// then takes over, so that the call which it waits for can end.
+//
 // One mutex guards the executor. Promises are kept, and tensors dropped, outside it.
 #pragma once
 
@@ -52,7 +55,7 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
 
   // Waits for the sends in flight, which their callers may have dropped, or for an interruption.
   void AwaitSends(Duration timeout);
-  // Ends all calls and the progress thread, and returns the farewell. Once only, like Disconnect.
+  // Ends all calls and the threads, and returns the farewell. Once only, like Disconnect.
   std::string Shutdown(std::string_view reason);
   // Waits up to `linger` for the system to deliver what has been sent.
   void Disconnect(Duration linger);
@@ -89,6 +92,10 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
   void Sleep(Lock& lock, TimePoint until);
   void WakeSleeper();
   void RunInBackground();
+  // Whether calls are in flight that a callback may be holding up.
+  bool Exposed() const { return in_callbacks_ > 0 && executor_->detached_in_flight() > 0; }
+  void AlertRelief(bool hurry);
+  void Relieve();
 
   const Options options_;
   Doorbell doorbell_;  // Wakes the thread in poll(2). Closed by Disconnect.
@@ -118,6 +125,14 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
   std::vector<int> armed_;
   std::vector<pollfd> watches_;
   std::thread progress_thread_;
+
+  std::size_t in_callbacks_ = 0;  // Promises that are being kept.
+  std::uint64_t promises_kept_ = 0;
+  int relief_at_hand_ = 0;   // Relief threads that do not drive.
+  int relief_watching_ = 0;  // Those of them that are timing a callback.
+  bool hurried_ = false;     // A callback has started a call, and so may well be waiting for it.
+  std::condition_variable alerted_;
+  std::vector<std::thread> relief_threads_;
 };
 
 }  // namespace plait

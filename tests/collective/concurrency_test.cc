@@ -102,6 +102,34 @@ TEST_P(Concurrency, ACallbackMayCallWaitAndClose) {
   });
 }
 
+// Rank 0's calls cannot end before its callback is in place, since the others start after it.
+TEST_P(Concurrency, ACallbackThatBlocksHoldsUpNoCall) {
+  std::latch in_place(1);
+  Run([&](const Group& world) {
+    if (world.rank() != 0) {
+      in_place.wait();
+      for (int call = 0; call < 3; ++call) EXPECT_OK(world.Barrier());
+      return;
+    }
+    const auto block_on = [](const Future<>& future) {
+      const auto ended = std::make_shared<std::latch>(1);
+      future.OnReady([ended](const Status& /*status*/) { ended->count_down(); });
+      ended->wait();
+      EXPECT_OK(future.Wait());
+    };
+    const auto through = std::make_shared<std::latch>(1);
+    const Future<> first = world.BarrierAsync();
+    const Future<> earlier = world.BarrierAsync();
+    first.OnReady([=](const Status& /*status*/) {
+      block_on(earlier);
+      block_on(world.BarrierAsync());
+      through->count_down();
+    });
+    in_place.count_down();
+    through->wait();
+  });
+}
+
 // Blocking calls take the short way, and must get on with those that do not.
 TEST_P(Concurrency, BlockingAndAsynchronousRanksGetTheSameBits) {
   Run([](const Group& world) {

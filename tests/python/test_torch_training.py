@@ -73,6 +73,24 @@ def test_data_parallel_features():
     succeed(2, body)
 
 
+def test_a_hook_may_wait_for_a_future_in_a_callback():
+    def body():
+        from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
+
+        dist.init_process_group("plait")
+        trained = []
+        for group in (None, dist.new_group(backend="gloo")):
+            model = nn.parallel.DistributedDataParallel(make_network(), process_group=group)
+            state = power.PowerSGDState(group, start_powerSGD_iter=2)
+            model.register_comm_hook(state, power.powerSGD_hook)
+            for _ in range(10):
+                train(model, torch.optim.SGD(model.parameters(), lr=0.1))
+            trained.append(model.state_dict())
+        assert_close(*trained)
+
+    succeed(2, body, env={"GLOO_SOCKET_IFNAME": "lo"})
+
+
 def test_sharding_tensor_parallelism_pipelines_and_checkpoints():
     def body():
         import torch.distributed.checkpoint as checkpoint
