@@ -41,6 +41,8 @@ class PeerTable {
 
   // For writing to mapped memory. What it learns lasts from call to call.
   AdaptiveCopy& copier() { return copier_; }
+  // The same for an output that is too large for the cache.
+  AdaptiveCopy& output_copier() { return output_copier_; }
 
   // Where each peer ran when it last sent, or -1.
   std::span<int> cpus() { return cpus_; }
@@ -71,6 +73,7 @@ class PeerTable {
   std::vector<Trouble> troubles_;
   std::uint64_t last_content_ = 0;
   AdaptiveCopy copier_;
+  AdaptiveCopy output_copier_{FetchingCopy};
 };
 
 }  // namespace plait

@@ -73,7 +73,7 @@ struct Plan {
   bool widened = false;
   // Whether pieces are worked on in scratch memory: if widened, or if there is no output for them.
   bool in_scratch = false;
-  // Whether the output is too large for the cache, and so is best written past it.
+  // Whether the output is too large for the cache, and so needs a copy that suits memory.
   bool streams = false;
   // What to do instead if every rank turns out to have mapped buffers. It gives the same bits.
   std::shared_ptr<const Plan> if_mapped;

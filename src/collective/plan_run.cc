@@ -229,7 +229,7 @@ bool PlanRun::Combine(std::size_t lane, const Step& step, StepState& state, Port
   } else if (sources_.empty() || sources_[0] == piece.output) {
     // It is where it belongs.
   } else if (plan_->streams && step.targets.empty()) {
-    StreamingCopy(piece.output, sources_[0], bytes);
+    port.peers->output_copier().Copy(piece.output, sources_[0], bytes);
   } else if (buffers_.mapped) {
     // A peer may just have read what this overwrites.
     port.peers->copier().Copy(piece.output, sources_[0], bytes);

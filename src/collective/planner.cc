@@ -26,6 +26,8 @@ struct Tuning {
       piece = 64 * kKiB;
       window = pair ? 2 : 4;
       ride = (pair ? 64 : topology.size <= 4 ? 32 : 16) * kKiB;
+      // Where ranks share cores, each further hop costs every rank a turn.
+      if (topology.crowded && !pair && topology.all_pairs()) ride = 96 * kKiB;
     } else {
       piece = (pair ? 512 : 256) * kKiB;
       window = 2;

@@ -5,7 +5,8 @@
 namespace plait {
 
 Topology Topology::Of(const Roster& roster, std::span<const int> members) {
-  Topology topology{.size = static_cast<int>(members.size()), .task_sizes = {}};
+  Topology topology{
+      .size = static_cast<int>(members.size()), .task_sizes = {}, .crowded = roster.crowded};
   std::map<int, int> hosts;
   int task = -1;
   for (const int rank : members) {

@@ -26,6 +26,7 @@ struct Topology {
   std::vector<int> task_sizes = {1};  // The runs of adjacent ranks that share a process.
   int hosts = 1;
   bool shared_memory = true;  // No pair needs TCP.
+  bool crowded = false;       // As in the roster.
   std::vector<int> host_of;   // By rank, counting hosts as they first come. Empty for one host.
 };
 

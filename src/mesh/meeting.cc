@@ -133,7 +133,7 @@ Result<Roster> DrawRoster(const std::vector<Card>& cards, const Settings& settin
 }
 
 // A launcher that binds each rank to a core of its own leaves them enough between them.
-bool CoresSuffice(const std::vector<Card>& cards, const Card& own) {
+bool CoresSuffice(const std::vector<Card>& cards, const Card& own, std::optional<double> quota) {
   const auto kernel = [](const Card& card) {
     return card.host_id.substr(0, card.host_id.find('/'));
   };
@@ -148,7 +148,7 @@ bool CoresSuffice(const std::vector<Card>& cards, const Card& own) {
   }
   int cores = 0;
   for (const char bits : cpus) cores += std::popcount(static_cast<unsigned char>(bits));
-  return std::min<double>(cores, CpuQuota().value_or(cores)) >= members;
+  return std::min<double>(cores, quota.value_or(cores)) >= members;
 }
 
 Result<std::string> ListenOnTcp(Mesh& mesh, std::string_view host, const Settings& settings) {
@@ -211,6 +211,8 @@ Result<Meeting> Meet(const RollCall& roll_call, std::span<Mesh* const> meshes, i
 
   Result<Roster> roster = DrawRoster(cards, settings);
   if (!roster.ok()) return roster.status();
+  // All must agree on this, and each knows only its own quota.
+  roster->crowded = !CoresSuffice(cards, cards[0], std::nullopt);
   const auto& members = roster->members;
   if (members.size() > 1 && std::ranges::any_of(members, [](const Roster::Member& member) {
         return member.host != 0 || member.transport == Transport::kTcp;
@@ -224,7 +226,7 @@ Result<Meeting> Meet(const RollCall& roll_call, std::span<Mesh* const> meshes, i
   }
   const auto first = std::ranges::find(members, task, &Roster::Member::task) - members.begin();
   return Meeting{std::make_shared<Roster>(*std::move(roster)), static_cast<int>(first),
-                 CoresSuffice(cards, own)};
+                 CoresSuffice(cards, own, CpuQuota())};
 }
 
 Result<Addresses> ListenLike(const Roster::Member& member, Mesh& mesh, const Settings& settings) {

@@ -146,6 +146,7 @@ Result<Survivors> Regroup::Decided() const {
     member.tcp_address = votes_[rank].next.tcp_address;
     roster->members.push_back(std::move(member));
   }
+  roster->crowded = roster_.crowded;
   roster->secret = roster_.secret;
   roster->epoch = roster->members[0].unix_address;
   return survivors;

@@ -52,6 +52,8 @@ struct Roster {
   std::string Describe(int rank) const { return Describe(rank, rank); }
 
   std::vector<Member> members;
+  // Whether the first host has more members than cores. It may change speed, and never a result.
+  bool crowded = false;
   std::string secret;
   // Goes into the handshake with the secret. It keeps out of a group of survivors a dropped rank
   // that dials a port which the group has taken over.

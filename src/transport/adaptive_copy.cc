@@ -4,8 +4,6 @@
 #include <atomic>
 #include <chrono>
 
-#include "tensor/copy.h"
-
 namespace plait {
 namespace {
 
@@ -16,21 +14,16 @@ constexpr std::uint32_t kTrialPeriod = 127;
 // Streaming sends the reader to memory, which the writer's time does not show.
 constexpr float kStreamingHandicap = 1.2F;
 
-void CopyOneWay(bool streaming, std::byte* to, const std::byte* from, std::size_t bytes) {
-  if (streaming) return StreamingCopy(to, from, bytes);
-  CachedCopy(to, from, bytes);
-}
-
 }  // namespace
 
 void AdaptiveCopy::CopyLarge(std::byte* to, const std::byte* from, std::size_t bytes) {
   SizeClass& size = classes_[bytes < 4 * kSmallest ? 0 : bytes < 16 * kSmallest ? 1 : 2];
   if (++size.copies % kTrialPeriod != 0 && size.trials >= kFirstTrials) {
-    return CopyOneWay(size.streaming, to, from, bytes);
+    return (size.streaming ? StreamingCopy : ordinary_)(to, from, bytes);
   }
   const std::uint32_t trial = size.trials++;
   const auto start = std::chrono::steady_clock::now();
-  CopyOneWay(trial % 2 == 1, to, from, bytes);
+  (trial % 2 == 1 ? StreamingCopy : ordinary_)(to, from, bytes);
   std::atomic_thread_fence(std::memory_order_seq_cst);  // Waits for the stores.
   const std::chrono::duration<float, std::nano> time = std::chrono::steady_clock::now() - start;
   size.costs[trial % 2][trial / 2 % kSamples] = time.count() / static_cast<float>(bytes);

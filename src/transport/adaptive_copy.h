@@ -5,6 +5,9 @@
 // streaming stores are about three times as fast, for the reader as well. Which case holds cannot
 // be looked up: ranks migrate, and a virtual machine hides where its cores are. So now and then a
 // copy is timed, in each way by turns. The bytes are the same either way.
+//
+// The same choice arises for memory that is in no cache: some processors stream to it faster, and
+// others fetch it and store.
 #pragma once
 
 #include <array>
@@ -12,10 +15,16 @@
 #include <cstdint>
 #include <cstring>
 
+#include "tensor/copy.h"
+
 namespace plait {
 
 class AdaptiveCopy {
  public:
+  using Way = void (*)(std::byte* to, const std::byte* from, std::size_t bytes);
+
+  explicit AdaptiveCopy(Way ordinary = CachedCopy) : ordinary_(ordinary) {}
+
   void Copy(std::byte* to, const std::byte* from, std::size_t bytes) {
     if (bytes >= kSmallest) return CopyLarge(to, from, bytes);
     if (bytes > 0) std::memcpy(to, from, bytes);
@@ -35,6 +44,7 @@ class AdaptiveCopy {
 
   void CopyLarge(std::byte* to, const std::byte* from, std::size_t bytes);
 
+  Way ordinary_;
   std::array<SizeClass, 3> classes_;  // From 2, 8 and 32 KiB.
 };
 

@@ -69,6 +69,18 @@ TEST(Ring, AFieldGoesRoundTwiceAndIsFinishedOnce) {
             "[32, 40): in+0 final -> 2;");
 }
 
+// Both algorithms reduce in rank order, whereas those of a larger group differ in theirs.
+TEST(Planner, SharingCoresChangesOnlyWhatKeepsTheBits) {
+  const auto chosen = [](int size, bool crowded) {
+    Topology topology = Tasks(std::vector(size, 1));
+    topology.crowded = crowded;
+    return PlanOf(topology, 0, Collective::kAllReduce, 16 << 10, Algorithm::kAuto).algorithm;
+  };
+  EXPECT_EQ(chosen(8, false), Algorithm::kDirect);
+  EXPECT_EQ(chosen(8, true), Algorithm::kOneShot);
+  EXPECT_EQ(chosen(9, true), chosen(9, false));
+}
+
 TEST(Ring, EachRankSendsTwiceItsShare) {
   std::size_t sent = 0;
   for (const Lane& lane : RingAllReduce(Tasks({3, 2}), 2, 3200, 4, std::vector{0, -1})) {

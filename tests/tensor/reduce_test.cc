@@ -215,16 +215,18 @@ TEST_P(OnEveryTarget, TheCallersRoundingModeChangesNothingAndIsKept) {
   EXPECT_GT(rounded_up, 1);
 }
 
-TEST_P(OnEveryTarget, AStreamingCopyTouchesOnlyItsRange) {
-  std::vector<std::uint8_t> from(400);
+TEST_P(OnEveryTarget, EachCopyTouchesOnlyItsRange) {
+  std::vector<std::uint8_t> from(9100);
   std::iota(from.begin(), from.end(), 1);
   for (const std::ptrdiff_t offset : {0, 1, 16, 63}) {
-    for (const std::ptrdiff_t bytes : {0, 5, 64, 129, 300}) {
-      std::vector<std::uint8_t> to(from.size());
+    for (const std::ptrdiff_t bytes : {0, 5, 64, 129, 300, 9000}) {
       std::vector<std::uint8_t> expected(from.size());
       std::copy_n(from.begin() + 3, bytes, expected.begin() + offset);
-      StreamingCopy(Bytes(to) + offset, Bytes(from) + 3, bytes);
-      EXPECT_EQ(to, expected);
+      for (const auto copy : {CachedCopy, FetchingCopy, StreamingCopy}) {
+        std::vector<std::uint8_t> to(from.size());
+        copy(Bytes(to) + offset, Bytes(from) + 3, bytes);
+        EXPECT_EQ(to, expected);
+      }
     }
   }
 }
