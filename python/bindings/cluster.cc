@@ -290,11 +290,17 @@ void BindCluster(nb::module_& module) {
   module.def("suggest", [](std::string_view name, const std::vector<std::string_view>& names) {
     return SuggestNearest(name, names);
   });
-  module.def("quicken", [](handle scope, handle type, handle general) {
+  module.def("quicken", [](handle scope, handle type, handle general, const nb::dict& operators) {
     // It is never freed, since the interpreter may be gone by then.
-    return nb::cpp_function([apply = new QuickApply(scope, type, general)](
-                                const nb::str& op, const nb::tuple& inputs,
-                                handle attributes) { return (*apply)(op, inputs, attributes); },
+    const auto* apply = new QuickApply(scope, type, general);
+    for (const auto [method, op] : operators) {
+      const auto issue = [apply, name = op.inc_ref()](handle self, handle other) {
+        return (*apply)(nb::borrow<nb::str>(name), nb::make_tuple(self, other), nb::none());
+      };
+      nb::setattr(type, method, nb::cpp_function(issue, nb::is_method(), nb::arg().none()));
+    }
+    return nb::cpp_function([apply](const nb::str& op, const nb::tuple& inputs,
+                                    handle attributes) { return (*apply)(op, inputs, attributes); },
                             nb::arg(), nb::arg(), nb::arg("attributes") = nb::none());
   });
   module.def("connect", ConnectTo);

@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
 #include <unordered_map>
 
 #include "arguments.h"
@@ -28,6 +29,28 @@ const char* Intern(nb::handle file) {
   const auto& [kept, ours] = *known->try_emplace(name, name.starts_with(*package + "/")).first;
   Py_XDECREF(std::exchange(recent[slot], file.inc_ref().ptr()));
   return recent_names[slot] = ours ? nullptr : kept.c_str();
+}
+
+// Python finds a line by reading its function's table from the start, which a small op feels.
+int LineOf(PyFrameObject* frame, PyCodeObject* code) {
+#if PY_VERSION_HEX >= 0x030B0000
+  struct Known {
+    PyObject* code;  // It is held, so that its address stays its own.
+    int instruction;
+    int line;
+  };
+  static std::array<Known, 251> recent = {};
+  auto* object = reinterpret_cast<PyObject*>(code);
+  const int instruction = PyFrame_GetLasti(frame);
+  Known& known = recent[(reinterpret_cast<std::uintptr_t>(code) + instruction) % recent.size()];
+  if (known.code == object && known.instruction == instruction) return known.line;
+  const int line = PyFrame_GetLineNumber(frame);
+  const nb::object former =
+      nb::steal(std::exchange(known, {Py_NewRef(object), instruction, line}).code);
+  return line;
+#else
+  return PyFrame_GetLineNumber(frame);
+#endif
 }
 
 Attribute ReadAttribute(const std::string& name, nb::handle value) {
@@ -58,7 +81,7 @@ Site CallerSite() {
     auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
     PyCodeObject* code = PyFrame_GetCode(raw);
     const nb::object held = nb::steal(reinterpret_cast<PyObject*>(code));
-    if (const char* file = Intern(code->co_filename)) return {file, PyFrame_GetLineNumber(raw)};
+    if (const char* file = Intern(code->co_filename)) return {file, LineOf(raw, code)};
     frame = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
   }
   return {};

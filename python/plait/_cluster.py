@@ -67,6 +67,10 @@ class Cluster:
         """Whether `close` has been called."""
         return self not in _open
 
+    def __repr__(self) -> str:
+        state = "closed" if self.closed else f"of {len(self.devices)} devices"
+        return f"<plait.Cluster {state}>"
+
     def __enter__(self) -> "Cluster":
         return self
 

@@ -89,6 +89,9 @@ class Function:
             methods.bound[self] = Function(self._body.__get__(instance), self._fuse)
         return methods.bound[self]
 
+    def __repr__(self) -> str:
+        return f'<plait.Function "{self._name}">'
+
     def _sort(self, leaves: list[Any]) -> tuple[tuple[Hashable, ...], list[Any]]:
         """Each leaf's part of the signature, and the leaves that become arguments."""
         signature: list[Any] = []

@@ -134,6 +134,13 @@ class Handle(Operand):
         """Waits for its one element, and gives that as a Python number."""
         return self._value().item()
 
+    def tolist(self) -> Any:
+        """Waits for its elements, and gives them as nested lists."""
+        return self._value().tolist()
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self._value(), dtype)
 
@@ -155,8 +162,16 @@ class Handle(Operand):
         return f"<plait.{type(self).__name__} {dtype}{known} on {self.device or 'no device'}>"
 
 
+# A handle gets these from the extension, which spares each op a frame of Python.
+_OPERATORS = {
+    "__add__": "add",
+    "__sub__": "subtract",
+    "__mul__": "multiply",
+    "__truediv__": "divide",
+    "__matmul__": "matmul",
+}
 # The same as `apply`, for a tuple of inputs and an op with one output.
-apply_one = _core.quicken(_scope.current, Handle, apply)
+apply_one = _core.quicken(_scope.current, Handle, apply, _OPERATORS)
 Operand._apply = staticmethod(apply_one)
 
 

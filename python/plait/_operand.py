@@ -1,8 +1,9 @@
 """What handles and traced values share: Python's operators, and a few of NumPy's methods."""
 
+import math
 import operator
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -55,6 +56,25 @@ def along(axis: Axis, keepdims: bool) -> dict[str, object]:
     return {**attributes, "keepdims": True} if keepdims else attributes
 
 
+def _reduction(op: str) -> Callable[..., Any]:
+    # With `dtype` and `out`, `numpy.sum(x)` and its like come here, and leave x where it is.
+    def method(
+        self: "Operand",
+        axis: Axis = None,
+        keepdims: bool = False,
+        *,
+        dtype: None = None,
+        out: None = None,
+    ) -> Any:
+        if dtype is not None or out is not None:
+            raise ArgumentError(f"{op} takes no dtype or out: use astype, or a variable's assign")
+        return self._apply(op, (self,), along(axis, keepdims))
+
+    method.__name__ = method.__qualname__ = op
+    method.__doc__ = f"`plait.ops.{op}`."
+    return method
+
+
 def _entry(key: Any) -> tuple[int, ...]:
     if key is None or key is ...:
         return (_NEW_AXIS if key is None else _ELLIPSIS), 0, 0, 0
@@ -95,6 +115,11 @@ class Operand:
         """The number of axes."""
         return len(self.shape)
 
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("a scalar has no length")
@@ -116,6 +141,12 @@ class Operand:
             ) from None
         return self._apply("slice", (self,), {"index": index})
 
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise ArgumentError(
+            "a tensor cannot be changed in place: make another with plait.ops.where, or use a "
+            "plait.Variable's assign or scatter_add"
+        )
+
     def astype(self, dtype: DTypeLike) -> Any:
         """`plait.ops.cast`."""
         return self._apply("cast", (self,), {"dtype": type_name(dtype)})
@@ -129,13 +160,13 @@ class Operand:
         """It with its axes reversed."""
         return self._apply("transpose", (self,))
 
-    def sum(self, axis: Axis = None, keepdims: bool = False) -> Any:
-        """`plait.ops.sum`."""
-        return self._apply("sum", (self,), along(axis, keepdims))
-
-    def mean(self, axis: Axis = None, keepdims: bool = False) -> Any:
-        """`plait.ops.mean`."""
-        return self._apply("mean", (self,), along(axis, keepdims))
+    sum = _reduction("sum")
+    mean = _reduction("mean")
+    prod = _reduction("prod")
+    max = _reduction("max")
+    min = _reduction("min")
+    argmax = _reduction("argmax")
+    argmin = _reduction("argmin")
 
     def _logic(self, op: str, *inputs: Any) -> Any:
         types = (x._spec()[0] if isinstance(x, Operand) else np.asarray(x).dtype for x in inputs)

@@ -44,7 +44,7 @@ class Symbol(Operand):
             "or number cannot depend on it: use plait.cond or plait.while_loop"
         )
 
-    __bool__ = __int__ = __float__ = __index__ = __array__ = numpy = item = _refuse
+    __bool__ = __int__ = __float__ = __index__ = __array__ = numpy = item = tolist = _refuse
 
     def __repr__(self) -> str:
         dtype, shape, _ = self._spec()

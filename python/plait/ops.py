@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from plait import _core, _scope
 from plait._device_collectives import all_gather, all_reduce, all_to_all, broadcast, reduce_scatter
-from plait._errors import OpError, TraceError
+from plait._errors import ArgumentError, OpError, TraceError
 from plait._handle import apply as _apply_any
 from plait._handle import apply_one as _apply
 from plait._handle import tensor as constant
@@ -22,6 +22,8 @@ from plait._operand import along as _along
 from plait._operand import type_name as _type_name
 from plait._operand import type_named as _type_named
 from plait._operand import wholes as _wholes
+
+_MOST_AXES = 64
 
 _Shape = int | Sequence[int]
 _Issue = TypeVar("_Issue", bound=Callable[..., Any])
@@ -173,6 +175,16 @@ def concat(tensors: Sequence[Any], axis: int = 0) -> Any:
     return run("concat", *tensors, axis=axis)
 
 
+def stack(tensors: Sequence[Any], axis: int = 0) -> Any:
+    """Joins tensors of one shape along a new axis."""
+    (at,) = _wholes("axis", axis)
+    if not -_MOST_AXES <= at < _MOST_AXES:
+        raise ArgumentError(f"the axis {at} is out of range")
+    whole = (np.s_[:],) * (at if at >= 0 else -1 - at)
+    index = (*whole, None) if at >= 0 else (..., None, *whole)
+    return concat([slice(x, index) for x in tensors], at)
+
+
 def gather(x: Any, indices: Any, axis: int = 0) -> Any:
     """Like `numpy.take`. From a variable, only what it picks leaves that device."""
     return run("gather", x, indices, axis=axis)
@@ -194,12 +206,12 @@ def merge(values: Sequence[Any]) -> Any:
     return _traced_only("merge", *values)
 
 
-class _NoSuchOpError(OpError, AttributeError):
-    pass
+class NoSuchOpError(OpError, AttributeError):
+    """`plait.ops` is asked for a name that it lacks."""
 
 
 def __getattr__(name: str) -> Any:
-    raise _NoSuchOpError(f'plait.ops has no op "{name}"{_core.suggest(name, __all__)}')
+    raise NoSuchOpError(f'plait.ops has no op "{name}"{_core.suggest(name, __all__)}')
 
 
 __all__ = [
@@ -254,6 +266,7 @@ __all__ = [
     "slice",
     "softmax",
     "sqrt",
+    "stack",
     "subtract",
     "sum",
     "switch",

@@ -240,6 +240,29 @@ def test_reductions(data, shape, dtype, keepdims):
             same(got, expected)
 
 
+@pytest.mark.parametrize("op", ["sum", "mean", "prod", "max", "min", "argmax", "argmin"])
+def test_numpys_reductions_leave_a_handle_on_its_worker(op):
+    x = sample("float64", (3, 4))
+    same(getattr(plait.tensor(x), op)(), getattr(x, op)())
+    same(getattr(np, op)(plait.tensor(x), 1, keepdims=True), getattr(x, op)(1, keepdims=True))
+    with pytest.raises(plait.ArgumentError, match="no dtype or out"):
+        getattr(plait.tensor(x), op)(out=x)
+
+
+@pytest.mark.parametrize("axis", range(-3, 3))
+def test_stack(axis):
+    a, b = sample("int32", (3, 4)), sample("int32", (3, 4), 1)
+    same(ops.stack([plait.tensor(a), b], axis), np.stack([a, b], axis))
+
+
+def test_a_handle_reads_like_an_array():
+    x = plait.tensor([[1.0, 2.0, 4.0]])
+    assert (x.size, x.tolist(), f"{x.mean():.2f}") == (3, [[1, 2, 4]], "2.33")
+    assert f"{x}" == repr(x)
+    with pytest.raises(plait.ArgumentError, match="assign or scatter_add"):
+        x[0] = 1
+
+
 def test_reductions_keep_nan():
     x = np.array([1, np.nan, 3], "float32")
     for op in ("max", "min", "argmax", "argmin", "sum"):
