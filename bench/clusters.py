@@ -9,10 +9,20 @@ from pathlib import Path
 import peers
 from certificates import Authority
 from hosts import Hosts, hosts
-from launches import Command, by_turns, name_size, print_head, print_row, print_times, rounded
-from remote import BUILD, HERE, contender, timed
+from launches import (
+    BUILD,
+    HERE,
+    PLAIT,
+    Command,
+    by_turns,
+    name_size,
+    print_head,
+    print_row,
+    print_times,
+    rounded,
+)
+from remote import contender, timed
 
-PLAIT = str(Path(sys.executable).with_name("plait"))
 SIZES = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20]
 BITS_A_SECOND = 1e9
 SECONDS = "0.5"

@@ -5,7 +5,12 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+HERE = Path(__file__).parent
+BUILD = HERE.parent / "build" / "release"
+PLAIT = str(Path(sys.executable).with_name("plait"))
 
 Command = list[str]
 
@@ -47,7 +52,8 @@ def ratios_of(times: dict[str, list[float]]) -> list[float]:
 
 def name_size(size: int) -> str:
     shift, unit = next(pair for pair in ((20, "MiB"), (10, "KiB"), (0, "B")) if size >> pair[0])
-    return f"{size >> shift} {unit}"
+    rest = size % (1 << shift)
+    return f"{size >> shift} {unit}" + (f" + {rest} B" if rest else "")
 
 
 def rounded(figure: float) -> str:

@@ -2,8 +2,8 @@
 
 import sys
 
-from launches import Command, by_turns, print_head, print_row, print_times, rounded, rows_of
-from remote import HERE, contender, timed, torch_rpc
+from launches import HERE, Command, by_turns, print_head, print_row, print_times, rounded, rows_of
+from remote import contender, timed, torch_rpc
 
 WAYS = ["one process", "partitioned module", "remote tensors"]
 

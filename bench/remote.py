@@ -2,13 +2,21 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
+import chart
 import peers
-from launches import Command, by_turns, print_head, print_row, print_times, rounded, rows_of
-
-HERE = Path(__file__).parent
-BUILD = HERE.parent / "build" / "release"
+from launches import (
+    BUILD,
+    HERE,
+    Command,
+    by_turns,
+    print_head,
+    print_row,
+    print_times,
+    ratios_of,
+    rounded,
+    rows_of,
+)
 
 
 def contender(name: str, group: str, *settings: str, python: str = sys.executable) -> Command:
@@ -58,6 +66,7 @@ def eager(launches: int) -> None:
     names, times = timed("remote ops", contenders, launches)
     forced = times.pop("Plait, TCP")
     print_times("remote ops (µs)", names, times)
+    chart.note("remote ops and transfers", "torch RPC, TensorFlow", ratios_of(times))
     print_times("the same with Plait on TCP (µs)", names, {**times, "Plait": forced})
     subprocess.run(["cmake", "--build", BUILD, "-t", "remote_chain"], check=True, stdout=sys.stderr)
     alone("from C++", [str(BUILD / "tests" / "remote_chain")], launches)
@@ -68,6 +77,8 @@ def functions(launches: int) -> None:
         "Plait": contender("plait", "functions"),
         "TensorFlow": contender("tensorflow", "functions"),
     }
-    print_times("functions (µs)", *timed("functions", contenders, launches))
+    names, times = timed("functions", contenders, launches)
+    print_times("functions (µs)", names, times)
+    chart.note("partitioned functions", "torch RPC, TensorFlow", ratios_of(times))
     alone("500 tensors, fused and not", contender("plait", "fusion"), launches)
     alone("a first call", contender("plait", "instantiation"), launches)

@@ -1,0 +1,53 @@
+"""The cases of compare.py that have no peer: how soon a fault shows, and what a job takes up."""
+
+import json
+import signal
+import sys
+
+from collectives import python_ranks
+from launches import (
+    HERE,
+    PLAIT,
+    Command,
+    by_turns,
+    output_of,
+    print_head,
+    print_row,
+    rounded,
+    rows_of,
+)
+
+
+def faults(launches: int) -> None:
+    def milliseconds(command: Command) -> list[float]:
+        # The launcher passes on the end of the rank that is killed.
+        [line] = output_of(command, 128 + signal.SIGKILL)
+        return list(json.loads(line.split("]", 1)[1]))
+
+    jobs = {
+        f"{ranks} ranks, {link}": [
+            *("env", f"PLAIT_TRANSPORT={link}", PLAIT, "run", "-n", str(ranks), "--keep-going"),
+            *("--", sys.executable, str(HERE / "faults.py")),
+        ]
+        for ranks in (4, 16)
+        for link in ("shm", "tcp")
+    }
+    print_head(
+        "the slowest rank (ms)",
+        "Ctrl-C",
+        "`abort()`",
+        "SIGKILL",
+        "then `shrink()`",
+        "SIGKILL, with another rank late",
+    )
+    for name, figures in by_turns("faults", jobs, launches, milliseconds).items():
+        print_row(name, *map(rounded, figures))
+    print()
+
+
+def footprint(_: int) -> None:
+    print_head("4 ranks", "growth of a rank's peak memory (MiB)", "idle job (% of a core)")
+    for link in ("shm", "tcp"):
+        [row] = rows_of(["env", f"PLAIT_TRANSPORT={link}", *python_ranks(4, "footprint.py")])
+        print_row(link, f"{row['mebibytes']:.1f}", f"{row['percent']:.2f}")
+    print()
