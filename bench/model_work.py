@@ -80,7 +80,7 @@ def main() -> None:
         torch.testing.assert_close(forward(model), forward(whole), rtol=1e-4, atol=1e-3)
     passes = by_turns(forward, 7)
     growth = [[memory(pid, "VmHWM") - was for pid, was in own.items()] for own in idle]
-    streams = by_turns(stream, 1)
+    streams = by_turns(stream, 3)
     generate(fast, 3)  # This captures it.
     for way, took in enumerate(by_turns(generate, 1)):
         times = [passes[way], streams[way] / STREAM, GENERATED / took * 1e3]

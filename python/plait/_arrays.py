@@ -40,7 +40,7 @@ def _is_torch(x: object) -> bool:
 
 
 def stream_of(x: Any) -> int:
-    """The CUDA stream on which `x` is ready. DLPack orders any array but PyTorch's before stream 0."""
+    """The CUDA stream on which `x` is ready. DLPack orders all but PyTorch's before stream 0."""
     return (
         int(sys.modules["torch"].cuda.current_stream(x.device).cuda_stream) if _is_torch(x) else 0
     )

@@ -1,5 +1,6 @@
 """Tensors and variables that live on workers, and issuing the ops that make them."""
 
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -149,6 +150,9 @@ class Handle(Operand):
 
     def __int__(self) -> int:
         return int(self.item())
+
+    def __index__(self) -> int:
+        return operator.index(self.item())
 
     def __float__(self) -> float:
         return float(self.item())

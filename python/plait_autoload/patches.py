@@ -27,6 +27,7 @@ def apply() -> None:
         _after_making_a_group(_hide_the_stand_in_from_casts)
         names.append("gloo")
     _let_plait_wait_for_the_ranks(names)
+    _keep_power_sgd_in_order()
     if hasattr(c10d, "_create_shrunk_process_group"):
         _hide_shrunk_groups_from_casts()
     if hasattr(c10d, "_FR_SELF_RECORDING_BACKENDS"):
@@ -114,6 +115,31 @@ def _let_plait_wait_for_the_ranks(names: list[str]) -> None:
             rendezvous.TCPStore = before
 
     c10d.init_process_group = dist.init_process_group = init_process_group
+
+
+def _keep_power_sgd_in_order() -> None:
+    """Its hook makes calls from callbacks, which would race with those of the next bucket."""
+    model_class: Any = torch.nn.parallel.DistributedDataParallel
+    original: Callable[..., None] = model_class.register_comm_hook
+
+    @functools.wraps(original)
+    def register_comm_hook(self: Any, state: Any, hook: Callable[..., Any]) -> None:
+        power = sys.modules.get("torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook")
+        if power is None or not isinstance(state, power.PowerSGDState) or not callable(hook):
+            return original(self, state, hook)
+        group: Any = state.process_group or dist.group.WORLD
+        if not any(_is_plait(group._get_backend(device)) for device in group._device_types):
+            return original(self, state, hook)
+
+        @functools.wraps(hook)
+        def to_the_end(*arguments: Any) -> Any:
+            future = hook(*arguments)
+            future.wait()
+            return future
+
+        return original(self, state, to_the_end)
+
+    model_class.register_comm_hook = register_comm_hook
 
 
 def _allow_monitored_barrier() -> None:

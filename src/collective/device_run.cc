@@ -81,7 +81,9 @@ std::size_t DeviceRun::Ended(std::size_t track) {
   Track& own = TrackAt(track);
   while (error_.ok() && own.ended < Submitted(track)) {
     const Future<>& done = own.flights[own.ended - own.retired].done;
-    if (!done.ready() || !(error_ = done.Wait()).ok()) break;
+    if (!done.ready()) break;
+    error_ = done.Wait();
+    if (!error_.ok()) break;
     ++own.ended;
   }
   return own.ended;

@@ -29,7 +29,12 @@ constexpr Duration kInterruptPeriod = milliseconds(50);
 constexpr Duration kCallbackTime = milliseconds(100);
 constexpr Duration kHurriedCallbackTime = microseconds(200);
 
-thread_local int callback_depth = 0;
+struct Callback {
+  const Driver* driver;
+  bool hurried = false;
+};
+
+thread_local Callback* innermost_callback = nullptr;
 
 // Waking then takes an idle core if there is one, and otherwise preempts nobody: neither the
 // program's own work, nor a caller that is about to wait and so to do this thread's.
@@ -84,7 +89,7 @@ void Driver::Leave() {
   WakeSleeper();
   if (followers_ > 0) changed_.notify_all();
   if (waiters_ == 0 && executor_->detached_in_flight() > 0) unattended_.notify_one();
-  AlertRelief(false);
+  AlertRelief();
 }
 
 void Driver::WakeSleeper() {
@@ -140,9 +145,10 @@ void Driver::Complete(Lock& lock, Operation* operation) {
   Status outcome = TakeOutcome(*operation);
   const int source = operation->transfer().peer();
   executor_->Recycle(operation);
+  Callback callback = {this};
+  Callback* const outer = std::exchange(innermost_callback, &callback);
   ++in_callbacks_;
-  ++callback_depth;
-  AlertRelief(false);
+  AlertRelief();
   lock.unlock();
   if (detached->watch) detached->options.cancellation->TryDeregister(*detached->watch);
   std::optional<Promise<>> promise = std::move(detached->promise);
@@ -151,7 +157,8 @@ void Driver::Complete(Lock& lock, Operation* operation) {
   if (source_promise) source_promise->Set(outcome.ok() ? Result(source) : Result<int>(outcome));
   if (promise) promise->Set(std::move(outcome));
   lock.lock();
-  --callback_depth;
+  innermost_callback = outer;
+  if (callback.hurried) --hurried_;
   --in_callbacks_;
   ++promises_kept_;
 }
@@ -266,9 +273,8 @@ void Driver::RunInBackground() {
   }
 }
 
-void Driver::AlertRelief(bool hurry) {
+void Driver::AlertRelief() {
   if (!Exposed() || stopping_) return;
-  if (hurry && !std::exchange(hurried_, true)) alerted_.notify_all();
   if (relief_at_hand_ > 0) {
     if (relief_watching_ == 0) alerted_.notify_one();
   } else if (relief_threads_.size() < in_callbacks_) {
@@ -285,15 +291,14 @@ void Driver::Relieve() {
   Lock lock(mutex_);
   while (!stopping_) {
     if (!Exposed()) {
-      hurried_ = false;
       alerted_.wait(lock);
       continue;
     }
     const std::uint64_t kept = promises_kept_;
-    const bool hurried = hurried_;
+    const bool hurried = hurried_ > 0;
     ++relief_watching_;
     const bool woken = alerted_.wait_for(lock, hurried ? kHurriedCallbackTime : kCallbackTime,
-                                         [&] { return stopping_ || hurried_ != hurried; });
+                                         [&] { return stopping_ || (hurried_ > 0) != hurried; });
     --relief_watching_;
     if (woken || promises_kept_ != kept) continue;
     --relief_at_hand_;
@@ -364,7 +369,11 @@ Future<T> Driver::Launch(GroupState& group, const Call& call) {
   if (call.options->cancellation) detached.watch = WatchScope(**submitted);
   // The signature leaves at once, and a small call whose peers are there ends without a thread hop.
   Step(lock);
-  if (callback_depth > 0) AlertRelief(true);
+  if (Callback* in = innermost_callback; in != nullptr && in->driver == this && !in->hurried) {
+    in->hurried = true;
+    ++hurried_;
+    alerted_.notify_all();
+  }
   Leave();
   return future;
 }
@@ -457,8 +466,8 @@ std::string Driver::Shutdown(std::string_view reason) {
   threads.push_back(std::move(progress_thread_));
   lock.unlock();
   for (std::thread& thread : threads) {
-    // A callback on any of them may be what closes the group.
-    if (thread.get_id() == std::this_thread::get_id()) thread.detach();
+    // A callback that closes the group may be on any of them, or be what one of them waits for.
+    if (thread.joinable() && innermost_callback != nullptr) thread.detach();
     if (thread.joinable()) thread.join();
   }
   return farewell;

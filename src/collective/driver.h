@@ -94,7 +94,7 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
   void RunInBackground();
   // Whether calls are in flight that a callback may be holding up.
   bool Exposed() const { return in_callbacks_ > 0 && executor_->detached_in_flight() > 0; }
-  void AlertRelief(bool hurry);
+  void AlertRelief();
   void Relieve();
 
   const Options options_;
@@ -130,7 +130,7 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
   std::uint64_t promises_kept_ = 0;
   int relief_at_hand_ = 0;   // Relief threads that do not drive.
   int relief_watching_ = 0;  // Those of them that are timing a callback.
-  bool hurried_ = false;     // A callback has started a call, and so may well be waiting for it.
+  int hurried_ = 0;  // Callbacks that have started a call, and so may well be waiting for it.
   std::condition_variable alerted_;
   std::vector<std::thread> relief_threads_;
 };

@@ -185,7 +185,7 @@ bool Line::Stream() {
     Result<std::optional<Piece>> piece = offer.source.Next(home_.bell);
     const bool moves = piece.ok() && *piece;
     if (moves) {
-      Letter letter = {.piece = **std::move(piece)};
+      Letter letter = {.piece = std::move(**piece)};
       letter.header.type = static_cast<std::uint8_t>(Type::kPiece);
       letter.header.words[0] = offer.id;
       letter.header.payload_bytes = static_cast<std::uint32_t>(letter.piece.bytes);
@@ -209,7 +209,7 @@ bool Line::Land() {
   std::vector<std::pair<OnBundle, Result<Bundle>>> landed;
   for (auto pull = pulls_.begin(); pull != pulls_.end();) {
     std::optional<Result<Bundle>> whole = pull->second.sink.Finish();
-    if (whole) landed.emplace_back(std::move(pull->second.done), *std::move(whole));
+    if (whole) landed.emplace_back(std::move(pull->second.done), std::move(*whole));
     pull = whole ? pulls_.erase(pull) : std::next(pull);
   }
   for (auto& [done, bundle] : landed) done(std::move(bundle));

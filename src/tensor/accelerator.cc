@@ -34,7 +34,8 @@ class Ferry : public std::enable_shared_from_this<Ferry> {
     std::unique_lock lock(mutex_);
     if (error_.ok()) error_ = status;
     --under_way_;
-    if (unready_ > 0 && --unready_ > 0) return;
+    if (unready_ > 0) --unready_;
+    if (unready_ > 0) return;
     // A piece may end inside the call that starts it, and must not deepen the stack.
     if (std::exchange(starting_, true)) return;
     while (error_.ok() && next_ < from_.bytes() && under_way_ < kWindow) {

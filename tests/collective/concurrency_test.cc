@@ -111,9 +111,12 @@ TEST_P(Concurrency, ACallbackThatBlocksHoldsUpNoCall) {
       for (int call = 0; call < 3; ++call) EXPECT_OK(world.Barrier());
       return;
     }
-    const auto block_on = [](const Future<>& future) {
+    const auto block_on = [world](const Future<>& future, bool close) {
       const auto ended = std::make_shared<std::latch>(1);
-      future.OnReady([ended](const Status& /*status*/) { ended->count_down(); });
+      future.OnReady([=](const Status& /*status*/) {
+        if (close) world.Close();
+        ended->count_down();
+      });
       ended->wait();
       EXPECT_OK(future.Wait());
     };
@@ -121,8 +124,8 @@ TEST_P(Concurrency, ACallbackThatBlocksHoldsUpNoCall) {
     const Future<> first = world.BarrierAsync();
     const Future<> earlier = world.BarrierAsync();
     first.OnReady([=](const Status& /*status*/) {
-      block_on(earlier);
-      block_on(world.BarrierAsync());
+      block_on(earlier, false);
+      block_on(world.BarrierAsync(), true);
       through->count_down();
     });
     in_place.count_down();

@@ -84,23 +84,28 @@ TEST_P(Collectives, EveryOtherCallGivesTheHostsBits) {
               [&](const Group&, const Tensor& in, const Tensor& out) { return call(in, out); });
         };
         for (const Algorithm it : {Algorithm::kAuto, Algorithm::kTree}) {
-          expect(part, 0,
-                 [&](auto in, auto) { return world.Broadcast(in, root, {.algorithm = it}); });
-          expect(part, 0, [&](auto in, auto) {
+          expect(part, 0, [&](const auto& in, const auto&) {
+            return world.Broadcast(in, root, {.algorithm = it});
+          });
+          expect(part, 0, [&](const auto& in, const auto&) {
             return world.Reduce(in, root, ReduceOp::kMax, {.algorithm = it});
           });
         }
         for (const Algorithm it : {Algorithm::kAuto, Algorithm::kRing}) {
-          expect(part, whole,
-                 [&](auto in, auto out) { return world.AllGather(in, out, {.algorithm = it}); });
-          expect(whole, part, [&](auto in, auto out) {
+          expect(part, whole, [&](const auto& in, const auto& out) {
+            return world.AllGather(in, out, {.algorithm = it});
+          });
+          expect(whole, part, [&](const auto& in, const auto& out) {
             return world.ReduceScatter(in, out, ReduceOp::kSum, {.algorithm = it});
           });
         }
-        expect(part, whole, [&](auto in, auto out) { return world.Gather(in, out, root); });
-        expect(whole, part, [&](auto in, auto out) { return world.Scatter(in, out, root); });
-        expect(whole, whole, [&](auto in, auto out) { return world.AllToAll(in, out); });
-        expect(whole, 0, [&](auto in, auto) { return world.AllToAll(in, in); });
+        expect(part, whole,
+               [&](const auto& in, const auto& out) { return world.Gather(in, out, root); });
+        expect(whole, part,
+               [&](const auto& in, const auto& out) { return world.Scatter(in, out, root); });
+        expect(whole, whole,
+               [&](const auto& in, const auto& out) { return world.AllToAll(in, out); });
+        expect(whole, 0, [&](const auto& in, const auto&) { return world.AllToAll(in, in); });
       }
     });
   }

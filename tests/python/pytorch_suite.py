@@ -13,7 +13,7 @@ import pytest
 import torch._dynamo  # noqa: F401  (Each rank would import it again.)
 from torch.testing._internal.distributed import distributed_test as suite
 
-# The tests that pass on Gloo and cannot here. docs/pytorch.md lists them too.
+# The tests that pass on Gloo and cannot here. docs/gloo.md lists them too.
 GLOO_ONLY = dict.fromkeys(
     [
         "test_monitored_barrier_gloo",

@@ -258,7 +258,7 @@ def test_stack(axis):
 def test_a_handle_reads_like_an_array():
     x = plait.tensor([[1.0, 2.0, 4.0]])
     assert (x.size, x.tolist(), f"{x.mean():.2f}") == (3, [[1, 2, 4]], "2.33")
-    assert f"{x}" == repr(x)
+    assert (f"{x}", "abc"[np.argmax(x)]) == (repr(x), "c")
     with pytest.raises(plait.ArgumentError, match="assign or scatter_add"):
         x[0] = 1
 

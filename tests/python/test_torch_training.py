@@ -73,18 +73,41 @@ def test_data_parallel_features():
     succeed(2, body)
 
 
-def test_a_hook_may_wait_for_a_future_in_a_callback():
+def test_a_callback_may_make_a_call_and_wait_for_its_future():
+    def body():
+        def summed(x):
+            return dist.all_reduce(x, async_op=True).get_future()
+
+        dist.init_process_group("plait")
+        for _ in range(50):
+            twice = summed(torch.ones(3)).then(lambda first: summed(first.value()[0]).wait()[0])
+            assert twice.wait().tolist() == [4] * 3
+
+    succeed(2, body)
+
+
+def test_power_sgd_keeps_equal_buckets_apart():
     def body():
         from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
 
+        def one_at_a_time(state, bucket):
+            (future := power.powerSGD_hook(state, bucket)).wait()
+            return future
+
         dist.init_process_group("plait")
         trained = []
-        for group in (None, dist.new_group(backend="gloo")):
-            model = nn.parallel.DistributedDataParallel(make_network(), process_group=group)
-            state = power.PowerSGDState(group, start_powerSGD_iter=2)
-            model.register_comm_hook(state, power.powerSGD_hook)
-            for _ in range(10):
-                train(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        for group, hook in (
+            (None, power.powerSGD_hook),
+            (dist.new_group(backend="gloo"), one_at_a_time),
+        ):
+            torch.manual_seed(0)
+            layers = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(12))).double()
+            model = nn.parallel.DistributedDataParallel(
+                layers, process_group=group, bucket_cap_mb=1e-4
+            )
+            model.register_comm_hook(power.PowerSGDState(group, start_powerSGD_iter=2), hook)
+            for _ in range(3):
+                train(model, adam(model))
             trained.append(model.state_dict())
         assert_close(*trained)
 

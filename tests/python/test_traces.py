@@ -171,7 +171,7 @@ def test_bad_folders_and_files_are_named(tmp_path, monkeypatch):
     monkeypatch.setenv("PLAIT_TRACE", str(file))
     for start in (plait.init, plait.in_process):
         with pytest.raises(
-            plait.Error, match="cannot write a trace in .*notes.trace, which PLAIT_TRACE"
+            plait.Error, match=r"cannot write a trace in .*notes.trace, which PLAIT_TRACE"
         ):
             start()
     monkeypatch.setenv("PLAIT_TRACE", str(tmp_path / "good"))
