@@ -26,7 +26,10 @@ class DeviceRun {
   bool CallerReady();
 
   // These add to the next batch. One that cannot get memory sets error(), and gives null.
-  void Add(Command command) { next_.batch.commands.push_back(std::move(command)); }
+  template <typename Kind>
+  void Add(Kind command) {
+    next_.batch.commands.emplace_back(std::move(command));
+  }
   // Takes a copy of the host's bytes at once. Without `to`, they go to memory of the batch's own.
   const std::byte* Upload(const std::byte* from, std::size_t bytes, std::byte* to = nullptr);
   // The batch's payload is a download, or the host's copy of its last upload.
