@@ -37,7 +37,7 @@ def public_names():
 
 def test_every_public_name_has_a_docstring():
     names = dict(public_names())
-    assert {"plait.ops.relu", "Variable.assign", "Group.rank", "plait.torch.to"} <= set(names)
+    assert {"plait.ops.relu", "Variable.assign", "Handle.shape", "plait.torch.to"} <= set(names)
     assert [name for name, thing in names.items() if not thing.__doc__] == []
 
 
