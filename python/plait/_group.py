@@ -23,6 +23,9 @@ _open_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
 class Group:
     """One rank's handle on a group. Get one from `plait.init`.
 
+    `rank` counts from 0 up to `size`. `global_ranks` gives, by rank, what each was in the group
+    that the job began with.
+
     Arrays are anything with the buffer protocol or DLPack, in any layout. Every collective takes:
 
     - `key`: calls with a key match by it, in any order. Those without match by their order.
@@ -44,7 +47,6 @@ class Group:
         self._native = native
         self.rank = native.rank
         self.size = native.size
-        # By rank: what each was in the group that the job began with.
         self.global_ranks = native.global_ranks
         self._lineage = weakref.WeakSet([self])  # With the groups that it shrinks to.
         _open_groups.add(self)
