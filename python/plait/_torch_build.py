@@ -24,6 +24,9 @@ OLDEST_TORCH = (2, 13)
 
 _PACKAGE = Path(_core.__file__).parent
 _SOURCES = _PACKAGE / "torch" / "adapter"
+# Parts are built in threads, and before Python 3.12 a second one finds sysconfig half filled.
+_SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
+_PYTHON_HEADERS = Path(sysconfig.get_path("include"))
 
 
 class Part(NamedTuple):
@@ -67,7 +70,7 @@ def compile_flags() -> list[str]:
     # conda keeps PyTorch's headers with those of the environment.
     folders = [torch / "include", *(p / "include" for p in torch.parents[3:4])]
     folders += [folder / "torch/csrc/api/include" for folder in folders]
-    folders.append(Path(sysconfig.get_path("include")))
+    folders.append(_PYTHON_HEADERS)
     return ["-std=c++20", *(f"-isystem{folder}" for folder in folders if folder.is_dir())]
 
 
@@ -79,7 +82,7 @@ def cached_path(part: Part, torch: Installed) -> Path:
         digest.update(file.read_bytes())
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     cache = Path(os.environ.get("PLAIT_CACHE") or Path(user_cache, "plait"))
-    name = part.name + (sysconfig.get_config_var("EXT_SUFFIX") if part.in_python else ".so")
+    name = part.name + (_SUFFIX if part.in_python else ".so")
     return cache / f"torch-{torch.version}-{digest.hexdigest()[:16]}" / name
 
 
