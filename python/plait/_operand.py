@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from plait._core import _Spec
 
 Axis = int | Sequence[int] | None
+_Issue = TypeVar("_Issue", bound=Callable[..., Any])
 
 # The kinds of entry in the index of the op "slice".
 _RANGE, _ONE, _NEW_AXIS, _ELLIPSIS = range(4)
@@ -56,6 +57,13 @@ def along(axis: Axis, keepdims: bool) -> dict[str, object]:
     return {**attributes, "keepdims": True} if keepdims else attributes
 
 
+def named(issue: _Issue, op: str, doc: str = "") -> _Issue:
+    """Gives a function that was made for an op that op's name, and a docstring."""
+    issue.__name__ = issue.__qualname__ = op
+    issue.__doc__ = doc or f"Like `numpy.{op}`."
+    return issue
+
+
 def _reduction(op: str) -> Callable[..., Any]:
     # With `dtype` and `out`, `numpy.sum(x)` and its like come here, and leave x where it is.
     def method(
@@ -70,9 +78,7 @@ def _reduction(op: str) -> Callable[..., Any]:
             raise ArgumentError(f"{op} takes no dtype or out: use astype, or a variable's assign")
         return self._apply(op, (self,), along(axis, keepdims))
 
-    method.__name__ = method.__qualname__ = op
-    method.__doc__ = f"`plait.ops.{op}`."
-    return method
+    return named(method, op, f"`plait.ops.{op}`.")
 
 
 def _entry(key: Any) -> tuple[int, ...]:

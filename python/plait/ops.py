@@ -5,7 +5,7 @@ function, a traced value. A mistake poisons the handle, and shows when that is r
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,6 +19,7 @@ from plait._handle import tensor as constant
 from plait._operand import Axis as _Axis
 from plait._operand import Operand as _Operand
 from plait._operand import along as _along
+from plait._operand import named as _named
 from plait._operand import type_name as _type_name
 from plait._operand import type_named as _type_named
 from plait._operand import wholes as _wholes
@@ -26,7 +27,6 @@ from plait._operand import wholes as _wholes
 _MOST_AXES = 64
 
 _Shape = int | Sequence[int]
-_Issue = TypeVar("_Issue", bound=Callable[..., Any])
 
 
 def run(op: str, /, *inputs: Any, **attributes: Any) -> Any:
@@ -37,12 +37,6 @@ def run(op: str, /, *inputs: Any, **attributes: Any) -> Any:
         elif isinstance(value, np.generic | np.ndarray):
             attributes[name] = value.tolist()
     return _apply_any(op, inputs, attributes)
-
-
-def _named(issue: _Issue, op: str, doc: str = "") -> _Issue:
-    issue.__name__ = issue.__qualname__ = op
-    issue.__doc__ = doc or f"Like `numpy.{op}`."
-    return issue
 
 
 def _unary(op: str, doc: str = "") -> Callable[[Any], Any]:
