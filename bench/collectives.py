@@ -181,16 +181,7 @@ def generation(launches: int) -> None:
 
 def tracing(launches: int) -> None:
     sizes = [8, 4 << 10, 64 << 10, 1 << 20]
-    bench = [
-        PLAIT,
-        "bench",
-        "all_reduce",
-        "-n",
-        "2",
-        "--json",
-        "--sizes",
-        ",".join(map(str, sizes)),
-    ]
+    bench = native(2, sizes)["Plait"]
     with tempfile.TemporaryDirectory() as folder:
         contenders = {"off": bench, "on": ["env", f"PLAIT_TRACE={folder}", *bench]}
         times = by_turns("tracing", contenders, launches)
