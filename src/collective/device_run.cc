@@ -37,12 +37,14 @@ std::byte* DeviceRun::Allocate(std::size_t bytes) {
   return static_cast<std::byte*>(memory_.emplace_back(Take(accelerator_.Allocate(bytes))).get());
 }
 
+std::byte* DeviceRun::Temporary(std::size_t bytes) {
+  return static_cast<std::byte*>(
+      next_.batch.kept.emplace_back(Take(accelerator_.Allocate(bytes))).get());
+}
+
 const std::byte* DeviceRun::Upload(const std::byte* from, std::size_t bytes, std::byte* to) {
-  std::vector<std::shared_ptr<void>>& kept = next_.batch.kept;
-  last_upload_ = kept.emplace_back(Take(accelerator_.AllocatePinned(bytes)));
-  if (to == nullptr) {
-    to = static_cast<std::byte*>(kept.emplace_back(Take(accelerator_.Allocate(bytes))).get());
-  }
+  last_upload_ = next_.batch.kept.emplace_back(Take(accelerator_.AllocatePinned(bytes)));
+  if (to == nullptr) to = Temporary(bytes);
   if (!error_.ok()) return nullptr;
   std::memcpy(last_upload_.get(), from, bytes);
   Add(command::Copy{to, static_cast<const std::byte*>(last_upload_.get()), bytes});
@@ -89,9 +91,9 @@ std::size_t DeviceRun::Ended(std::size_t track) {
   return own.ended;
 }
 
-const std::byte* DeviceRun::Payload(std::size_t track, std::size_t number) {
+std::byte* DeviceRun::Payload(std::size_t track, std::size_t number) {
   const Track& own = TrackAt(track);
-  return static_cast<const std::byte*>(own.flights[number - own.retired].payload.get());
+  return static_cast<std::byte*>(own.flights[number - own.retired].payload.get());
 }
 
 void DeviceRun::Retire(std::size_t track, std::size_t count) {

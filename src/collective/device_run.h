@@ -35,7 +35,8 @@ class DeviceRun {
   // The batch's payload is a download, or the host's copy of its last upload.
   void Download(const std::byte* from, std::size_t bytes);
   void PassOnUpload() { next_.payload = last_upload_; }
-  // Memory that lasts as long as this run.
+  // Memory that lasts as long as the batch, and as long as this run.
+  std::byte* Temporary(std::size_t bytes);
   std::byte* Allocate(std::size_t bytes);
   void Submit(std::size_t track);
 
@@ -43,7 +44,7 @@ class DeviceRun {
   // How many of the track's batches have ended well.
   std::size_t Ended(std::size_t track);
   // In pinned memory, for a batch that has ended and has not been retired.
-  const std::byte* Payload(std::size_t track, std::size_t number);
+  std::byte* Payload(std::size_t track, std::size_t number);
   void Retire(std::size_t track, std::size_t count);
 
   // Whether the device has nothing of this run's left to do.

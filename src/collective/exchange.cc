@@ -157,19 +157,19 @@ void Exchange::LandRiders() {
 Reduction Exchange::DoublingReduction() const {
   if (signature_.kind != Collective::kAllReduce) return {DType::kUInt8, ReduceOp::kBitOr};
   Reduction reduction = buffers_.reduction;
-  if (plan_->widened) reduction.dtype = Widened(reduction.dtype);
+  if (plan_->widening) reduction.dtype = Widened(reduction.dtype);
   return reduction;
 }
 
 void Exchange::LoadAccumulator() {
   const DType dtype = buffers_.reduction.dtype;
-  const std::size_t element = SizeOf(plan_->widened ? Widened(dtype) : dtype);
+  const std::size_t element = SizeOf(plan_->widening ? Widened(dtype) : dtype);
   accumulator_bytes_ = 0;
   for (const Lane& lane : plan_->riders) accumulator_bytes_ += lane.count * element;
   std::byte* next = accumulator_.Reserve(accumulator_bytes_);
   for (const Lane& lane : plan_->riders) {
-    if (plan_->widened) {
-      Widen(dtype, buffers_.Input(lane), next, lane.count);
+    if (plan_->widening) {
+      WidenScaled(dtype, buffers_.Input(lane), next, lane.count, plan_->widening->headroom);
     } else if (lane.input_part != kNoPart) {
       std::memcpy(next, buffers_.Input(lane), lane.count * element);
     } else {
@@ -193,8 +193,8 @@ void Exchange::MergeAccumulator(const Step& step) {
 void Exchange::StoreAccumulator() const {
   const DType dtype = buffers_.reduction.dtype;
   for (const std::byte* next = accumulator_.data(); const Lane& lane : plan_->riders) {
-    if (plan_->widened) {
-      Narrow(dtype, next, buffers_.Output(lane), lane.count);
+    if (plan_->widening) {
+      NarrowScaled(dtype, next, buffers_.Output(lane), lane.count, plan_->widening->headroom);
     } else if (lane.output_part != kNoPart) {
       std::memcpy(buffers_.Output(lane), next, lane.count * SizeOf(dtype));
     }

@@ -13,6 +13,7 @@ std::string Print(const Step& step) {
   }
   if (step.sources.empty() && !step.credit) text += " in";
   if (step.final_op) text += " final";
+  if (step.rounds) text += " rounded";
   if (!step.targets.empty()) text += fmt::format(" -> {}", fmt::join(step.targets, ","));
   return text + ';';
 }
@@ -20,7 +21,7 @@ std::string Print(const Step& step) {
 }  // namespace
 
 std::string Plan::ToString() const {
-  std::string text = fmt::format("{}{}", Name(algorithm), widened ? ", widened" : "");
+  std::string text = fmt::format("{}{}", Name(algorithm), widening ? ", widened" : "");
   for (const Lanes* some : {&riders, &lanes}) {
     for (const Lane& lane : *some) {
       const int part = std::max(lane.input_part, lane.output_part);

@@ -11,6 +11,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,8 @@ inline constexpr int kOwnInput = -1;
 inline constexpr int kOwnOutput = -2;
 
 struct Step {
+  bool gives_partial() const { return sources.size() > 1 && !final_op; }
+
   // With none, the step sends the input as it is. With one, it copies.
   std::vector<int> sources;
   bool final_op = false;
@@ -36,6 +39,8 @@ struct Step {
   // Tell apart the flows between one pair of ranks.
   std::uint32_t receive_tag = 0;
   std::uint32_t send_tag = 0;
+  // Whether its result is a partial sum of halves that goes to another host. See Partials.
+  bool rounds = false;
 };
 
 inline constexpr int kNoPart = -1;
@@ -59,6 +64,12 @@ enum class Ride : std::uint8_t {
   kDoubling,
 };
 
+// How partial results are kept in the Widened type.
+struct Widening {
+  int headroom = 0;         // As for WidenScaled.
+  float rounded_below = 0;  // The magnitude from which a step that rounds leaves an element alone.
+};
+
 struct Plan {
   std::string ToString() const;
 
@@ -69,9 +80,9 @@ struct Plan {
   std::size_t piece = 1;  // Elements.
   // How many pieces of a lane may be under way. It bounds the memory of a call.
   std::size_t window = 1;
-  // Whether pieces travel and accumulate in the Widened type, and are narrowed once at the end.
-  bool widened = false;
-  // Whether pieces are worked on in scratch memory: if widened, or if there is no output for them.
+  std::optional<Widening> widening;
+  // Whether partial results lie in scratch memory: if they are wide, or there is no output for
+  // them.
   bool in_scratch = false;
   // Whether the output is too large for the cache, and so needs a copy that suits memory.
   bool streams = false;

@@ -8,18 +8,21 @@ void PlanRun::Start(const Plan& plan, const Buffers& buffers, DeviceRun* device)
   plan_ = &plan;
   device_ = device;
   buffers_ = buffers;
-  reduction_ = buffers.reduction;
-  if (plan.widened) reduction_.dtype = Widened(reduction_.dtype);
-  element_bytes_ = SizeOf(reduction_.dtype);
+  const DType dtype = buffers.reduction.dtype;
+  if (plan.widening) partials_ = {buffers.reduction, *plan.widening};
+  element_bytes_ = SizeOf(dtype);
+  partial_bytes_ = SizeOf(plan.widening ? Widened(dtype) : dtype);
   reached_ = revoked_ = false;
   unfinished_lanes_ = plan.lanes.size();
 
   std::size_t scratch_bytes = 0;
   for (std::uint32_t l = 0; const Lane& lane : plan.lanes) {
-    lanes_.push_back({.pieces = (lane.count + plan.piece - 1) / plan.piece,
-                      .first_step = steps_.size(),
-                      .scratch_at = scratch_bytes});
-    scratch_bytes += std::min(lane.count, plan.window * plan.piece) * element_bytes_;
+    lanes_.push_back(
+        {.pieces = (lane.count + plan.piece - 1) / plan.piece, .first_step = steps_.size()});
+    if (plan.in_scratch && std::ranges::any_of(lane.steps, &Step::gives_partial)) {
+      lanes_.back().scratch_at = scratch_bytes;
+      scratch_bytes += std::min(lane.count, plan.window * plan.piece) * partial_bytes_;
+    }
     for (std::uint32_t s = 0; const Step& step : lane.steps) {
       steps_.push_back({.first_inflow = by_flow_.size(), .first_outflow = outflows_.size()});
       for (const int rank : step.sources) {
@@ -36,7 +39,7 @@ void PlanRun::Start(const Plan& plan, const Buffers& buffers, DeviceRun* device)
   }
   std::ranges::sort(by_flow_, {},
                     [&](std::uint32_t i) { return std::pair(inflows_[i].rank, inflows_[i].tag); });
-  if (!plan.in_scratch) return;
+  if (scratch_bytes == 0) return;
   scratch_ =
       device != nullptr ? device->Allocate(scratch_bytes) : host_scratch_.Reserve(scratch_bytes);
 }
@@ -54,12 +57,12 @@ PlanRun::Piece PlanRun::PieceOf(std::size_t lane, std::size_t number) const {
   const Lane& range = plan_->lanes[lane];
   const std::size_t at = number * plan_->piece;
   const std::size_t count = std::min(plan_->piece, range.count - at);
-  if (plan_->in_scratch) {
-    std::byte* slot =
-        scratch_ + lanes_[lane].scratch_at + number % plan_->window * plan_->piece * element_bytes_;
-    return {slot, slot, count};
-  }
-  return {buffers_.Input(range, at), buffers_.Output(range, at), count};
+  std::byte* output = buffers_.Output(range, at);
+  const std::optional<std::size_t> slots = lanes_[lane].scratch_at;
+  return {
+      buffers_.Input(range, at), output,
+      slots ? scratch_ + *slots + number % plan_->window * plan_->piece * partial_bytes_ : output,
+      count};
 }
 
 // How many messages each flow of the step carries.
@@ -68,8 +71,14 @@ std::size_t PlanRun::Messages(std::size_t lane, const Step& step) const {
   return step.credit ? pieces - std::min(pieces, plan_->window) : pieces;
 }
 
-std::size_t PlanRun::PayloadBytes(std::size_t lane, const Step& step, std::size_t number) const {
-  return step.credit ? 0 : PieceOf(lane, number).count * element_bytes_;
+bool PlanRun::Fits(const Step& step, const Piece& piece, std::size_t payload_bytes) const {
+  if (step.credit) return payload_bytes == 0;
+  return payload_bytes == piece.count * element_bytes_ ||
+         (step.sources.size() > 1 && payload_bytes == piece.count * partial_bytes_);
+}
+
+std::size_t PlanRun::ResultBytes(const Step& step, const Piece& piece) const {
+  return step.credit ? 0 : piece.count * (step.gives_partial() ? partial_bytes_ : element_bytes_);
 }
 
 bool PlanRun::Accept(int rank, Message* message) {
@@ -80,7 +89,7 @@ bool PlanRun::Accept(int rank, Message* message) {
     Inflow& inflow = inflows_[index];
     const Step& step = plan_->lanes[inflow.lane].steps[inflow.step];
     if (header.words[1] == inflow.received && inflow.received < Messages(inflow.lane, step) &&
-        header.payload_bytes == PayloadBytes(inflow.lane, step, inflow.received)) {
+        Fits(step, PieceOf(inflow.lane, inflow.received), header.payload_bytes)) {
       ++inflow.received;
       inflow.held.Push(message);
       MarkReady(inflow.lane);
@@ -95,7 +104,7 @@ bool PlanRun::Accept(int rank, Message* message) {
 std::byte* PlanRun::PlaceFor(int rank, const Header& header) const {
   if (device_ != nullptr) return nullptr;
   const std::size_t index = FindInflow(rank, header.words[0]);
-  if (header.type != kPieceMessage || plan_->in_scratch || index == by_flow_.size()) return nullptr;
+  if (header.type != kPieceMessage || index == by_flow_.size()) return nullptr;
   const Inflow& inflow = inflows_[index];
   const Step& step = plan_->lanes[inflow.lane].steps[inflow.step];
   if (step.credit || step.sources.size() != 1 || header.words[1] != inflow.received ||
@@ -129,17 +138,17 @@ std::size_t PlanRun::Passed(std::size_t lane, std::size_t step) const {
   const Step& planned = plan_->lanes[lane].steps[step];
   const StepState& state = steps_[lanes_[lane].first_step + step];
   if (planned.targets.empty()) return state.combined;
-  return planned.lend && !plan_->in_scratch ? state.issued : Sent(planned, state);
+  return Lends(planned) ? state.issued : Sent(planned, state);
 }
 
 // How many pieces the step may have started.
 std::size_t PlanRun::Admitted(std::size_t lane, std::size_t step) const {
   if (step > 0) return Passed(lane, step - 1);
   const LaneState& state = lanes_[lane];
-  if (plan_->in_scratch) return state.loaded;
   // A lone step takes what comes, so that a slow target never makes pieces pile up here.
   const std::size_t last = plan_->lanes[lane].steps.size() - 1;
   if (last == 0) return state.pieces;
+  // A piece that has come to the last step has left its place in scratch memory.
   return std::min(state.pieces, steps_[state.first_step + last].combined + plan_->window);
 }
 
@@ -166,7 +175,6 @@ bool PlanRun::AdvanceLane(std::size_t lane, Port& port) {
   const bool moved = device_ != nullptr ? AdvanceOnDevice(lane, port) : AdvanceOnHost(lane, port);
   const auto steps = std::span(steps_).subspan(state.first_step, plan_->lanes[lane].steps.size());
   state.finished =
-      (!plan_->in_scratch || state.stored == state.pieces) &&
       std::ranges::all_of(steps, [&](const StepState& it) { return it.issued == state.pieces; });
   if (state.finished) --unfinished_lanes_;
   return moved && !state.finished;
@@ -174,7 +182,7 @@ bool PlanRun::AdvanceLane(std::size_t lane, Port& port) {
 
 bool PlanRun::AdvanceOnHost(std::size_t lane, Port& port) {
   const LaneState& state = lanes_[lane];
-  bool moved = plan_->in_scratch && Load(lane);
+  bool moved = false;
   const std::vector<Step>& steps = plan_->lanes[lane].steps;
   for (std::size_t s = 0; s < steps.size(); ++s) {
     StepState& progress = steps_[state.first_step + s];
@@ -183,21 +191,25 @@ bool PlanRun::AdvanceOnHost(std::size_t lane, Port& port) {
     if (revoked_) return false;
     if (progress.issued < progress.combined) moved |= Send(lane, steps[s], progress, port);
   }
-  return (plan_->in_scratch && Store(lane)) || moved;
+  return moved;
 }
 
 std::optional<std::size_t> PlanRun::FindSources(const Step& step, const StepState& state,
                                                 const Piece& piece) {
   std::size_t end = state.first_inflow;
   sources_.clear();
+  wide_.clear();
   for (const int rank : step.sources) {
+    bool wide = rank == kOwnOutput;
     if (rank < 0) {
-      sources_.push_back(rank == kOwnInput ? piece.input : piece.output);
+      sources_.push_back(rank == kOwnInput ? piece.input : piece.partial);
     } else if (const Fifo<Message*>& held = inflows_[end++].held; !held.empty()) {
       sources_.push_back(held.front()->payload);
+      wide = held.front()->header.payload_bytes > piece.count * element_bytes_;
     } else {
       return std::nullopt;
     }
+    if (plan_->widening) wide_.push_back(wide);
   }
   return end;
 }
@@ -224,8 +236,10 @@ bool PlanRun::Combine(std::size_t lane, const Step& step, StepState& state, Port
   const std::optional<std::size_t> end = FindSources(step, state, piece);
   if (!end) return false;
   const std::size_t bytes = piece.count * element_bytes_;
-  if (sources_.size() > 1) {
-    CombineSources(reduction_, step.final_op, sources_, piece.output, piece.count);
+  if (sources_.size() > 1 && plan_->widening) {
+    partials_.Merge(sources_, wide_, step.final_op, ResultOf(step, piece), piece.count);
+  } else if (sources_.size() > 1) {
+    CombineSources(buffers_.reduction, step.final_op, sources_, ResultOf(step, piece), piece.count);
   } else if (sources_.empty() || sources_[0] == piece.output) {
     // It is where it belongs.
   } else if (plan_->streams && step.targets.empty()) {
@@ -251,49 +265,21 @@ bool PlanRun::Send(std::size_t lane, const Step& step, StepState& state, Port& p
   }
   const std::size_t number = state.issued++;
   const Piece piece = PieceOf(lane, number);
-  Outgoing outgoing = {
-      .header = {.payload_bytes = static_cast<std::uint32_t>(PayloadBytes(lane, step, number)),
-                 .type = kPieceMessage,
-                 .words = {step.send_tag, number, port.transfer}},
-      .payload = step.sources.empty() ? piece.input : piece.output,
-      .cookie = static_cast<std::uint32_t>(state.first_outflow),
-      .lend = step.lend && !plan_->in_scratch,
-      .content = port.peers->NewContent()};
-  if (device_ != nullptr) {
-    outgoing.payload = step.credit ? nullptr : device_->Payload(TrackOf(state), number);
-    outgoing.lend = false;
-  }
+  const bool staged = device_ != nullptr && !step.credit;
+  std::byte* result = staged ? device_->Payload(TrackOf(state), number) : ResultOf(step, piece);
+  const std::size_t bytes =
+      step.rounds ? partials_.Round(result, piece.count) : ResultBytes(step, piece);
+  Outgoing outgoing = {.header = {.payload_bytes = static_cast<std::uint32_t>(bytes),
+                                  .type = kPieceMessage,
+                                  .words = {step.send_tag, number, port.transfer}},
+                       .payload = step.sources.empty() && !staged ? piece.input : result,
+                       .cookie = static_cast<std::uint32_t>(state.first_outflow),
+                       .lend = Lends(step) && device_ == nullptr && !step.credit,
+                       .content = port.peers->NewContent()};
   for (const int rank : step.targets) {
     if (number >= Messages(lane, step) || port.Send(rank, outgoing))
       ++outflows_[outgoing.cookie].sent;
     ++outgoing.cookie;
-  }
-  return true;
-}
-
-bool PlanRun::Load(std::size_t lane) {
-  LaneState& state = lanes_[lane];
-  if (state.loaded == std::min(state.pieces, state.stored + plan_->window)) return false;
-  const std::byte* input = buffers_.Input(plan_->lanes[lane], state.loaded * plan_->piece);
-  const Piece piece = PieceOf(lane, state.loaded++);
-  if (plan_->widened) {
-    Widen(buffers_.reduction.dtype, input, piece.output, piece.count);
-  } else {
-    CachedCopy(piece.output, input, piece.count * element_bytes_);
-  }
-  return true;
-}
-
-bool PlanRun::Store(std::size_t lane) {
-  LaneState& state = lanes_[lane];
-  if (state.stored == Passed(lane, plan_->lanes[lane].steps.size() - 1)) return false;
-  std::byte* output = buffers_.Output(plan_->lanes[lane], state.stored * plan_->piece);
-  const Piece piece = PieceOf(lane, state.stored++);
-  if (output == nullptr) return true;
-  if (plan_->widened) {
-    Narrow(buffers_.reduction.dtype, piece.output, output, piece.count);
-  } else {
-    CachedCopy(output, piece.output, piece.count * element_bytes_);
   }
   return true;
 }

@@ -7,6 +7,7 @@
 #include "base/fifo.h"
 #include "base/scratch.h"
 #include "collective/device_run.h"
+#include "collective/partials.h"
 #include "collective/plan.h"
 #include "collective/port.h"
 
@@ -42,9 +43,7 @@ class PlanRun {
   struct LaneState {
     std::size_t pieces = 0;
     std::size_t first_step = 0;
-    std::size_t loaded = 0;  // Into scratch memory, if the plan works there.
-    std::size_t stored = 0;
-    std::size_t scratch_at = 0;
+    std::optional<std::size_t> scratch_at;
     bool ready = false;
     bool finished = false;
   };
@@ -71,43 +70,47 @@ class PlanRun {
   struct Piece {
     const std::byte* input;
     std::byte* output;
+    std::byte* partial;  // In scratch memory, or the output.
     std::size_t count;
   };
 
   std::size_t FindInflow(int rank, std::uint64_t tag) const;
   Piece PieceOf(std::size_t lane, std::size_t number) const;
   std::size_t Messages(std::size_t lane, const Step& step) const;
-  std::size_t PayloadBytes(std::size_t lane, const Step& step, std::size_t number) const;
+  bool Fits(const Step& step, const Piece& piece, std::size_t payload_bytes) const;
+  bool Lends(const Step& step) const {
+    return step.lend && !(plan_->in_scratch && step.gives_partial());
+  }
+  static std::byte* ResultOf(const Step& step, const Piece& piece) {
+    return step.gives_partial() ? piece.partial : piece.output;
+  }
+  std::size_t ResultBytes(const Step& step, const Piece& piece) const;
   std::size_t Sent(const Step& step, const StepState& state) const;
   std::size_t Passed(std::size_t lane, std::size_t step) const;
   std::size_t Admitted(std::size_t lane, std::size_t step) const;
   bool AdvanceLane(std::size_t lane, Port& port);
   bool AdvanceOnHost(std::size_t lane, Port& port);
-  // Fills sources_, and gives the end of the step's inflows, unless a piece has yet to come.
+  // Fills sources_ and wide_, and gives the end of the step's inflows, unless a piece has yet to
+  // come.
   std::optional<std::size_t> FindSources(const Step& step, const StepState& state,
                                          const Piece& piece);
   void ReleaseSources(const StepState& state, std::size_t end);
   bool Combine(std::size_t lane, const Step& step, StepState& state, Port& port);
   bool Send(std::size_t lane, const Step& step, StepState& state, Port& port);
-  bool Load(std::size_t lane);
-  bool Store(std::size_t lane);
   void MarkReady(std::size_t lane);
 
   // In plan_run_device.cc.
   std::size_t TrackOf(const StepState& state) const { return 1 + (&state - steps_.data()); }
-  std::size_t ScratchTrackOf(std::size_t lane) const { return 1 + steps_.size() + 2 * lane; }
   bool AdvanceOnDevice(std::size_t lane, Port& port);
   bool CombineOnDevice(std::size_t lane, const Step& step, const StepState& state,
                        std::size_t number);
-  bool LoadOnDevice(std::size_t lane);
-  bool StoreOnDevice(std::size_t lane);
-  void MoveOnDevice(std::byte* to, const std::byte* from, std::size_t count, bool loads);
 
   const Plan* plan_ = nullptr;
   Buffers buffers_;
   DeviceRun* device_ = nullptr;
-  Reduction reduction_ = {};  // In the type that travels.
+  Partials partials_;  // If the plan widens.
   std::size_t element_bytes_ = 1;
+  std::size_t partial_bytes_ = 1;  // Of an element of a partial result.
 
   std::vector<LaneState> lanes_;
   std::vector<StepState> steps_;
@@ -116,6 +119,7 @@ class PlanRun {
   std::vector<Outflow> outflows_;
   Fifo<std::size_t> ready_;
   std::vector<const std::byte*> sources_;
+  std::vector<bool> wide_;  // By source, if the plan widens.
   Scratch host_scratch_;
   std::byte* scratch_ = nullptr;
 

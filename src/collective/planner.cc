@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <numeric>
 
 #include "collective/direct.h"
@@ -42,6 +43,10 @@ struct Tuning {
 
 // For a call that only moves data. One that reduces in place has just read its output.
 constexpr std::size_t kSmallestStreamedOutput = 6144 * kKiB;
+
+// Between hosts a ring rounds a sum of halves at each hop. The direct algorithm rounds once and
+// sends no more, but needs a link to every host.
+constexpr int kMostHostsRoundingOnce = 64;
 
 // What a plan depends on.
 struct Task {
@@ -87,7 +92,10 @@ Algorithm Select(const Task& task) {
     case Collective::kAllReduce:
       // Between two ranks one hop moves no more than two do.
       if (!small && topology.size > 2) {
-        if (direct) return Algorithm::kDirect;
+        const bool rounds_once = IsHalf(task.dtype) && Adds(task.op) &&
+                                 topology.hosts == topology.size &&
+                                 topology.hosts <= kMostHostsRoundingOnce;
+        if (direct || rounds_once) return Algorithm::kDirect;
         const bool trees = HostsFormTrees(topology.hosts, task.largest() * SizeOf(task.dtype));
         return flat && !trees ? Algorithm::kRing : Algorithm::kHierarchical;
       }
@@ -165,17 +173,52 @@ Lanes LanesFor(const Task& task, Algorithm algorithm) {
   return lanes;
 }
 
+bool NeedsWidening(const Task& task, Algorithm algorithm) {
+  if (task.topology.size == 1 || !Reduces(task.kind) || Widened(task.dtype) == task.dtype)
+    return false;
+  // An integer mean is right even where the sum would not fit the type.
+  if (!IsHalf(task.dtype)) return task.op == ReduceOp::kMean;
+  const bool at_once = algorithm == Algorithm::kDirect || algorithm == Algorithm::kOneShot;
+  return !at_once && task.op != ReduceOp::kMin && task.op != ReduceOp::kMax;
+}
+
+// Only a sum of bfloat16 can leave the range of its wide type.
+Widening WideningFor(const Task& task) {
+  if (task.dtype != DType::kBFloat16 || !Adds(task.op)) return {};
+  return {static_cast<int>(std::bit_width(static_cast<unsigned>(task.topology.size - 1)))};
+}
+
+// For the algorithms that an all-reduce of many bytes takes between hosts.
+void RoundBetweenHosts(const Task& task, Plan& plan) {
+  const Topology& topology = task.topology;
+  const bool ring = plan.algorithm == Algorithm::kRing;
+  if (task.kind != Collective::kAllReduce || !IsHalf(task.dtype) || !Adds(task.op) ||
+      topology.hosts == 1 || (!ring && plan.algorithm != Algorithm::kHierarchical)) {
+    return;
+  }
+  // The errors then stay within a quarter of the last place of the type's largest value. A mean
+  // divides them by more than their number.
+  const auto roundings = static_cast<unsigned>((ring ? topology.size : topology.hosts) - 1);
+  const float top = task.dtype == DType::kFloat16 ? 0x1p15F : 0x1p127F;
+  plan.widening->rounded_below =
+      task.op == ReduceOp::kMean ? top : top / static_cast<float>(std::bit_ceil(roundings));
+  for (Lane& lane : plan.lanes) {
+    for (Step& step : lane.steps) {
+      step.rounds = step.gives_partial() && !step.targets.empty() &&
+                    topology.host_of[step.targets[0]] != topology.host_of[task.rank];
+    }
+  }
+}
+
+// Of the largest elements that travel.
+std::size_t ElementBytes(const Task& task, const Plan& plan) {
+  return SizeOf(plan.widening ? Widened(task.dtype) : task.dtype);
+}
+
 Plan PlanWithoutRide(const Task& task) {
   const Tuning tuning(task.topology);
   Plan plan = {.algorithm = Select(task), .window = tuning.window};
-  const bool reduces_in_tree =
-      (task.kind == Collective::kReduce || task.kind == Collective::kReduceScatter) &&
-      plan.algorithm != Algorithm::kDirect;
-  // An integer mean is right even where the sum would not fit the type.
-  plan.widened =
-      task.topology.size > 1 && Widened(task.dtype) != task.dtype &&
-      (IsHalf(task.dtype) ? plan.algorithm == Algorithm::kRecursiveDoubling || reduces_in_tree
-                          : task.op == ReduceOp::kMean);
+  if (NeedsWidening(task, plan.algorithm)) plan.widening = WideningFor(task);
   std::size_t piece = tuning.piece;
   if (task.kind == Collective::kAllReduce && plan.algorithm == Algorithm::kHierarchical) {
     // A piece has many hops to go, and there are few lanes to fill them.
@@ -183,12 +226,13 @@ Plan PlanWithoutRide(const Task& task) {
     piece = std::min(piece, (trees ? 16 : 128) * kKiB);
     plan.window = trees ? 64 : 8;
   }
-  plan.piece = piece / SizeOf(plan.widened ? Widened(task.dtype) : task.dtype);
+  plan.piece = piece / ElementBytes(task, plan);
   plan.lanes = LanesFor(task, plan.algorithm);
+  RoundBetweenHosts(task, plan);
   const auto lacks_room = [](const Lane& lane) {
     return lane.steps[0].sources.size() > 1 && lane.output_part == kNoPart;
   };
-  plan.in_scratch = plan.widened || std::ranges::any_of(plan.lanes, lacks_room);
+  plan.in_scratch = plan.widening || std::ranges::any_of(plan.lanes, lacks_room);
   const std::size_t written = std::reduce(task.outputs.begin(), task.outputs.end());
   plan.streams = !Reduces(task.kind) && written * SizeOf(task.dtype) >= kSmallestStreamedOutput;
   return plan;
@@ -197,7 +241,7 @@ Plan PlanWithoutRide(const Task& task) {
 // Both ends of a flow know its size, so each lane can decide for itself.
 void BoardDirectRiders(const Task& task, Plan& plan) {
   const bool all_reduces = task.kind == Collective::kAllReduce;
-  if (plan.widened || plan.algorithm != (all_reduces ? Algorithm::kOneShot : Algorithm::kDirect))
+  if (plan.widening || plan.algorithm != (all_reduces ? Algorithm::kOneShot : Algorithm::kDirect))
     return;
   const std::size_t most = Tuning(task.topology).ride / SizeOf(task.dtype);
   for (Lane& lane : std::exchange(plan.lanes, {})) {
@@ -212,7 +256,7 @@ void BoardDoublingRiders(const Task& task, Plan& plan) {
                            : plan.algorithm == Algorithm::kRecursiveDoubling;
   const std::size_t count =
       gathers ? std::reduce(task.outputs.begin(), task.outputs.end()) : task.largest();
-  const std::size_t element = SizeOf(plan.widened ? Widened(task.dtype) : task.dtype);
+  const std::size_t element = ElementBytes(task, plan);
   if (!doubles || count == 0 || count * element > Tuning(task.topology).ride) return;
   plan.ride = Ride::kDoubling;
   plan.lanes.clear();
@@ -233,7 +277,7 @@ std::shared_ptr<const Plan> PlanForMapped(const Task& task, Plan plan) {
     plan.algorithm = Algorithm::kDirect;
     plan.lanes = LanesFor(task, plan.algorithm);
   }
-  plan.piece = 256 * kKiB / SizeOf(task.dtype);
+  plan.piece = 256 * kKiB / ElementBytes(task, plan);
   plan.window = 4;
   return std::make_shared<const Plan>(std::move(plan));
 }
@@ -264,7 +308,7 @@ Plan MakePlan(const Topology& topology, int rank, const Call& call) {
   } else {
     BoardDoublingRiders(task, plan);
   }
-  if (!plan.lanes.empty() && topology.shared_memory && !plan.widened) {
+  if (!plan.lanes.empty() && topology.shared_memory) {
     plan.if_mapped = PlanForMapped(task, plan);
   }
   return plan;
@@ -275,7 +319,7 @@ Plan MakeDevicePlan(const Topology& topology, int rank, const Call& call) {
   if (call.subject() == nullptr) return {};
   const Task task = Task::Of(topology, rank, call);
   Plan plan = PlanWithoutRide(task);
-  plan.piece = 256 * kKiB / SizeOf(plan.widened ? Widened(task.dtype) : task.dtype);
+  plan.piece = 256 * kKiB / ElementBytes(task, plan);
   plan.window = 8;
   return plan;
 }

@@ -57,6 +57,12 @@ struct BFloat16 {
   }
 };
 
+// For sums, which could leave float32's range on the way.
+struct ScaledBFloat16 : BFloat16 {
+  static PLAIT_ANYWHERE float Load(Stored x) { return BFloat16::Load(x) * 0x1p-16F; }
+  static PLAIT_ANYWHERE Stored Store(float x) { return BFloat16::Store(x * 0x1p16F); }
+};
+
 // Only for products. Sums treat the two parts as elements of their own.
 template <typename T>
 struct Complex {

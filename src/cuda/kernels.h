@@ -118,7 +118,8 @@ template <typename Type, typename Run>
 void ChooseOperator(const command::Reduce& reduce, Run& run) {
   using enum ReduceOp;
   using Bytes = Plain<std::uint8_t>;
-  if (reduce.divisor != 1) return ChooseReduce<Type, kMean>(reduce, run);
+  using Summed = std::conditional_t<std::is_same_v<Type, BFloat16>, ScaledBFloat16, Type>;
+  if (reduce.divisor != 1) return ChooseReduce<Summed, kMean>(reduce, run);
   switch (reduce.op) {
     case kProd:
       return ChooseReduce<Type, kProd>(reduce, run);
@@ -133,7 +134,7 @@ void ChooseOperator(const command::Reduce& reduce, Run& run) {
     case kBitXor:
       return ChooseReduce<Bytes, kBitXor>(reduce, run);
     default:
-      return ChooseReduce<Type, kSum>(reduce, run);
+      return ChooseReduce<Summed, kSum>(reduce, run);
   }
 }
 

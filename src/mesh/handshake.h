@@ -21,7 +21,7 @@
 
 namespace plait {
 
-inline constexpr std::uint32_t kProtocolVersion = 3;
+inline constexpr std::uint32_t kProtocolVersion = 4;
 
 enum class Purpose : std::uint8_t {
   kOverlay,

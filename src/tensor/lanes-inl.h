@@ -87,6 +87,19 @@ struct BFloat16 : Half {
   }
 };
 
+// For sums, which could leave float32's range on the way. Scaling down loses nothing, since
+// float32's denormals go 16 bits further than bfloat16's.
+struct ScaledBFloat16 : BFloat16 {
+  template <typename D>
+  static HWY_INLINE hn::Vec<D> Load(D d, const Stored* from) {
+    return hn::Mul(BFloat16::Load(d, from), hn::Set(d, 0x1p-16F));
+  }
+  template <typename D>
+  static HWY_INLINE void Store(D d, hn::Vec<D> v, Stored* to) {
+    BFloat16::Store(d, hn::Mul(v, hn::Set(d, 0x1p16F)), to);
+  }
+};
+
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 && !defined(HWY_DISABLE_F16C)
 
 struct Float16 : Half {

@@ -95,8 +95,13 @@ HWY_NOINLINE void Run(Operands operands, std::byte* out, std::size_t count, int 
 }
 
 template <typename Type>
-void ReduceFloats(const Reduction& r, Operands operands, std::byte* out, std::size_t count) {
+void AddFloats(const Reduction& r, Operands operands, std::byte* out, std::size_t count) {
   if (r.divisor != 1) return Run<Type, ReduceOp::kMean>(operands, out, count, r.divisor);
+  Run<Type, ReduceOp::kSum>(operands, out, count);
+}
+
+template <typename Type>
+void ReduceFloats(const Reduction& r, Operands operands, std::byte* out, std::size_t count) {
   switch (r.op) {
     case ReduceOp::kProd:
       return Run<Type, ReduceOp::kProd>(operands, out, count);
@@ -105,7 +110,7 @@ void ReduceFloats(const Reduction& r, Operands operands, std::byte* out, std::si
     case ReduceOp::kMax:
       return Run<Type, ReduceOp::kMax>(operands, out, count);
     default:
-      return Run<Type, ReduceOp::kSum>(operands, out, count);
+      return AddFloats<Type>(r, operands, out, count);
   }
 }
 
@@ -192,7 +197,8 @@ void ReduceAny(const Reduction& r, Operands operands, std::byte* out, std::size_
     case DType::kFloat16:
       return ReduceFloats<Float16>(r, operands, out, count);
     case DType::kBFloat16:
-      return ReduceFloats<BFloat16>(r, operands, out, count);
+      return Adds(r.op) ? AddFloats<ScaledBFloat16>(r, operands, out, count)
+                        : ReduceFloats<BFloat16>(r, operands, out, count);
     case DType::kFloat32:
       return ReduceFloats<Plain<float>>(r, operands, out, count);
     case DType::kFloat64:
@@ -205,21 +211,25 @@ void ReduceAny(const Reduction& r, Operands operands, std::byte* out, std::size_
 }
 
 template <typename From, typename To>
-void ConvertFloats(const std::byte* from_bytes, std::byte* to_bytes, std::size_t count) {
+void ConvertFloats(const std::byte* from_bytes, std::byte* to_bytes, std::size_t count,
+                   float scale) {
   const auto* from = reinterpret_cast<const typename From::Stored*>(from_bytes);
   auto* to = reinterpret_cast<typename To::Stored*>(to_bytes);
   const hn::ScalableTag<float> d;
   const hn::CappedTag<float, 1> one;
   std::size_t i = 0;
   for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d))
-    To::Store(d, From::Load(d, from + i), to + i);
-  for (; i < count; ++i) To::Store(one, From::Load(one, from + i), to + i);
+    To::Store(d, hn::Mul(From::Load(d, from + i), hn::Set(d, scale)), to + i);
+  for (; i < count; ++i)
+    To::Store(one, hn::Mul(From::Load(one, from + i), hn::Set(one, scale)), to + i);
 }
 
 template <typename Type>
-void ConvertHalf(bool widen, const std::byte* from, std::byte* to, std::size_t count) {
-  if (widen) return ConvertFloats<Type, Plain<float>>(from, to, count);
-  ConvertFloats<Plain<float>, Type>(from, to, count);
+void ConvertHalf(bool widen, const std::byte* from, std::byte* to, std::size_t count,
+                 int headroom) {
+  const auto scale = static_cast<float>(1 << headroom);
+  if (widen) return ConvertFloats<Type, Plain<float>>(from, to, count, 1 / scale);
+  ConvertFloats<Plain<float>, Type>(from, to, count, scale);
 }
 
 template <typename T>
@@ -231,12 +241,13 @@ void ConvertInteger(bool widen, const std::byte* from, std::byte* to, std::size_
   }
 }
 
-void Convert(DType dtype, bool widen, const std::byte* from, std::byte* to, std::size_t count) {
+void Convert(DType dtype, bool widen, const std::byte* from, std::byte* to, std::size_t count,
+             int headroom) {
   switch (dtype) {
     case DType::kFloat16:
-      return ConvertHalf<Float16>(widen, from, to, count);
+      return ConvertHalf<Float16>(widen, from, to, count, headroom);
     case DType::kBFloat16:
-      return ConvertHalf<BFloat16>(widen, from, to, count);
+      return ConvertHalf<BFloat16>(widen, from, to, count, headroom);
     case DType::kInt8:
       return ConvertInteger<std::int8_t>(widen, from, to, count);
     case DType::kInt16:
@@ -277,14 +288,16 @@ DType Widened(DType dtype) {
   return IsInteger(dtype) && dtype != DType::kUInt64 ? DType::kInt64 : dtype;
 }
 
-void Widen(DType dtype, const std::byte* narrow, std::byte* wide, std::size_t count) {
+void WidenScaled(DType dtype, const std::byte* narrow, std::byte* wide, std::size_t count,
+                 int headroom) {
   const StandardFloatMode mode;
-  HWY_DYNAMIC_DISPATCH(Convert)(dtype, true, narrow, wide, count);
+  HWY_DYNAMIC_DISPATCH(Convert)(dtype, true, narrow, wide, count, headroom);
 }
 
-void Narrow(DType dtype, const std::byte* wide, std::byte* narrow, std::size_t count) {
+void NarrowScaled(DType dtype, const std::byte* wide, std::byte* narrow, std::size_t count,
+                  int headroom) {
   const StandardFloatMode mode;
-  HWY_DYNAMIC_DISPATCH(Convert)(dtype, false, wide, narrow, count);
+  HWY_DYNAMIC_DISPATCH(Convert)(dtype, false, wide, narrow, count, headroom);
 }
 
 }  // namespace plait

@@ -14,6 +14,8 @@ namespace plait {
 constexpr bool IsInteger(DType dtype) { return dtype >= DType::kInt8 && dtype <= DType::kUInt64; }
 constexpr bool IsHalf(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
 
+constexpr bool Adds(ReduceOp op) { return op == ReduceOp::kSum || op == ReduceOp::kMean; }
+
 struct Reduction {
   DType dtype;
   ReduceOp op;  // Supported by the type. kMean merges like kSum.
@@ -22,8 +24,8 @@ struct Reduction {
 };
 
 // out[i] = (operands[0][i] op operands[1][i] op ...) / divisor, from left to right. Half types
-// accumulate in float32 and round once, to nearest even; integers wrap. `out` may be one of the
-// operands, but must not overlap one in any other way.
+// accumulate in float32, where their sums cannot overflow, and round once, to nearest even.
+// Integers wrap. `out` may be one of the operands, but must not overlap one in any other way.
 void Reduce(const Reduction& reduction, std::span<const std::byte* const> operands, std::byte* out,
             std::size_t count);
 
@@ -32,7 +34,17 @@ const char* SimdLevel();
 
 // The type in which partial results lose nothing: float32 for half types, 64 bits for integers.
 DType Widened(DType dtype);
-void Widen(DType dtype, const std::byte* narrow, std::byte* wide, std::size_t count);
-void Narrow(DType dtype, const std::byte* wide, std::byte* narrow, std::size_t count);
+// With a half type's wide values divided by 2^headroom, which for bfloat16 is exact up to 16.
+void WidenScaled(DType dtype, const std::byte* narrow, std::byte* wide, std::size_t count,
+                 int headroom);
+void NarrowScaled(DType dtype, const std::byte* wide, std::byte* narrow, std::size_t count,
+                  int headroom);
+
+inline void Widen(DType dtype, const std::byte* narrow, std::byte* wide, std::size_t count) {
+  WidenScaled(dtype, narrow, wide, count, 0);
+}
+inline void Narrow(DType dtype, const std::byte* wide, std::byte* narrow, std::size_t count) {
+  NarrowScaled(dtype, wide, narrow, count, 0);
+}
 
 }  // namespace plait

@@ -108,8 +108,7 @@ TEST_P(Results, HalfTypesAccumulateInFloat32) {
   Run([](const Group& world) {
     // In bfloat16 256 + 1 is 256 again, so the ones count only if they are added in float32.
     const int ones = (world.size() - 1) / 2 * 2;
-    for (const Algorithm algorithm :
-         {Algorithm::kOneShot, Algorithm::kDirect, Algorithm::kRecursiveDoubling}) {
+    for (const Algorithm algorithm : Algorithms(Collective::kAllReduce)) {
       for (const std::int64_t count : {5, 200001}) {
         std::vector<std::uint16_t> x(count, world.rank() == 0      ? 0x4380
                                             : world.rank() <= ones ? 0x3f80

@@ -219,7 +219,7 @@ TEST_F(DeviceFaults, AnAbortedCallEndsOnlyWhenTheDeviceHasLetGo) {
     const Future<> done = world.AllReduceAsync(*x, ReduceOp::kMean);
     x.reset();
     if (world.rank() == 1) {
-      test_device.AwaitWork(test_device.queue(Stream::kCompute));  // It widens the integers.
+      test_device.AwaitWork(test_device.queue(Stream::kDownload));
       done.Cancel();
       EXPECT_FALSE(done.WaitFor(std::chrono::milliseconds(50)));
       test_device.HoldOwn(false);

@@ -22,6 +22,12 @@ Node::~Node() {
 Future<> Node::Connect(const std::shared_ptr<const Roster>& roster, int rank, Duration deadline) {
   executor_.emplace(mesh_, host_, roster, rank,
                     Settings{.peer_timeout = kPeerTimeout, .stall_warning = kStallWarning});
+  executor_->SetBell([this] {
+    host_.Post([this] {
+      executor_->OnBell();
+      Wake();
+    });
+  });
   std::vector<int> everybody(roster->size());
   std::iota(everybody.begin(), everybody.end(), 0);
   group_ = &executor_->AddGroup(0, "world", everybody, deadline);

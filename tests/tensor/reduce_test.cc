@@ -136,11 +136,13 @@ TEST_P(OnEveryTarget, EveryHalfValueReducesInFloat32AndRoundsOnce) {
       const int divisor = op == ReduceOp::kMean ? 2049 : 1;  // Neither half type holds it.
       const std::vector<std::uint16_t> result = Reduced({format.dtype, op, divisor}, inputs);
       for (std::size_t i = 0; i < result.size(); ++i) {
+        // A sum has float32's digits, and room for any value.
+        const double scale = format.dtype == DType::kBFloat16 && Adds(op) ? 0x1p16 : 1;
         const auto at = [&](int operand) {
-          return static_cast<float>(format.Value(inputs[operand][i]));
+          return static_cast<float>(format.Value(inputs[operand][i]) / scale);
         };
-        const float expected =
-            Apply(op, Apply(op, at(0), at(1)), at(2)) / static_cast<float>(divisor);
+        const double expected =
+            scale * (Apply(op, Apply(op, at(0), at(1)), at(2)) / static_cast<float>(divisor));
         ASSERT_EQ(result[i], format.Round(expected)) << Name(format.dtype) << " " << Name(op) << i;
       }
     }
