@@ -2,11 +2,11 @@
 
 #include <fmt/core.h>
 
-#include <charconv>
 #include <cmath>
 #include <cstdio>
 #include <nlohmann/json.hpp>
 
+#include "base/number.h"
 #include "base/scratch.h"
 #include "measure.h"
 #include "mesh/settings.h"
@@ -16,20 +16,9 @@ namespace plait::cli {
 namespace {
 
 Result<std::size_t> ParseSize(std::string_view text) {
-  std::size_t number = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  std::string_view unit(end, text.end());
-  std::size_t shift = 0;
-  const std::size_t prefix = std::string_view("KkMmGg").find(unit.empty() ? ' ' : unit[0]);
-  if (prefix != std::string_view::npos) {
-    shift = 10 * (prefix / 2 + 1);
-    unit.remove_prefix(unit.substr(1).starts_with('i') ? 2 : 1);
-  }
   constexpr std::size_t kLargest = std::size_t{64} << 30;
-  if (error == std::errc() && (unit.empty() || unit == "B") && number <= kLargest >> shift &&
-      (number << shift) % sizeof(float) == 0) {
-    return number << shift;
-  }
+  const std::optional<std::uint64_t> bytes = ParseBytes(text);
+  if (bytes && *bytes <= kLargest && *bytes % sizeof(float) == 0) return *bytes;
   return Status(
       Code::kInvalidArgument,
       fmt::format("the size \"{}\" must be a multiple of 4 bytes up to 64G, like 8, 4K or 1M",

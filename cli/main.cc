@@ -13,6 +13,7 @@
 #include "plait/plait.h"
 #include "status.h"
 #include "trace.h"
+#include "values.h"
 #include "worker.h"
 
 namespace plait::cli {
@@ -23,7 +24,7 @@ constexpr int kUsageError = 2;
 void AddRun(CLI::App& run, LaunchOptions& options) {
   run.add_option("-n,--ranks", options.ranks, "How many ranks to start")
       ->required()
-      ->check(CLI::Range(1, kMostLocalRanks));
+      ->transform(Whole(1, kMostLocalRanks));
   run.add_flag("--keep-going", options.keep_going, "Leave the other ranks running when one fails");
   run.add_flag_callback(
       "--as-gloo", [] { setenv("PLAIT_AS_GLOO", "1", 1); },
@@ -36,17 +37,18 @@ void AddBench(CLI::App& bench, BenchOptions& options, int& ranks) {
   bench.add_option("collective", options.collectives, "What to time: one, or several with commas")
       ->required()
       ->delimiter(',')
+      ->transform(Word())
       ->check(CLI::IsMember(BenchCollectives()));
   bench
       .add_option("-n,--ranks", ranks,
                   "How many ranks to start (default 2; under a launcher, be one of its ranks)")
-      ->check(CLI::Range(1, kMostLocalRanks));
+      ->transform(Whole(1, kMostLocalRanks));
   bench.add_option("--sizes", options.sizes, "Bytes of each rank's part, like 8,4K,1M")
       ->delimiter(',')
       ->allow_extra_args(false);
   bench.add_option("--algorithm", options.algorithm, "Force an algorithm");
   bench.add_option("--seconds", options.seconds, "Time to spend on each size")
-      ->check(CLI::Range(0.001, 3600.0));
+      ->transform(TimeSpan(0.001, 3600));
   bench.add_flag("--mapped", options.mapped,
                  "Use buffers that local peers map, as from plait.empty");
   bench.add_flag("--rewrite", options.rewrite, "Overwrite the input before each call");
@@ -76,19 +78,24 @@ void AddWorker(CLI::App& worker, WorkerCommand& command) {
   worker.add_option("--cluster", command.cluster, "The cluster's JSON file (default: $TF_CONFIG)");
   worker.add_option("--save-cluster", command.save_cluster,
                     "Where to write the cluster that a launcher has started");
-  worker.add_option("--job", command.job, "This worker's job (default: worker)");
+  worker.add_option("--job", command.job, "This worker's job (default: worker)")
+      ->transform(Trimmed());
   worker
       .add_option("--task", command.task,
                   "Its number in that job (default: its rank under a launcher, or 0)")
-      ->check(CLI::NonNegativeNumber);
-  worker.add_option("--listen", command.listen,
-                    "HOST:PORT (default: its address in the cluster, or a free port on loopback)");
-  worker.add_option("--devices", options.devices,
-                    "How many CPU devices, each a thread (default: 1)");
-  worker.add_option("--gpus", options.gpus,
-                    "How many of the GPUs that CUDA shows it (default: all)");
+      ->transform(Whole(0));
+  worker
+      .add_option("--listen", command.listen,
+                  "HOST:PORT (default: its address in the cluster, or a free port on loopback)")
+      ->transform(Trimmed());
+  worker
+      .add_option("--devices", options.devices, "How many CPU devices, each a thread (default: 1)")
+      ->transform(Whole());
+  worker
+      .add_option("--gpus", options.gpus, "How many of the GPUs that CUDA shows it (default: all)")
+      ->transform(Whole());
   worker.add_option("--memory-limit", options.memory_limit, "For tensors, like 4G (default: all)")
-      ->transform(CLI::AsSizeValue(false));
+      ->transform(Bytes());
   worker.add_option("--plugin", options.plugins, "A shared library that adds ops");
   // For a process that starts workers of its own.
   worker.add_option("--parent", command.parent)->group("");

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <locale>
 #include <numeric>
 #include <vector>
 
@@ -51,6 +52,18 @@ std::string NameRanks(std::span<const int> ranks) {
   if (first < ranks.size()) parts.push_back(fmt::format("{} more", ranks.size() - first));
   if (parts.size() < 2) return parts.empty() ? "no rank" : parts.front();
   return fmt::format("{} and {}", fmt::join(parts.begin(), parts.end() - 1, ", "), parts.back());
+}
+
+std::string_view Trim(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  text.remove_prefix(std::min(text.size(), text.find_first_not_of(kSpace)));
+  return text.substr(0, text.find_last_not_of(kSpace) + 1);
+}
+
+std::string Lower(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) letter = std::tolower(letter, std::locale::classic());
+  return lower;
 }
 
 std::vector<std::string> Split(std::string_view text, char separator) {

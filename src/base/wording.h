@@ -1,8 +1,9 @@
-// Pieces of error messages.
+// Pieces of error messages, and reading the words that users type.
 #pragma once
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <span>
 #include <string>
@@ -19,6 +20,10 @@ std::string NameRanks(std::span<const int> ranks);
 // "; did you mean \"matmul\"?", with the nearest of `names`. Empty if there are none.
 std::string SuggestNearest(std::string_view given, std::span<const std::string_view> names);
 
+// Without the white space around it.
+std::string_view Trim(std::string_view text);
+std::string Lower(std::string_view text);
+
 // It gives at least one word.
 std::vector<std::string> Split(std::string_view text, char separator);
 
@@ -30,13 +35,15 @@ template <typename... Args>
 Status NotOneOf(std::string_view what, std::string_view given,
                 std::span<const std::string_view> names);
 
-// The enumerator that `given` names, or an error that lists the good names.
+// The enumerator that `given` names, in any letter case, or an error that lists the good names.
 template <typename Enum>
 Result<Enum> Choose(std::string_view what, std::string_view given,
                     std::span<const std::string_view> names) {
   for (std::size_t i = 0; i < names.size(); ++i) {
     if (names[i] == given) return static_cast<Enum>(i);
   }
+  const auto found = std::ranges::find(names, Lower(Trim(given)));
+  if (found != names.end()) return static_cast<Enum>(found - names.begin());
   return NotOneOf(what, given, names);
 }
 

@@ -21,11 +21,6 @@ using Json = nlohmann::json;
 constexpr std::size_t kLongestFile = 16 << 20;
 constexpr int kDeepest = 32;
 
-std::string Trim(std::string_view text) {
-  text.remove_prefix(std::min(text.size(), text.find_first_not_of(" \t\r\n")));
-  return std::string(text.substr(0, text.find_last_not_of(" \t\r\n") + 1));
-}
-
 // Counts the lines that the parser has taken in, up to the last thing that was not white space.
 struct Cursor {
   // NOLINTBEGIN(readability-identifier-naming): what an iterator must have.
@@ -104,7 +99,7 @@ Status ReadJobs(const Document& document, const Json::json_pointer& path, Cluste
   }
   std::set<std::string> taken;
   for (const auto& entry : jobs.items()) {
-    const std::string job = Trim(entry.key());
+    const std::string job(Trim(entry.key()));
     const Json::json_pointer at = path / entry.key();
     if (!IsJobName(job)) {
       return document.Wrong(at, fmt::format("\"{}\" is no job's name, which has letters, digits, "
@@ -119,7 +114,7 @@ Status ReadJobs(const Document& document, const Json::json_pointer& path, Cluste
         return document.Wrong(at / item.key(),
                               fmt::format("task {} of \"{}\": {}", item.key(), job, why));
       };
-      const std::optional<int> task = ParseNumber(Trim(item.key()), 0);
+      const std::optional<int> task = ParseNumber(item.key(), 0);
       if (!task) return wrong("a task's number is a whole number from 0 on");
       if (!item.value().is_string()) return wrong(R"(expected an address, like "localhost:2222")");
       const Result<eager::Address> address =
@@ -152,7 +147,8 @@ Result<ClusterSpec> ClusterSpec::Parse(std::string_view json) {
   if (!wrapped || !root.contains("task")) return spec;
   const Json& task = root["task"];
   const auto text_of = [&](const char* key) {
-    return task[key].is_string() ? Trim(task[key].get<std::string>()) : task[key].dump();
+    return task[key].is_string() ? std::string(Trim(task[key].get<std::string>()))
+                                 : task[key].dump();
   };
   if (task.contains("type")) spec.own_job = text_of("type");
   if (task.contains("index")) spec.own_task = ParseNumber(text_of("index"), 0).value_or(-1);

@@ -1,5 +1,5 @@
-// Reading environment variables. An empty one counts as unset, and a bad one is an error that names
-// it and says what would be good.
+// Reading environment variables. White space around a value is dropped, an empty one counts as
+// unset, and a bad one is an error that quotes it and says what would be good.
 #pragma once
 
 #include <cstdlib>
@@ -14,7 +14,7 @@ inline constexpr int kLastPort = 65535;
 
 inline std::string_view Variable(const char* name) {
   const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
+  return value == nullptr ? "" : Trim(value);
 }
 
 inline bool IsSet(const char* name) { return !Variable(name).empty(); }

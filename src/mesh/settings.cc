@@ -12,8 +12,10 @@ namespace {
 
 Status ReadSeconds(const char* name, Duration& time) {
   if (Variable(name).empty()) return {};
-  const auto seconds = ParseNumber(Variable(name), 0.1, 1e9);
-  if (!seconds) return BadVariable(name, "a number of seconds from 0.1 to 1e9");
+  const std::optional<double> seconds = ParseSeconds(Variable(name));
+  if (!seconds || *seconds < 0.1 || *seconds > 1e9) {
+    return BadVariable(name, "a number of seconds from 0.1 to 1e9, or a time like 30s or 2min");
+  }
   time = std::chrono::duration_cast<Duration>(std::chrono::duration<double>(*seconds));
   return {};
 }
@@ -40,8 +42,8 @@ Status ReadTls(Settings& settings) {
   if (settings.transport == Transport::kUcx) {
     return Invalid("PLAIT_TLS_CA is set, but links over UCX cannot be encrypted: choose one");
   }
-  PLAIT_TRY(settings.tls,
-            Tls::Load({std::getenv(kNames[0]), std::getenv(kNames[1]), std::getenv(kNames[2])}));
+  const auto file = [&](int which) { return std::string(Variable(kNames.at(which))); };
+  PLAIT_TRY(settings.tls, Tls::Load({file(0), file(1), file(2)}));
   return {};
 }
 
@@ -74,7 +76,7 @@ Result<Settings> Settings::FromEnvironment(std::string_view transport) {
     PLAIT_TRY(settings.interfaces, SelectInterfaces(name, Variable(name), Interfaces()));
   }
   settings.token = Variable("PLAIT_TOKEN");
-  if (IsSet("PLAIT_TRACE")) settings.trace_folder = std::getenv("PLAIT_TRACE");
+  settings.trace_folder = Variable("PLAIT_TRACE");
   return settings;
 }
 

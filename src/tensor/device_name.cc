@@ -3,9 +3,8 @@
 #include <algorithm>
 #include <cctype>
 
-#include "base/wording.h"
-
 #include "base/number.h"
+#include "base/wording.h"
 
 namespace plait {
 namespace {
@@ -15,14 +14,17 @@ bool ReadNumber(std::string_view text, int& number) {
   return number >= 0;
 }
 
-bool ReadPart(std::string_view part, DeviceName& name) {
+// A job's name is the user's own, and keeps its letter case.
+bool ReadPart(std::string_view given, DeviceName& name) {
+  const std::string lower = Lower(given);
+  std::string_view part = lower;
   if (part.starts_with("job:")) {
-    return name.job.empty() && IsJobName(name.job = part.substr(4));
+    return name.job.empty() && IsJobName(name.job = Trim(given.substr(4)));
   }
   if (part.starts_with("task:")) return name.task < 0 && ReadNumber(part.substr(5), name.task);
   if (part == "replica:0") return true;
   const bool spelled_out = part.starts_with("device:");
-  if (spelled_out) part.remove_prefix(7);
+  if (spelled_out) part = Trim(part.substr(7));
   const std::size_t colon = part.find(':');
   if (!name.type.empty() || !IsJobName(part.substr(0, colon))) return false;
   name.type = part.substr(0, colon);
@@ -44,7 +46,7 @@ Result<DeviceName> DeviceName::Parse(std::string_view text) {
   for (std::string_view rest = text; !rest.empty();) {
     const std::string_view part = rest.substr(0, rest.find('/'));
     rest.remove_prefix(std::min(rest.size(), part.size() + 1));
-    if (!part.empty() && !ReadPart(part, name)) {
+    if (!Trim(part).empty() && !ReadPart(Trim(part), name)) {
       return Invalid(
           "\"{}\" is not a device name, because of \"{}\". A name reads "
           "\"/job:worker/task:0/device:CPU:0\", and any part may be left out",

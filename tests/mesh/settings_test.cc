@@ -23,7 +23,7 @@ TEST(Settings, ABadValueIsNamedWithTheGoodOnes) {
       {"PLAIT_LOG", "loud", "debug, info"},
       {"PLAIT_PEER_TIMEOUT", "nan", "seconds"},
       {"PLAIT_PEER_TIMEOUT", "-1", "seconds"},
-      {"PLAIT_PEER_TIMEOUT", "5s", "seconds"},
+      {"PLAIT_PEER_TIMEOUT", "5 moons", "30s"},
       {"PLAIT_PORTS", "9-3", "range"},
       {"PLAIT_PORTS", "70000", "range"},
       {"PLAIT_IFNAME", "nosuch0", "lo"}};

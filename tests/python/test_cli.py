@@ -92,7 +92,7 @@ def test_a_daemon_of_a_rank_ends_with_the_job():
     ("arguments", "code", "words"),
     [
         ("run -n 2 -- no-such-program", 127, "no-such-program"),
-        ("run -n 0 -- true", 2, "range"),
+        ("run -n 0 -- true", 2, '"0" is not a whole number from 1 to 4096'),
         ("run -n 2", 2, "command"),
         ("run -n 2 --bogus -- true", 2, "--bogus"),
         ("bench all_reduce --sizes 8,4X", 2, '"4X"'),
