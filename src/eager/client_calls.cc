@@ -89,7 +89,7 @@ std::pair<OpPtr, Refs> Client::Call(const std::shared_ptr<const graph::Draft>& f
       Queue& queue = *queues_[component.worker];
       Tracker::Follow(op, component.shipped->op);
       eager::Call call = {component.shipped->op->id, {}, seed, function->stateful >= 0, record};
-      std::size_t bytes = 0;
+      std::size_t bytes = component.inflow + (component.unknown_inflow ? queue.unknown_bytes() : 0);
       call.arguments.reserve(component.arguments.size());
       for (const int number : component.arguments) {
         call.arguments.push_back(InputFor(op, arguments[number], bytes));

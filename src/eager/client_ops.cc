@@ -155,7 +155,7 @@ RefPtr Client::CopyTo(int device, const RefPtr& ref, const Wish& wish) {
   Queue& from = *queues_[ref->place.worker];
   RefPtr copy = Declare(op, {ref->spec})[0];
   Keep(*copy, to, 0);
-  copy->unused_bytes = BytesOf(*ref).value_or(0);
+  copy->unused_bytes = BytesOf(*ref).value_or(to.unknown_bytes());
   Tracker::Follow(op, ref->op);
   tracker_.AddPart(op, from, {.body = Send{ref->place.handle, to.incarnation()}}, {},
                    std::exchange(ref->unused_bytes, 0));

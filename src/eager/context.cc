@@ -12,6 +12,10 @@ using kernels::Access;
 constexpr int kTicksPerLease = 4;
 constexpr int kTasksPerSlice = 64;
 
+bool Computes(const Item& item) {
+  return std::holds_alternative<RunOp>(item.body) || std::holds_alternative<Call>(item.body);
+}
+
 std::size_t ConstantBytes(const Item& item) {
   const auto* run = std::get_if<RunOp>(&item.body);
   const auto* call = std::get_if<Call>(&item.body);
@@ -25,7 +29,8 @@ std::size_t ConstantBytes(const Item& item) {
 
 }  // namespace
 
-Context::Context(Worker& worker, Outlet& outlet) : worker_(worker), outlet_(&outlet) {}
+Context::Context(Worker& worker, Outlet& outlet)
+    : worker_(worker), outlet_(&outlet), pacer_(worker, [this] { Wake(); }) {}
 
 Status Context::Open(const Opening& opening) {
   if (opening_.context != 0) return Invalid("the stream has been opened already");
@@ -88,7 +93,9 @@ void Context::TakeNoMore() {
 void Context::Admit(Item item, std::size_t entry) {
   if (const auto* release = std::get_if<Release>(&item.body)) {
     const auto slot = slots_.extract(release->handle);
-    functions_ -= slot && slot.mapped()->is_function ? 1 : 0;
+    if (!slot) return;
+    slot.mapped()->Release();
+    functions_ -= slot.mapped()->is_function ? 1 : 0;
     return;
   }
   if (const auto* cancel = std::get_if<Cancel>(&item.body)) return GiveUp(cancel->item);
@@ -109,6 +116,7 @@ void Context::Admit(Item item, std::size_t entry) {
   const std::uint64_t id = task->item.id;
   const auto& body = task->item.body;
   reply_.entries[entry].pending = true;
+  if (unfinished_.empty()) pacer_.SetOldest(task->ticket);
   unfinished_.emplace_hint(unfinished_.end(), id, task);
   waiting_bytes_ += task->bytes = bytes;
   if (std::holds_alternative<Call>(body) || std::holds_alternative<Receive>(body) ||
@@ -174,7 +182,8 @@ Status Context::Consume(const RunOp& run) {
     if (input < 0 || std::cmp_greater_equal(input, run.inputs.size())) {
       return Invalid("it has no input {} to consume", input);
     }
-    if (!run.inputs[input].constant) slots_.erase(run.inputs[input].handle);
+    if (run.inputs[input].constant) continue;
+    if (const auto slot = slots_.extract(run.inputs[input].handle)) slot.mapped()->Release();
   }
   return {};
 }
@@ -235,6 +244,7 @@ void Context::Settle(Task& task, const Status& status, std::span<Value> values, 
       Output& output = entry.outputs.emplace_back(Output{.device = slot.device});
       slot.value = std::move(values[i]);
       if (slot.value) {
+        if (!slot.released) slot.pin.emplace(slot.value);
         Spec spec = kernels::SpecOf(slot.value);
         output.dtype = spec.dtype;
         output.shape = *std::move(spec.shape);
@@ -287,6 +297,7 @@ void Context::Finish(const TaskPtr& task, const Status& outcome, std::span<Value
   if (const auto lane = lanes_.find(task->item.device); lane != lanes_.end()) {
     lane->second.waiting.erase(id);
   }
+  held_back_.erase(id);
   if (task->table) {
     steps_.Close(id);
     if (!status.ok()) worker_.courier().Withdraw({opening_.context, id});
@@ -297,6 +308,7 @@ void Context::Finish(const TaskPtr& task, const Status& outcome, std::span<Value
   kept->Empty();
   if (oldest && !unfinished_.empty()) {
     const TaskPtr& next = unfinished_.begin()->second;
+    pacer_.SetOldest(next->ticket);
     if (std::holds_alternative<Wait>(next->item.body)) Unblock(next);
   }
   Wake();
@@ -313,14 +325,30 @@ void Context::Wake() {
 }
 
 void Context::Drain() {
-  for (int left = kTasksPerSlice; left > 0 && !ready_.empty(); --left) {
+  for (int left = kTasksPerSlice; left > 0 && AnyReady(); --left) {
+    if (ready_.empty()) {
+      Start(held_back_.extract(held_back_.begin()).mapped());
+      continue;
+    }
     const auto [task, poison] = ready_.Pop();
-    if (!task->finished) poison.ok() ? Start(task) : Finish(task, poison);
+    if (task->finished) continue;
+    if (poison.ok() && Computes(task->item) && !pacer_.MayRun(task->ticket)) {
+      held_back_.emplace(task->item.id, task);
+    } else {
+      poison.ok() ? Start(task) : Finish(task, poison);
+    }
   }
-  if (!ready_.empty()) return;  // One of those may come before what waits for a device.
+  pacer_.Advance();
+  if (AnyReady()) return;  // One of those may come before what waits for a device.
   for (auto& [device, lane] : lanes_) {
-    if (!lane.busy && !lane.waiting.empty()) Launch(lane);
+    if (!lane.busy && !lane.waiting.empty() && pacer_.MayRun(lane.waiting.begin()->second->ticket))
+      Launch(lane);
   }
+}
+
+bool Context::AnyReady() const {
+  return !ready_.empty() ||
+         (!held_back_.empty() && pacer_.MayRun(held_back_.begin()->second->ticket));
 }
 
 // A model is a long run of ops that nobody waits for. A reply for each would take more of the cores
@@ -334,11 +362,13 @@ bool Context::MayHoldReply() const {
 
 void Context::Flush() {
   constexpr std::size_t kWorthAReply = 1024;
-  if (!ready_.empty()) Wake();
-  const std::size_t least = ready_.empty() && !MayHoldReply() ? 1 : kWorthAReply;
+  const bool busy = AnyReady();
+  if (busy) Wake();
+  const std::size_t least = !busy && !MayHoldReply() ? 1 : kWorthAReply;
   if (reply_.answers || !reply_.broken_links.empty() || reply_.finished.size() >= least) {
     awaited_ = false;
     last_reply_ = worker_.scheduler().Now();
+    reply_.window = worker_.Window();
     outlet_->Write(std::exchange(reply_, {}));
   }
   if (closing_ && unfinished_.empty()) End({});
@@ -365,6 +395,7 @@ void Context::End(const Status& why, bool silently) {
   }
   steps_.CloseAll();
   slots_.clear();
+  held_back_.clear();
   lanes_.clear();
   ready_ = {};
   reply_ = {};

@@ -3,12 +3,13 @@
 // Items are admitted in order, and each starts as soon as its inputs exist and its variables are
 // free. A small op runs there and then. Large ones go to their device's thread one at a time,
 // earliest first. So an op that waits for a peer holds up only what depends on it, and the rest
-// behave as if run one by one.
+// behave as if run one by one. The Pacer bounds how far they go ahead of it.
 #pragma once
 
 #include <unordered_map>
 
 #include "base/hash.h"
+#include "eager/pacer.h"
 #include "eager/stream.h"
 #include "eager/task.h"
 
@@ -57,6 +58,7 @@ class Context : public std::enable_shared_from_this<Context> {
   void Settle(Task& task, const Status& status, std::span<Value> values, Entry& entry);
   void Wake();
   void Drain();
+  bool AnyReady() const;
   bool MayHoldReply() const;
   void Flush();
 
@@ -88,7 +90,9 @@ class Context : public std::enable_shared_from_this<Context> {
   std::map<std::uint64_t, TaskPtr> unfinished_;        // By id.
   std::size_t waiting_bytes_ = 0;                      // Of their constants.
   Fifo<std::pair<TaskPtr, Status>> ready_;             // To start, or to fail.
-  std::map<int, Lane> lanes_;                          // By device.
+  std::map<std::uint64_t, TaskPtr> held_back_;         // By id: ready, but for the pacer.
+  Pacer pacer_;
+  std::map<int, Lane> lanes_;  // By device.
   rendezvous::Steps steps_;
   Reply reply_;
   bool awaited_ = false;  // The client may be waiting for an entry of that.

@@ -198,10 +198,14 @@ void Context::StartCall(const TaskPtr& task, Call& call) {
                               call.record,
                               task->ticket,
                               worker_.tracer(),
-                              {opening_.context, task->item.id}},
+                              {opening_.context, task->item.id},
+                              std::bind_front(&Pacer::Launch, &pacer_)},
       program, Gather(std::span(task->inputs).subspan(1), call.arguments), done);
   task->inputs.clear();
-  task->abort = [step](const Status& cause) { step->Abort(cause); };
+  task->abort = [this, step, ticket = task->ticket](const Status& cause) {
+    step->Abort(cause);
+    pacer_.Dismiss(ticket);
+  };
   step->Start();
 }
 

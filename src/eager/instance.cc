@@ -1,6 +1,7 @@
 #include "eager/instance.h"
 
 #include "graph/placement.h"
+#include "kernels/rules.h"
 
 namespace plait {
 namespace eager {
@@ -39,6 +40,18 @@ Result<std::shared_ptr<Instance>> Instance::Make(std::shared_ptr<const graph::Dr
     }
     partition.device = devices[partition.device].index;
     component.code.partitions.push_back(std::move(partition));
+  }
+  for (const graph::Transfer& transfer : plan.transfers) {
+    if (devices[transfer.from].worker == devices[transfer.to].worker) continue;
+    Component& component = components[devices[transfer.to].worker];
+    for (const graph::Edge edge : transfer.edges) {
+      if (edge.output == graph::kControl) continue;
+      const Spec& spec = instance->function->SpecOf(edge);
+      component.unknown_inflow |= !spec.shape;
+      if (spec.shape)
+        component.inflow +=
+            kernels::Product(*spec.shape, 0, spec.shape->size()) * SizeOf(spec.dtype);
+    }
   }
   for (auto& [worker, component] : components) {
     component.worker = worker;

@@ -20,7 +20,9 @@ struct Instance {
   struct Component {
     int worker = 0;
     std::uint64_t incarnation = 0;
-    std::size_t bytes = 0;  // About what its code takes.
+    std::size_t bytes = 0;   // About what its code takes.
+    std::size_t inflow = 0;  // The bytes that other workers send it in a call, as far as is known.
+    bool unknown_inflow = false;
     std::vector<int> arguments;
     std::vector<int> results;
     Register code;   // Until it has been shipped,

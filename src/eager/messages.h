@@ -154,6 +154,7 @@ struct Reply {
   std::vector<Entry> entries;
   std::vector<Entry> finished;
   std::vector<BrokenLink> broken_links;
+  std::size_t window = 0;  // In bytes. 0 stands for kWindowBytes.
 };
 
 // A client's verdict on a worker that sends what cannot be.

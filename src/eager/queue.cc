@@ -163,6 +163,7 @@ void Queue::LogRequest(const Request& request) const {
 
 void Queue::OnReply(Reply reply) {
   silence_ = {};
+  if (reply.window > 0) window_ = std::min(reply.window, kWindowBytes);
   const Status status = up_ ? Match(reply) : Greet(reply);
   if (!status.ok()) return Lose(status);
   Flush();

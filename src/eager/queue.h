@@ -68,6 +68,10 @@ class Queue final : Stream::Events {
   const std::string& address() const { return address_; }
   const Welcome& welcome() const { return welcome_; }
   std::uint64_t incarnation() const { return welcome_.endpoint.incarnation; }
+  // The bytes that the worker lets this client have outstanding.
+  std::size_t window() const { return window_; }
+  // What a value counts for against that while its size is unknown.
+  std::size_t unknown_bytes() const { return window_ / 32; }
   // /job:ps/task:0 (host b, pid 4411)
   std::string Describe() const;
 
@@ -101,6 +105,7 @@ class Queue final : Stream::Events {
   std::string address_;
   Welcome welcome_;
   std::uint64_t generation_ = 0;
+  std::size_t window_ = kWindowBytes;
   bool up_ = false;
   Status loss_;
   TimePoint last_failed_look_ = TimePoint::min();

@@ -27,11 +27,18 @@ class Turns {
 
 // One output of an item. A task that uses it holds it, and so is safe from a release.
 struct Slot {
+  void Release() {
+    released = true;
+    pin.reset();
+  }
+
+  bool released = false;
   bool settled = false;
   bool is_function = false;
   int device = 0;
   Status poison;
   Value value;
+  std::optional<Value::Pin> pin;  // While the client has a handle to it.
   std::shared_ptr<const dataflow::Program> program;
   std::map<std::uint64_t, TaskPtr> waiters;  // By id.
   Turns turns;

@@ -146,7 +146,7 @@ void Tracker::ClosePart(Op::Part& part) {
   queue.load_bytes -= part.bytes;
   // Half of the window, so that the caller is not woken for every op.
   if (blocked_.empty() || queue.load_items > kWindowItems / 2 ||
-      queue.load_bytes > kWindowBytes / 2) {
+      queue.load_bytes > queue.window() / 2) {
     return;
   }
   for (auto& [awaited, callback] : std::exchange(blocked_, {})) {

@@ -72,7 +72,7 @@ class Tracker {
   void Expire(const OpPtr& op, Duration timeout);
   void CheckDeadlines();
   static bool Full(const Queue& queue) {
-    return queue.load_items >= kWindowItems || queue.load_bytes >= kWindowBytes;
+    return queue.load_items >= kWindowItems || queue.load_bytes >= queue.window();
   }
 
   Scheduler& scheduler_;

@@ -1,5 +1,7 @@
 #include "eager/worker.h"
 
+#include <algorithm>
+
 namespace plait::eager {
 namespace {
 
@@ -69,6 +71,23 @@ Welcome Worker::Greeting() const {
           registry_->Added(),
           static_cast<int>(identity_.gpus.size()),
           identity_.no_gpus};
+}
+
+std::size_t Worker::Leeway() const {
+  const std::size_t limit = ledger_->limit();
+  return std::min((limit - std::min(limit, ledger_->pinned())) / 4,
+                  std::max(kWindowBytes, limit / 16));
+}
+
+bool Worker::Crowded() const {
+  const std::size_t leeway = Leeway();
+  return ledger_->bytes() > ledger_->pinned() + leeway ||
+         gpu_ledger_->bytes() > gpu_ledger_->pinned() + leeway;
+}
+
+std::size_t Worker::Window() const {
+  return std::clamp<std::size_t>(Leeway() / std::max<std::size_t>(contexts_.size(), 1), 1,
+                                 kWindowBytes);
 }
 
 Result<std::uint64_t> Worker::KeepAlive(std::uint64_t context) {

@@ -39,6 +39,12 @@ class Worker {
   Status Enrol(const Opening& opening, const std::shared_ptr<Context>& context);
   void Strike(std::uint64_t id, const Context& context);
   Welcome Greeting() const;
+  // The memory that may go to values which no handle names, for the sake of running ahead. See
+  // Pacer.
+  std::size_t Leeway() const;
+  bool Crowded() const;
+  // How many bytes each client may have on their way here, or waiting for their first use.
+  std::size_t Window() const;
   Tracer* tracer() const { return identity_.tracer; }
   Scheduler& scheduler() const { return scheduler_; }
   kernels::Compute& compute() const { return compute_; }

@@ -196,7 +196,7 @@ void Step::Launch(Lane& lane) {
     if (timed()) Record(node, job.began, job.ended, outputs);
     Complete(node, outputs);
   };
-  kernels::Launch(setting_.compute, job, done, [this, self, &lane] {
+  setting_.launch(job, done, [this, self, &lane] {
     if (failed()) return;
     lane.busy = false;
     Wake();

@@ -54,6 +54,10 @@ class Step : public std::enable_shared_from_this<Step> {
     std::uint64_t ticket = 0;
     Tracer* tracer = nullptr;
     rendezvous::StepId id;
+    // As kernels::Launch.
+    std::function<void(std::shared_ptr<kernels::Job>, std::function<void(const Status&)>,
+                       kernels::Task)>
+        launch;
   };
 
   // `done` runs once, when every kernel that was started has ended and all values are dropped.

@@ -151,6 +151,8 @@ struct Comparison : Arithmetic {
   static std::uint8_t Of(T a, T b) {
     return Relation()(a, b);
   }
+  static std::uint8_t Of(std::int64_t a, std::uint64_t b) { return Of<__int128_t>(a, b); }
+  static std::uint8_t Of(std::uint64_t a, std::int64_t b) { return Of<__int128_t>(a, b); }
 };
 
 template <bool kAny>
@@ -158,14 +160,14 @@ struct Logical : Extreme<kAny> {
   static DType Common(DType /*promoted*/) { return DType::kBool; }
 };
 
-template <typename Function, typename T>
+template <typename Function, typename T, typename U = T>
 void Loop(const Row& row) {
   const auto* a = reinterpret_cast<const T*>(row.a);
-  const auto* b = reinterpret_cast<const T*>(row.b);
+  const auto* b = reinterpret_cast<const U*>(row.b);
   auto* out = reinterpret_cast<decltype(Function::Of(*a, *b))*>(row.out);
   const std::size_t count = row.count;
   if (row.b_fixed) {
-    const T y = *b;
+    const U y = *b;
     for (std::size_t i = 0; i < count; ++i) out[i] = Function::Of(a[i], y);
   } else if (row.a_fixed) {
     const T x = *a;
@@ -192,11 +194,22 @@ RowLoop LoopFor(DType dtype) {
   });
 }
 
+// No type holds both int64 and uint64, so a comparison takes each as it is.
+template <typename Function>
+RowLoop MixedLoopFor(bool first_signed) {
+  if constexpr (Function::kCompares) {
+    return first_signed ? Loop<Function, std::int64_t, std::uint64_t>
+                        : Loop<Function, std::uint64_t, std::int64_t>;
+  }
+  return nullptr;
+}
+
 // What Arithmetic says, as data, so that all functions share one kernel.
 struct Binary {
   template <typename Function>
   static constexpr Binary Of() {
-    return {Function::Common, LoopFor<Function>, Function::CheckSecond, Function::kCompares};
+    return {Function::Common, LoopFor<Function>, MixedLoopFor<Function>, Function::CheckSecond,
+            Function::kCompares};
   }
 
   Result<Spec> Infer(Specs inputs) const {
@@ -214,9 +227,11 @@ struct Binary {
     const DType promoted = a.dtype() == b.dtype() ? a.dtype() : Promote(a.dtype(), b.dtype());
     const DType both = common(promoted);
     const DType working = Working(both);
-    const RowLoop loop = loop_for(working);
+    const bool exact = IsExact(a.dtype()) && IsExact(b.dtype());
+    const bool mixed = compares && exact && !IsExact(working);
+    const RowLoop loop = mixed ? mixed_loop_for(!IsUnsigned(a.dtype())) : loop_for(working);
     if (loop == nullptr) return Unsupported(promoted);
-    if (IsExact(a.dtype()) && IsExact(b.dtype())) {
+    if (exact) {
       PLAIT_RETURN_IF_ERROR(call.Expect(b.count()));
       PLAIT_RETURN_IF_ERROR(check_second(b));
     }
@@ -226,8 +241,10 @@ struct Binary {
     }
     std::array<Value, 2> converted;
     for (int i = 0; i < 2; ++i) {
-      if (operands[i]->dtype() == working) continue;
-      PLAIT_TRY(converted[i], call.Convert(operands[i], working));
+      const DType own = operands[i]->dtype();
+      const DType wanted = !mixed ? working : IsUnsigned(own) ? DType::kUInt64 : DType::kInt64;
+      if (own == wanted) continue;
+      PLAIT_TRY(converted[i], call.Convert(operands[i], wanted));
     }
     PLAIT_TRY(Value out,
               call.Reuse(operands, compares ? DType::kBool : working, wider ? *wider : a.shape()));
@@ -237,6 +254,7 @@ struct Binary {
 
   DType (*common)(DType);
   RowLoop (*loop_for)(DType);
+  RowLoop (*mixed_loop_for)(bool);
   Status (*check_second)(const Tensor&);
   bool compares;
 };

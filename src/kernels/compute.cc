@@ -30,7 +30,7 @@ void Launch(Compute& compute, const std::shared_ptr<Job>& job,
                           : running->invocation.Start(own.scope);
     own.ended = SystemClock().Now();
   };
-  const std::uint64_t ticket = job->op->on_storages ? job->ticket : compute.Ticket();
+  const std::uint64_t ticket = PlaceInLine(compute, *job);
   compute.Run(job->device.index, ticket, work, [running, &compute, freed = std::move(freed)] {
     const Future<> future = *std::exchange(running->future, std::nullopt);
     if (future.ready()) {

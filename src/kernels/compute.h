@@ -44,6 +44,10 @@ struct Job {
   TimePoint ended;
 };
 
+inline std::uint64_t PlaceInLine(Compute& compute, const Job& job) {
+  return job.op->on_storages ? job.ticket : compute.Ticket();
+}
+
 // Both callbacks are tasks of the scheduler: `freed` when the device can take other work, after
 // `done` unless the kernel is asynchronous. By `done` the inputs have been dropped.
 void Launch(Compute& compute, const std::shared_ptr<Job>& job,

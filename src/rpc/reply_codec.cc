@@ -169,6 +169,7 @@ WorkerStats Decode(const v1::Stats& wire) {
 void Encode(const eager::Reply& reply, v1::Reply& wire) {
   std::size_t room = eager::kLongestMessage / 2;
   wire.set_answers(reply.answers);
+  wire.set_window(reply.window);
   if (reply.welcome) Put(*reply.welcome, *wire.mutable_welcome());
   Put(reply.entries, *wire.mutable_entries(), room);
   Put(reply.finished, *wire.mutable_finished(), room);
@@ -180,7 +181,7 @@ void Encode(const eager::Reply& reply, v1::Reply& wire) {
 }
 
 Result<eager::Reply> Decode(const v1::Reply& wire) {
-  eager::Reply reply = {wire.answers()};
+  eager::Reply reply = {.answers = wire.answers(), .window = wire.window()};
   if (wire.has_welcome()) reply.welcome = Take(wire.welcome());
   PLAIT_RETURN_IF_ERROR(Take(wire.entries(), reply.entries));
   PLAIT_RETURN_IF_ERROR(Take(wire.finished(), reply.finished));

@@ -12,7 +12,7 @@ namespace {
 
 // Far above any machine's memory, and low enough that sizes times ranks cannot overflow unseen.
 constexpr std::uint64_t kMostBytes = std::uint64_t{1} << 46;
-constexpr std::size_t kMostAxes = 65;  // NumPy's 64, and one for the bytes of an opaque type.
+constexpr std::size_t kMostAxes = 64;  // As in NumPy. An opaque type has one more, for its bytes.
 
 bool RowMajor(DType dtype, const Dims& shape, const Dims& strides) {
   auto expected = static_cast<std::int64_t>(SizeOf(dtype));
@@ -33,7 +33,8 @@ Result<std::size_t> CountElements(DType dtype, const Dims& shape) {
     return Status(Code::kInvalidArgument,
                   fmt::format("there is no element type number {}", static_cast<int>(dtype)));
   }
-  if (shape.size() > kMostAxes) return invalid("has more than 64 axes");
+  if (shape.size() > kMostAxes + (dtype == DType::kBytes ? 1 : 0))
+    return invalid("has more than 64 axes");
   std::uint64_t count = 1;
   bool overflow = false;
   bool empty = false;

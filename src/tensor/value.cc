@@ -138,6 +138,25 @@ Tensor Value::Share() const {
   return shared;
 }
 
+Value::Pin::Pin(const Value& value) {
+  const auto whole = [](Block* block) { return block->base != nullptr ? block->base : block; };
+  block_ = whole(value.block_);
+  // A variable's elements are replaced, but always by as many.
+  const Value current = block_->cell != nullptr ? block_->cell->Read() : Value();
+  const Block& elements = current ? *whole(current.block_) : *block_;
+  ledger_ = elements.ledger;
+  bytes_ = elements.tensor.bytes();
+  if (ledger_ && block_->pins.fetch_add(1, std::memory_order_relaxed) == 0) {
+    ledger_->pinned_.fetch_add(bytes_, std::memory_order_relaxed);
+  }
+}
+
+Value::Pin::~Pin() {
+  if (ledger_ && block_->pins.fetch_sub(1, std::memory_order_relaxed) == 1) {
+    ledger_->pinned_.fetch_sub(bytes_, std::memory_order_relaxed);
+  }
+}
+
 void Value::Destroy(Block* block) {
   if (block->base != nullptr || block->cell != nullptr) {
     const Value base(block->base);

@@ -19,10 +19,15 @@ class Ledger {
   void Refund(std::size_t bytes) { bytes_.fetch_sub(bytes, std::memory_order_relaxed); }
   std::size_t bytes() const { return bytes_.load(std::memory_order_relaxed); }
   std::size_t limit() const { return limit_; }
+  // What of that is held by a Value::Pin.
+  std::size_t pinned() const { return pinned_.load(std::memory_order_relaxed); }
 
  private:
+  friend class Value;
+
   const std::size_t limit_;
-  std::atomic<std::size_t> bytes_{0};  // Publishes nothing.
+  std::atomic<std::size_t> bytes_{0};   // Publishes nothing.
+  std::atomic<std::size_t> pinned_{0};  // Nor does this.
 };
 
 // The memory of the host, or of this process's control group if that has less.
@@ -33,7 +38,24 @@ struct Cell;
 // The elements never change while anybody else holds them, so a copy is a snapshot. An empty value
 // is a dead one. Copies may be used on different threads.
 class Value {
+  struct Block;
+
  public:
+  // Marks the elements in their ledger as kept for a client, rather than for work under way. They
+  // count once, however many pins and views they have. The value must outlive it.
+  class Pin {
+   public:
+    explicit Pin(const Value& value);
+    Pin(const Pin&) = delete;
+    Pin& operator=(const Pin&) = delete;
+    ~Pin();
+
+   private:
+    Block* block_;
+    std::shared_ptr<Ledger> ledger_;
+    std::size_t bytes_;
+  };
+
   Value() = default;
   Value(const Value& other) noexcept : block_(other.block_) {
     if (block_ != nullptr) block_->references.fetch_add(1, std::memory_order_relaxed);
@@ -82,6 +104,7 @@ class Value {
   struct alignas(16) Block {
     Tensor tensor;
     std::atomic<std::uint32_t> references{1};  // The last release publishes all uses.
+    std::atomic<std::uint32_t> pins{0};        // Publishes nothing.
     bool adopted = false;                      // The tensor's owner frees the elements.
     Block* base = nullptr;                     // Of a view, which holds one reference to it.
     Cell* cell = nullptr;

@@ -107,6 +107,26 @@ def test_a_python_number_takes_the_type_of_the_tensor(dtype, number):
     same(number + plait.tensor(x), number + x)
 
 
+@pytest.mark.parametrize("signed", ["int64", "int8"])
+@pytest.mark.parametrize(
+    "op", ["equal", "not_equal", "less", "less_equal", "greater", "greater_equal"]
+)
+def test_signed_and_unsigned_ids_compare_exactly(op, signed):
+    a = np.array([-1, 0, 127, 2**53, 2**53 + 1, 2**63 - 2, 2**63 - 1]).astype(signed)[:, None]
+    b = np.array([0, 127, 2**53, 2**53 + 1, 2**63 - 1, 2**63, 2**64 - 1], "uint64")
+    for x, y in ((a, b), (b, a), (a, 2**63), (b, 2**64 - 2), (b, -1), (a[-1, 0], b)):
+        exact = getattr(np, op)(np.array(x, object), np.array(y, object)).astype(bool)
+        same(getattr(ops, op)(plait.tensor(x), y), exact)
+
+
+def test_a_tensor_has_at_most_64_axes():
+    most = ops.ones((1,) * 64)
+    assert most.numpy().shape == (1,) * 64
+    for make in (lambda: ops.ones((1,) * 65), lambda: most[None], lambda: ops.stack([most])):
+        with pytest.raises(plait.Error, match="more than 64 axes"):
+            make().numpy()
+
+
 def test_a_number_need_not_fit_where_the_result_has_another_type():
     x = sample("uint8", (5,))
     same(plait.tensor(x) / 256, x / 256)
