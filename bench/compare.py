@@ -28,6 +28,7 @@ CASES: dict[str, Callable[[int], None]] = {
     "generation": collectives.generation,
     "faults": health.faults,
     "footprint": health.footprint,
+    "growth": health.growth,
     "tracing": collectives.tracing,
     "eager": remote.eager,
     "functions": remote.functions,

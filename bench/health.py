@@ -5,6 +5,7 @@ import signal
 import sys
 
 from collectives import python_ranks
+from growth import COUNTS, KINDS
 from launches import (
     HERE,
     PLAIT,
@@ -50,4 +51,17 @@ def footprint(_: int) -> None:
     for link in ("shm", "tcp"):
         [row] = rows_of(["env", f"PLAIT_TRANSPORT={link}", *python_ranks(4, "footprint.py")])
         print_row(link, f"{row['mebibytes']:.1f}", f"{row['percent']:.2f}")
+    print()
+
+
+def growth(launches: int) -> None:
+    jobs = {
+        link: ["env", f"PLAIT_TRANSPORT={link}", *python_ranks(2, "growth.py")]
+        for link in ("shm", "tcp")
+    }
+    seconds = by_turns("growth", jobs, launches, lambda job: list(rows_of(job)[0]["seconds"]))
+    print_head("CPU time (ms)", *(f"{count:,}, {link}" for link in jobs for count in COUNTS))
+    for row, kind in enumerate(KINDS):
+        own = slice(row * len(COUNTS), (row + 1) * len(COUNTS))
+        print_row(kind, *(rounded(1000 * time) for link in jobs for time in seconds[link][own]))
     print()

@@ -27,7 +27,7 @@ enum class Algorithm : std::uint8_t {
 std::string_view Name(Algorithm algorithm);
 Result<Algorithm> ParseAlgorithm(std::string_view name);
 
-// All ranks must agree on all but the last three.
+// All ranks must agree on the key, the algorithm and the subdivisions.
 struct CallOptions {
   // Calls without a key match by their order in the group, and run in that order. Calls with one
   // match by key, in any order, and must agree on the shape too. At most 1,024 bytes.
@@ -44,10 +44,14 @@ struct CallOptions {
   // For a receive: takes any type, and a message shorter than the tensor, whose rest then stays.
   bool compare_bytes_only = false;
 
-  // The call is aborted on every rank if it takes longer. The default is the group's.
+  // The call is aborted on every rank if it takes longer, from when it is the first in its queue.
+  // The default is the group's.
   std::optional<Duration> timeout;
   // The call is aborted on every rank if this scope is cancelled.
   std::optional<CancellationScope> cancellation;
+  // For a call that may stay open, as a receive for a rare message: it has no deadline, and causes
+  // no warning, until Future::ExpireAfter.
+  bool standing = false;
 };
 
 }  // namespace plait

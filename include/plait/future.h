@@ -27,6 +27,7 @@ class Producer {
   // Lends the calling thread to the work until it has ended or `until` has come.
   virtual void Help(std::uint64_t ticket, TimePoint until) = 0;
   virtual void Cancel(std::uint64_t ticket) = 0;
+  virtual void ExpireAfter(std::uint64_t /*ticket*/, Duration /*timeout*/) {}
 };
 
 namespace internal {
@@ -40,6 +41,7 @@ class FutureState {
   bool WaitFor(Duration timeout);
   void OnReady(std::function<void()> callback);
   void Cancel();
+  void ExpireAfter(Duration timeout);
   void Publish();
 
  private:
@@ -93,6 +95,9 @@ class [[nodiscard]] Future {
 
   // Asks for the work to be given up. The outcome is then kCancelled, unless it was there first.
   void Cancel() const { state_->Cancel(); }
+
+  // For a group's call: replaces its deadline by one that is so far from now, even if it is queued.
+  void ExpireAfter(Duration timeout) const { state_->ExpireAfter(timeout); }
 
  private:
   friend class Promise<T>;

@@ -126,7 +126,8 @@ class Group {
 
   // Without a `reason`, or with `finish_sends`, waits for sends in flight, at most for
   // PLAIT_PEER_TIMEOUT. Then it aborts the calls in flight, tells the other ranks that this one has
-  // left and, if given, why, and frees all threads and descriptors. Later calls fail.
+  // left and, if given, why, and frees all threads and descriptors. Later calls fail. If another
+  // thread is closing the group, this returns when that has finished.
   void Close(std::string_view reason = {}, bool finish_sends = false) const;
 
   struct Impl;

@@ -31,6 +31,16 @@ class Fifo {
     return value;
   }
 
+  // It moves the elements on whichever side has fewer.
+  void Erase(std::size_t index) {
+    if (index < size_ / 2) {
+      for (; index > 0; --index) (*this)[index] = std::move((*this)[index - 1]);
+      Pop();
+      return;
+    }
+    for (--size_; index < size_; ++index) (*this)[index] = std::move((*this)[index + 1]);
+  }
+
   // Visits each element once, in order, and drops those for which `take` returns true.
   template <typename Take>
   void RemoveIf(Take take) {

@@ -29,6 +29,11 @@ void FutureState::Cancel() {
   if (const auto producer = producer_.lock()) producer->Cancel(ticket_);
 }
 
+void FutureState::ExpireAfter(Duration timeout) {
+  if (ready()) return;
+  if (const auto producer = producer_.lock()) producer->ExpireAfter(ticket_, timeout);
+}
+
 void FutureState::Publish() {
   std::vector<std::function<void()>> callbacks;
   {

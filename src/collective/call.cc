@@ -34,9 +34,11 @@ std::string DescribeData(const Call& call, const Tensor& tensor) {
   return fmt::format("{} {}", tensor.count(), type);
 }
 
+// Parts without elements may still have different numbers of rows.
 bool ComparesShape(const Call& call) {
   const Side* parts = SharedParts(call);
-  return !call.options->key.empty() && !Pairwise(call.kind) && (parts == nullptr || parts->even());
+  return !call.options->key.empty() && !Pairwise(call.kind) &&
+         (parts == nullptr || (parts->even() && parts->CountOf(0) > 0));
 }
 
 }  // namespace

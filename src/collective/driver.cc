@@ -88,7 +88,7 @@ Driver::Lock Driver::Enter() {
 void Driver::Leave() {
   WakeSleeper();
   if (followers_ > 0) changed_.notify_all();
-  if (waiters_ == 0 && executor_->detached_in_flight() > 0) unattended_.notify_one();
+  if (Unattended()) RouseProgressThread();
   AlertRelief();
 }
 
@@ -103,6 +103,15 @@ void Driver::Post(MeshEvent event) {
     has_mail_.store(true, std::memory_order_relaxed);
   }
   doorbell_.Ring();
+  RouseProgressThread();
+}
+
+void Driver::RouseProgressThread() {
+  {
+    const std::lock_guard lock(mail_mutex_);
+    roused_ = true;
+  }
+  rousing_.notify_one();
 }
 
 void Driver::OnBell() {
@@ -264,12 +273,15 @@ void Driver::Sleep(Lock& lock, TimePoint until) {
 
 void Driver::RunInBackground() {
   NeverPreempt();
-  Lock lock(mutex_);
-  const auto attended = [&] { return waiters_ > 0 || executor_->detached_in_flight() == 0; };
   while (true) {
-    unattended_.wait(lock, [&] { return stopping_ || !attended(); });
+    {
+      Lock mail_lock(mail_mutex_);
+      rousing_.wait(mail_lock, [&] { return std::exchange(roused_, false); });
+    }
+    Lock lock(mutex_);
     if (stopping_) return;
-    Drive(lock, {.background = true}, attended);
+    TakeMail();
+    if (Unattended()) Drive(lock, {.background = true}, [&] { return !Unattended(); });
   }
 }
 
@@ -442,17 +454,33 @@ void Driver::Cancel(std::uint64_t ticket) {
   Leave();
 }
 
-void Driver::AwaitSends(Duration timeout) {
+void Driver::ExpireAfter(std::uint64_t ticket, Duration timeout) {
+  if (fork_depth_ != fork_depth.load(std::memory_order_relaxed)) return;
+  const Lock lock = Enter();
+  if (Operation* operation = executor_->Find(ticket)) {
+    executor_->SetDeadline(*operation, SystemClock().Now(), timeout);
+  }
+  Leave();
+}
+
+bool Driver::InCallback() { return innermost_callback != nullptr; }
+
+void Driver::AwaitSends(Duration timeout, const std::function<bool()>& give_up) {
   Lock lock = Enter();
   const TimePoint until = Later(SystemClock().Now(), timeout);
   const auto sent = [&] { return !executor_->DeclineOffers(); };
   for (TimePoint now = {}; !sent() && (now = SystemClock().Now()) < until;) {
     Drive(lock, {.until = std::min(until, now + kInterruptPeriod)}, sent);
-    if (sent() || !options_.interrupted) continue;
+    if (sent()) return;
     lock.unlock();
-    if (options_.interrupted()) return;
+    if (give_up()) return;
     lock = Enter();
   }
+}
+
+bool Driver::has_buffered_sends() {
+  const std::lock_guard lock(mutex_);
+  return executor_->has_buffered_sends();
 }
 
 std::string Driver::Shutdown(std::string_view reason) {
@@ -460,7 +488,7 @@ std::string Driver::Shutdown(std::string_view reason) {
   std::string farewell = executor_->Shutdown(reason);
   Drive(lock, {}, [&] { return executor_->in_flight() + executor_->detached_in_flight() == 0; });
   stopping_ = true;
-  unattended_.notify_one();
+  RouseProgressThread();
   alerted_.notify_all();
   std::vector<std::thread> threads = std::move(relief_threads_);
   threads.push_back(std::move(progress_thread_));
@@ -473,19 +501,26 @@ std::string Driver::Shutdown(std::string_view reason) {
   return farewell;
 }
 
-void Driver::Disconnect(Duration linger) {
+void Driver::Disconnect(Duration linger, const std::function<bool()>& give_up) {
   Lock lock = Enter();
   WakeSleeper();
   changed_.wait(lock, [&] { return !sleeping_; });
   // Closing a socket that has unread data resets it, and drops what the system has yet to send.
   const PeerTable& peers = executor_->peers();
-  const TimePoint until = SystemClock().Now() + linger;
+  const TimePoint until = Later(SystemClock().Now(), linger);
+  TimePoint next_check = SystemClock().Now() + kInterruptPeriod;
   const auto draining = [&](int peer) {
     return std::ranges::count(peers.troubles(), peer, &PeerTable::Trouble::rank) == 0 &&
            peers.link(peer)->Draining();
   };
   while (std::ranges::any_of(peers.open(), draining) && SystemClock().Now() < until) {
     if (!executor_->Poll()) std::this_thread::sleep_for(microseconds(200));
+    if (SystemClock().Now() < next_check) continue;
+    next_check += kInterruptPeriod;
+    lock.unlock();
+    const bool given_up = give_up();
+    lock.lock();
+    if (given_up) break;
   }
   executor_->Disconnect();
   const std::lock_guard mail_lock(mail_mutex_);

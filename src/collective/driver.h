@@ -1,7 +1,8 @@
 // The threads around an executor, and how they wait.
 //
 // Whoever waits for a call drives the executor, so a blocking call runs on its caller's thread. A
-// progress thread drives only while calls are in flight that nobody waits for. A driver with
+// progress thread drives only while calls are in flight that nobody waits for, or to take what a
+// rank that leaves has sent. A driver with
 // nothing to do spins briefly if every local rank has a core, then yields, then sleeps in poll(2)
 // on the links. One thread sleeps there; others wait for it on a condition variable.
 //
@@ -50,15 +51,19 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
   void Report(bool own, Duration patience, Activity& activity);
   void Help(std::uint64_t ticket, TimePoint until) override;
   void Cancel(std::uint64_t ticket) override;
+  void ExpireAfter(std::uint64_t ticket, Duration timeout) override;
+  // Whether this thread is inside the callback of a future of any group.
+  static bool InCallback();
   // Never waits for the executor, so liveness cannot be held up by a long copy or a callback.
   void Post(MeshEvent event);
 
-  // Waits for the sends in flight, which their callers may have dropped, or for an interruption.
-  void AwaitSends(Duration timeout);
+  // Waits for the sends in flight, which their callers may have dropped, or until `give_up`.
+  void AwaitSends(Duration timeout, const std::function<bool()>& give_up);
+  bool has_buffered_sends();
   // Ends all calls and the threads, and returns the farewell. Once only, like Disconnect.
   std::string Shutdown(std::string_view reason);
-  // Waits up to `linger` for the system to deliver what has been sent.
-  void Disconnect(Duration linger);
+  // Waits up to `linger`, or until `give_up`, for the system to deliver what has been sent.
+  void Disconnect(Duration linger, const std::function<bool()>& give_up);
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -91,6 +96,10 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
   Status Refused(Lock& lock, const GroupState& group, Status error);
   void Sleep(Lock& lock, TimePoint until);
   void WakeSleeper();
+  bool Unattended() const {
+    return waiters_ == 0 && (executor_->detached_in_flight() > 0 || executor_->has_remains());
+  }
+  void RouseProgressThread();
   void RunInBackground();
   // Whether calls are in flight that a callback may be holding up.
   bool Exposed() const { return in_callbacks_ > 0 && executor_->detached_in_flight() > 0; }
@@ -101,10 +110,12 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
   Doorbell doorbell_;  // Wakes the thread in poll(2). Closed by Disconnect.
   const std::uint32_t fork_depth_;
 
-  std::mutex mail_mutex_;  // Guards the next three.
+  std::mutex mail_mutex_;  // Guards the next four.
   std::vector<MeshEvent> mail_;
   bool rung_ = false;  // By an accelerator, which may do so even after the call has ended.
   bool disconnected_ = false;
+  bool roused_ = false;
+  std::condition_variable rousing_;    // For the progress thread.
   std::atomic<bool> has_mail_{false};  // Publishes nothing: it only says to take mail_mutex_.
 
   std::atomic<int> contenders_{0};  // Threads that wait for mutex_, so that a spinner lets go.
@@ -116,7 +127,6 @@ class Driver final : public Producer, public std::enable_shared_from_this<Driver
   bool sleeper_woken_ = false;
   bool stopping_ = false;
   std::condition_variable changed_;  // A call finished, or a thread stopped driving.
-  std::condition_variable unattended_;
   // Of the last wait that ran out of time, so that one made in slices does not spin anew in each.
   std::uint64_t helped_ticket_ = 0;
   TimePoint helped_idle_since_ = kNever;

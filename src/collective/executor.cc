@@ -126,13 +126,11 @@ Operation* Executor::Enqueue(GroupState& group, Stream& stream, const Call& call
   Operation* operation = spare_.back().release();
   spare_.pop_back();
   operation->Prepare(group, stream, call, std::move(detached));
-  if (operation->device() != nullptr) on_devices_.push_back(operation);
+  if (operation->device() != nullptr) on_devices_.insert(operation);
   ++in_flight_;
-  if (operation->detached() != nullptr) {
-    ++detached_in_flight_;
-    StartClock(*operation, clock_.Now());
-  }
+  if (operation->detached() != nullptr) ++detached_in_flight_;
   stream.calls.Push(operation);
+  JoinQueue(*operation);
   if (stream.calls.size() == 1) Start(*operation);
   return operation;
 }
@@ -252,12 +250,9 @@ void Executor::Finish(Operation& operation) {
   GroupState& group = operation.group();
   Stream& stream = operation.stream();
   const bool first = stream.calls.front() == &operation;
-  if (first) {
-    stream.calls.Pop();
-  } else {
-    stream.calls.RemoveIf([&](const Operation* other) { return other == &operation; });
-  }
-  std::erase(on_devices_, &operation);
+  first ? void(stream.calls.Pop()) : stream.calls.Erase(stream.PlaceOf(operation.number()));
+  LeaveQueue(operation);
+  on_devices_.erase(&operation);
   if (operation.span != 0) EndSpan(*tracer_, mesh_id_, operation);
   --in_flight_;
   ++finished_count_;

@@ -10,6 +10,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <unordered_map>
 #include <vector>
 
@@ -30,8 +31,8 @@ class Executor final : private Receiver {
   GroupState& AddGroup(std::uint64_t id, const std::string& name, const std::vector<int>& members,
                        Duration timeout);
 
-  // Queues a call, or returns why it cannot be made. With `detached`, its clock starts now and it
-  // comes out of TakeFinished. Without, the caller watches its phase and calls StartClock.
+  // Queues a call, or returns why it cannot be made. With `detached`, it comes out of
+  // TakeFinished. Without, the caller watches its phase and calls StartClock.
   Result<Operation*> Submit(GroupState& group, const Call& call,
                             std::unique_ptr<Operation::Detached> detached);
   // Tries to end a call by way of Express, polling for as long as `wait` returns true. If that
@@ -57,8 +58,11 @@ class Executor final : private Receiver {
   // See Group::Refuse.
   Status Refuse(GroupState& group, std::string_view kind, const Status& cause,
                 std::string_view key);
-  // Apart from Submit so that a call that ends at once never reads the clock.
+  // Apart from Submit so that a call that ends at once never reads the clock. It does nothing if
+  // the clock runs, or the call is not yet first in its queue.
   void StartClock(Operation& operation, TimePoint now);
+  // See Future::ExpireAfter.
+  void SetDeadline(Operation& operation, TimePoint now, Duration timeout);
 
   // A name for the operation that is safe to use after it has been recycled.
   std::uint64_t Ticket(Operation& operation);
@@ -101,6 +105,10 @@ class Executor final : private Receiver {
   int rank() const { return rank_; }
   PeerTable& peers() { return peers_; }
   std::size_t in_flight() const { return in_flight_; }
+  // Whether a rank that has gone may have left something unread in its link.
+  bool has_remains() const;
+  // Whether a send of this member's has ended that may not have been received.
+  bool has_buffered_sends() const;
   // Until they have been taken.
   std::size_t detached_in_flight() const { return detached_in_flight_; }
   std::uint64_t finished_count() const { return finished_count_; }
@@ -118,6 +126,9 @@ class Executor final : private Receiver {
   Operation* Enqueue(GroupState& group, Stream& stream, const Call& call,
                      std::unique_ptr<Operation::Detached> detached);
   void Start(Operation& operation);
+  void JoinQueue(Operation& operation);
+  // After the call has left its stream.
+  void LeaveQueue(const Operation& operation);
   void Run(Operation& operation);
   void Finish(Operation& operation);
   template <typename Visit>
@@ -150,7 +161,7 @@ class Executor final : private Receiver {
   int polled_peer_ = 0;
 
   std::function<void()> bell_;
-  std::vector<Operation*> on_devices_;  // Those in flight.
+  std::set<Operation*> on_devices_;  // Those in flight.
   Fifo<Operation*> ready_;
   Fifo<Operation*> finished_;
   std::vector<std::unique_ptr<Operation>> spare_;  // Others belong to whoever must recycle them.

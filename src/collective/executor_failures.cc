@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "base/wire.h"
 #include "collective/executor.h"
 
@@ -81,6 +83,19 @@ bool Executor::DeclineOffers() {
   return sending;
 }
 
+bool Executor::has_remains() const {
+  return !shut_down_ &&
+         std::ranges::any_of(peers_.troubles(), [&](const PeerTable::Trouble& trouble) {
+           return trouble.departure && trouble.departure->how != Departure::How::kLost &&
+                  trouble.link_failure.ok() && peers_.link(trouble.rank) != nullptr;
+         });
+}
+
+bool Executor::has_buffered_sends() const {
+  return std::ranges::any_of(groups_,
+                             [](const auto& it) { return it.second.mailbox.has_buffered(); });
+}
+
 void Executor::Disconnect() {
   for (auto& [id, group] : groups_) {
     group.mailbox.Drop();
@@ -133,8 +148,11 @@ bool Executor::Doom(GroupState& group, Stream& stream, std::uint64_t from, const
   stream.fails_from = from;
   stream.failure = cause;
   const auto abort = [&](Stream& victim, std::uint64_t first) {
-    for (std::size_t i = 0; i < victim.calls.size(); ++i) {
-      if (victim.calls[i]->number() >= first) victim.calls[i]->Abort(cause);
+    // They end in the order of aborting, and leave their stream most cheaply at one of its ends.
+    const std::size_t kept = victim.PlaceOf(first);
+    for (std::size_t i = kept, size = victim.calls.size(); i < size; ++i) {
+      Operation& call = *victim.calls[kept == 0 ? i : size - 1 - (i - kept)];
+      call.Abort(cause);
     }
     if (first <= victim.ended) victim.DropEarlyMessages();
   };

@@ -12,15 +12,54 @@ namespace {
 // How often running calls are judged anew while a peer is in trouble.
 constexpr Duration kReviewPeriod = std::chrono::milliseconds(20);
 
-Duration TimeoutOf(const Operation& operation) {
-  return operation.call().options->timeout.value_or(operation.group().timeout);
+auto PlaceInQueue(const Call& transfer, std::uint64_t number) {
+  return std::tuple(transfer.kind, transfer.root, transfer.tag, number);
+}
+
+// Null if the queue in which this call is, or was, is empty.
+Operation* FirstInQueueOf(const Operation& operation) {
+  const Call& call = operation.call();
+  if (!IsTransfer(call.kind)) {
+    return operation.stream().calls.empty() ? nullptr : operation.stream().calls.front();
+  }
+  const auto& queues = operation.group().transfer_queues;
+  const auto first = queues.lower_bound(PlaceInQueue(call, 0));
+  return first != queues.end() && first->first <= PlaceInQueue(call, UINT64_MAX) ? first->second
+                                                                                 : nullptr;
 }
 
 }  // namespace
 
+void Executor::JoinQueue(Operation& operation) {
+  if (IsTransfer(operation.call().kind)) {
+    operation.group().transfer_queues[PlaceInQueue(operation.call(), operation.number())] =
+        &operation;
+  }
+  operation.first_in_queue = FirstInQueueOf(operation) == &operation;
+  if (operation.first_in_queue && operation.detached() != nullptr)
+    StartClock(operation, clock_.Now());
+}
+
+void Executor::LeaveQueue(const Operation& operation) {
+  if (IsTransfer(operation.call().kind)) {
+    operation.group().transfer_queues.erase(PlaceInQueue(operation.call(), operation.number()));
+  }
+  Operation* next = operation.first_in_queue ? FirstInQueueOf(operation) : nullptr;
+  if (next == nullptr) return;
+  next->first_in_queue = true;
+  StartClock(*next, clock_.Now());
+}
+
 void Executor::StartClock(Operation& operation, TimePoint now) {
-  operation.started = now;
-  operation.deadline = Later(now, TimeoutOf(operation));
+  const CallOptions& options = *operation.call().options;
+  if (!operation.first_in_queue || operation.started != kNever || options.standing) return;
+  SetDeadline(operation, now, options.timeout.value_or(operation.group().timeout));
+}
+
+void Executor::SetDeadline(Operation& operation, TimePoint now, Duration timeout) {
+  operation.started = std::min(operation.started, now);
+  operation.timeout = timeout;
+  operation.deadline = Later(now, timeout);
   next_deadline_ = std::min({next_deadline_, operation.deadline, WarningTime(operation)});
 }
 
@@ -67,7 +106,7 @@ void Executor::OnCensus(const CensusEvent& census) {
       Lateness lateness = Lateness::Of(operation, census.activities);
       Fail(operation, {Code::kDeadlineExceeded,
                        fmt::format("rank {} reached its timeout of {:g} s for {}, and {}",
-                                   operation.group().rank, Seconds(TimeoutOf(operation)),
+                                   operation.group().rank, Seconds(operation.timeout),
                                    operation.Title(), lateness.text),
                        std::move(lateness.culprits)});
     } else if (WarningTime(operation) <= asked &&

@@ -1,6 +1,9 @@
 #include "collective/group_state.h"
 
+#include <numeric>
 #include "base/log.h"
+
+#include "collective/operation.h"
 #include "collective/planner.h"
 
 namespace plait {
@@ -13,6 +16,15 @@ std::vector<int> Invert(const std::vector<int>& members, int mesh_size) {
 }
 
 }  // namespace
+
+std::size_t Stream::PlaceOf(std::uint64_t number) const {
+  std::size_t first = 0;
+  for (std::size_t end = calls.size(); first < end;) {
+    const std::size_t middle = std::midpoint(first, end);
+    calls[middle]->number() < number ? first = middle + 1 : end = middle;
+  }
+  return first;
+}
 
 GroupState::GroupState(PeerTable& peers, const Roster& roster, int mesh_rank,
                        std::uint64_t group_id, std::string group_name, std::vector<int> mesh_ranks,

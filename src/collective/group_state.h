@@ -24,6 +24,8 @@ struct Stream {
 
   // Whether no further call can run.
   bool over() const { return ended >= fails_from; }
+  // The place among `calls` of the first with this number or a later one.
+  std::size_t PlaceOf(std::uint64_t number) const;
   void DropEarlyMessages() {
     while (!early.empty()) Release(early.Pop().second);
   }
@@ -72,6 +74,8 @@ struct GroupState {
   Mailbox mailbox;
   std::map<std::uint64_t, Stream> transfers;  // One for each send and receive in flight.
   std::uint64_t transfers_made = 0;
+  // The same in their queues, which have one kind, one other rank and one tag; and then by number.
+  std::map<std::tuple<Collective, int, int, std::uint64_t>, Operation*> transfer_queues;
   TimePoint shrinking_since = kNever;
 
  private:

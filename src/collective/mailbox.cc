@@ -12,33 +12,31 @@ constexpr std::uint64_t kRoom = 64 << 20;
 constexpr std::uint64_t kRoomWorthTelling = 1 << 20;
 constexpr std::uint64_t kRoomForAnOffer = 256;
 
-bool Wants(const Operation& receive, int rank, const Message& offer) {
-  const Call& call = receive.call();
-  return (call.root == rank || call.root == kAnySource) &&
-         call.tag == std::bit_cast<Offer>(offer.header.words).tag;
+// The oldest entry with that tag and source, or the end.
+template <typename Entries>
+auto Oldest(Entries& entries, int tag, int source) {
+  const auto first = entries.lower_bound({tag, source, 0});
+  return first != entries.end() && first->first <= std::tuple(tag, source, UINT64_MAX)
+             ? first
+             : entries.end();
 }
 
 }  // namespace
 
 void Mailbox::AddSend(Operation& send) {
   sends_[send.transfer().number()] = &send;
-  unoffered_[send.call().root].push_back(&send);
+  unoffered_[{send.call().root, send.transfer().number()}] = &send;
 }
 
 bool Mailbox::MayOffer(const Operation& send) const {
-  return unoffered_.at(send.call().root).front() == &send;
+  return unoffered_.lower_bound({send.call().root, 0})->second == &send;
 }
 
 void Mailbox::OnOffered(const Operation& send) {
-  const auto waiting = unoffered_.find(send.call().root);
-  if (waiting == unoffered_.end()) return;
-  std::list<Operation*>& queue = waiting->second;
-  if (const auto own = std::ranges::find(queue, &send); own != queue.end()) queue.erase(own);
-  if (queue.empty()) {
-    unoffered_.erase(waiting);
-  } else {
-    queue.front()->Wake();
-  }
+  const int rank = send.call().root;
+  if (unoffered_.erase({rank, send.transfer().number()}) == 0) return;
+  const auto next = unoffered_.lower_bound({rank, 0});
+  if (next != unoffered_.end() && next->first.first == rank) next->second->Wake();
 }
 
 bool Mailbox::TakeRoom(int rank, std::size_t bytes) {
@@ -56,11 +54,16 @@ void Mailbox::GiveRoom(int rank, std::size_t bytes) {
 }
 
 void Mailbox::AddReceive(Operation& receive) {
-  const auto offer = std::ranges::find_if(
-      offers_, [&](const auto& held) { return Wants(receive, held.first, *held.second); });
-  if (offer == offers_.end()) return receives_.push_back(&receive);
-  receive.Accept(offer->first, offer->second);
-  offers_.erase(offer);
+  const Call& call = receive.call();
+  const auto offer = Oldest(offers_, call.tag, call.root);
+  if (offer == offers_.end()) {
+    receives_[{call.tag, call.root, receive.number()}] = &receive;
+    return;
+  }
+  const auto [rank, message] = offer->second;
+  const std::uint64_t heard = std::get<2>(offer->first);
+  for (const int source : {rank, kAnySource}) offers_.erase({call.tag, source, heard});
+  receive.Accept(rank, message);
 }
 
 void Mailbox::Answer(int rank, std::uint64_t transfer, Operation* receive) {
@@ -85,10 +88,20 @@ void Mailbox::OnMessage(int rank, Message* message) {
 }
 
 void Mailbox::OnOffer(int rank, Message* message) {
-  const auto receive = std::ranges::find_if(
-      receives_, [&](const Operation* posted) { return Wants(*posted, rank, *message); });
-  if (receive == receives_.end()) return offers_.push_back({rank, message});
-  (*receive)->Accept(rank, message);
+  const int tag = std::bit_cast<Offer>(message->header.words).tag;
+  auto receive = Oldest(receives_, tag, rank);
+  if (const auto any = Oldest(receives_, tag, kAnySource);
+      any != receives_.end() &&
+      (receive == receives_.end() || any->second->number() < receive->second->number())) {
+    receive = any;
+  }
+  if (receive == receives_.end()) {
+    ++offers_heard_;
+    for (const int source : {rank, kAnySource})
+      offers_[{tag, source, offers_heard_}] = {rank, message};
+    return;
+  }
+  receive->second->Accept(rank, message);
   receives_.erase(receive);
 }
 
@@ -104,16 +117,20 @@ void Mailbox::Remove(const Operation& operation) {
   } else if (operation.transfer().number() != 0) {
     answered_.erase({operation.transfer().peer(), operation.transfer().number()});
   } else {
-    std::erase(receives_, &operation);
+    receives_.erase({operation.call().tag, operation.call().root, operation.number()});
   }
 }
 
 void Mailbox::Drop() {
-  for (const auto& [rank, message] : std::exchange(offers_, {})) Release(message);
+  for (const auto& [place, offer] : std::exchange(offers_, {})) {
+    if (std::get<1>(place) == kAnySource) Release(offer.second);
+  }
 }
 
 void Mailbox::Decline() {
-  for (const auto& [rank, message] : std::exchange(offers_, {})) {
+  for (const auto& [place, offer] : std::exchange(offers_, {})) {
+    if (std::get<1>(place) != kAnySource) continue;
+    const auto [rank, message] = offer;
     const bool waits = (message->header.flags & Offer::kHasPayload) == 0;
     const std::uint64_t transfer = message->header.words[2];
     Release(message);

@@ -7,8 +7,8 @@
 // A rank holds only so much from each sender. Past that, small sends wait like large ones.
 #pragma once
 
-#include <list>
 #include <map>
+#include <tuple>
 
 #include "collective/port.h"
 
@@ -16,7 +16,7 @@ namespace plait {
 
 class Operation;
 
-// The words of an offer.
+// The words of an offer. Its key is the name of the type, if that is opaque.
 struct Offer {
   static constexpr std::uint8_t kHasPayload = 1;  // In Header::flags.
 
@@ -35,7 +35,7 @@ class Mailbox final : private Client {
 
   std::uint64_t NextTransfer() { return ++last_transfer_; }
 
-  // A send's offer must wait while an earlier one to that rank does.
+  // A send's offer must wait until the link has taken the one before it.
   void AddSend(Operation& send);
   bool MayOffer(const Operation& send) const;
   void OnOffered(const Operation& send);
@@ -59,9 +59,13 @@ class Mailbox final : private Client {
   void Decline();
 
   bool has_sends() const { return !sends_.empty(); }
-  std::size_t unmatched() const { return offers_.size(); }
+  bool has_buffered() const { return !room_taken_.empty(); }
+  std::size_t unmatched() const { return offers_.size() / 2; }
 
  private:
+  // The tag, the source, and a number that rises with time.
+  using Place = std::tuple<int, int, std::uint64_t>;
+
   void OnSent(std::uint32_t /*cookie*/) override {}
   void OnOffer(int rank, Message* message);
 
@@ -69,10 +73,12 @@ class Mailbox final : private Client {
   std::map<int, std::uint64_t> room_taken_;  // At each rank, by this one's sends.
   std::map<int, std::uint64_t> room_freed_;  // Here, of which that rank has yet to hear.
   std::uint64_t last_transfer_ = 0;
-  std::map<std::uint64_t, Operation*> sends_;                     // By their number.
-  std::map<int, std::list<Operation*>> unoffered_;                // By rank, oldest first.
-  std::list<Operation*> receives_;                                // Those without an offer.
-  std::list<std::pair<int, Message*>> offers_;                    // Those without a receive.
+  std::uint64_t offers_heard_ = 0;
+  std::map<std::uint64_t, Operation*> sends_;                      // By their number.
+  std::map<std::pair<int, std::uint64_t>, Operation*> unoffered_;  // By rank and number.
+  std::map<Place, Operation*> receives_;                           // Those without an offer.
+  // Those without a receive. Each is there twice: under its sender, and under kAnySource.
+  std::map<Place, std::pair<int, Message*>> offers_;
   std::map<std::pair<int, std::uint64_t>, Operation*> answered_;  // By sender and number.
 };
 

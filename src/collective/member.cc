@@ -101,25 +101,55 @@ Status Member::shrink_abort() {
   return shrink_abort_;
 }
 
+bool Member::Hurried() {
+  if (options_.interrupted && options_.interrupted())
+    hurried_.store(true, std::memory_order_relaxed);
+  return hurried_.load(std::memory_order_relaxed);
+}
+
+void Member::AwaitEnd(bool orderly) {
+  if (ended_.ready()) return;
+  if (!orderly) hurried_.store(true, std::memory_order_relaxed);
+  // The thread that closes may be this one, or be about to join it.
+  if (Driver::InCallback()) {
+    if (orderly && mesh_running_)
+      driver_->AwaitSends(settings_.peer_timeout, [this] { return Hurried(); });
+    return;
+  }
+  while (!ended_.WaitFor(std::chrono::milliseconds(50))) Hurried();
+}
+
 void Member::End(std::string_view reason, bool orderly, Member* heir, bool retire) {
   using std::chrono::milliseconds;
   if (inherited()) return;
-  if (const std::lock_guard lock(mutex_); std::exchange(closing_, true)) return;
+  if (std::unique_lock lock(mutex_); std::exchange(closing_, true)) {
+    lock.unlock();
+    return AwaitEnd(orderly);
+  }
   if (mesh_running_) {
-    if (orderly) driver_->AwaitSends(settings_.peer_timeout);
-    // The goodbye goes before the links close, so that peers know why they did.
+    const auto hurried = [this] { return Hurried(); };
+    if (orderly) driver_->AwaitSends(settings_.peer_timeout, hurried);
+    // The goodbye goes before the links close, so that peers know why they did, and empty them.
     // A rank that is in a hurry, as after Ctrl-C, waits only briefly for one that is frozen.
     std::string farewell = driver_->Shutdown(reason);
     (retire ? mesh().Retire()
             : mesh().Leave(std::move(farewell), milliseconds(orderly ? 1000 : 250)))
         .WaitFor(Duration::max());
     if (!retire) machinery_->loop->Stop();
-    driver_->Disconnect(milliseconds(orderly ? 5000 : 250));
+    constexpr Duration kLinger = milliseconds(5000);
+    if (orderly) {
+      driver_->Disconnect(std::max(kLinger, settings_.peer_timeout), hurried);
+    } else {
+      driver_->Disconnect(
+          driver_->has_buffered_sends() && heir == nullptr ? kLinger : milliseconds(250),
+          [] { return false; });
+    }
   }
   if (retire) retired_.push_back(std::move(machinery_));
   if (heir != nullptr) heir->retired_.swap(retired_);
   retired_.clear();
   machinery_.reset();
+  ending_.Set({});
 }
 
 }  // namespace plait

@@ -47,7 +47,7 @@ class Member {
   // Not good once Abort has been called since shrinking began.
   Status shrink_abort();
 
-  // Of these two only the first call does anything.
+  // Of these two only the first call does anything, and later ones wait for it.
   void Close(std::string_view reason, bool finish_sends = false) {
     End(reason, finish_sends || reason.empty(), nullptr, false);
   }
@@ -67,8 +67,14 @@ class Member {
 
   explicit Member(std::unique_ptr<EventLoop> loop);
   void End(std::string_view reason, bool orderly, Member* heir, bool retire);
+  void AwaitEnd(bool orderly);
+  // Whether to stop waiting for other ranks in closing. Once it is true, it stays so.
+  bool Hurried();
 
   const std::uint32_t fork_depth_;
+  std::atomic<bool> hurried_{false};  // Publishes nothing.
+  Promise<> ending_;
+  const Future<> ended_ = ending_.future();
   std::mutex mutex_;  // Guards these three. The thread that sets closing_ then owns the machinery.
   bool closing_ = false;
   bool shrinking_ = false;

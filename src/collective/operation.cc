@@ -69,6 +69,7 @@ void Operation::Prepare(GroupState& group, Stream& stream, const Call& call,
   aborted_ = false;
   if (!cause_.ok()) cause_ = {};
   started = deadline = kNever;
+  first_in_queue = false;
   span = 0;
   port_.members = group.members;
   port_.group = group.id;
@@ -235,11 +236,12 @@ void Operation::Enter(Phase phase) {
 
 void Operation::Abort(const Status& cause) {
   if (phase_ >= Phase::kDraining) return;
-  const bool was_running = running();
+  // Withdrawing searches the queue of every link.
+  const bool used_links = follows_plan() || port_.unfinished_sends > 0;
   cause_ = cause;
   aborted_ = true;
   Enter(Phase::kDraining);
-  if (was_running) port_.peers->Withdraw(this);
+  if (used_links) port_.peers->Withdraw(this);
   Wake();
 }
 

@@ -105,7 +105,9 @@ class Operation final : public Client {
 
   // The executor's own notes.
   TimePoint started = kNever;
+  Duration timeout{};
   TimePoint deadline = kNever;
+  bool first_in_queue = false;
   std::uint64_t ticket = 0;
   Status outcome;
   std::uint64_t span = 0;  // In the trace, if there is one.

@@ -24,11 +24,12 @@ struct Port {
   Link& link(int rank) const { return *peers->link(members[rank]); }
 
   // The rest of the header is filled in here. Returns what Link::Send does.
-  bool Send(int rank, Outgoing& outgoing) {
+  bool Send(int rank, Outgoing& outgoing) { return Send(rank, outgoing, key); }
+  bool Send(int rank, Outgoing& outgoing, std::string_view own_key) {
     outgoing.header.group = group;
-    outgoing.header.key_bytes = static_cast<std::uint16_t>(key.size());
+    outgoing.header.key_bytes = static_cast<std::uint16_t>(own_key.size());
     outgoing.header.cpu = CurrentCpu();
-    outgoing.key = key.data();
+    outgoing.key = own_key.data();
     outgoing.client = client;
     if (link(rank).Send(outgoing)) return true;
     ++unfinished_sends;

@@ -1,5 +1,6 @@
 #include "collective/transfer.h"
 
+#include "base/hash.h"
 #include "collective/operation.h"
 #include "plait/group.h"
 
@@ -7,6 +8,20 @@ namespace plait {
 namespace {
 
 constexpr std::size_t kLargestRider = 64 << 10;
+
+// Empty unless the type is opaque. The name of a record's type may be too long for a key.
+std::string OpaqueName(const Tensor& tensor) {
+  if (tensor.dtype() != DType::kBytes) return {};
+  const std::string_view name = tensor.type_name();
+  if (name.size() <= kLongestKey) return std::string(name);
+  return fmt::format("{}... ({:x})", name.substr(0, kLongestKey / 2), Hash().AddAll(name).value());
+}
+
+std::string Elements(std::uint64_t count, DType dtype, std::string_view opaque_name) {
+  const bool named = !opaque_name.empty() && opaque_name != Name(dtype);
+  return fmt::format("{} {}{}{}", count, Name(dtype), named ? " of " : "",
+                     named ? opaque_name : "");
+}
 
 }  // namespace
 
@@ -16,6 +31,7 @@ void Transfer::Start(const Call& call, Mailbox& mailbox) {
   peer_ = call.root;
   number_ = sends() ? mailbox.NextTransfer() : 0;
   bytes_ = call.subject()->bytes();
+  opaque_name_ = OpaqueName(*call.subject());
   offered_ = false;
 }
 
@@ -52,11 +68,11 @@ Result<Transfer::Progress> Transfer::AdvanceSend(Operation& operation, Port& por
     if (DeviceRun* device = operation.device()) {
       outgoing.payload = device->Payload(DeviceRun::kWholeCall, 0);
     }
-    port.Send(peer_, outgoing);
+    port.Send(peer_, outgoing, opaque_name_);
     offered_ = true;
-    mailbox_->OnOffered(operation);
   }
   if (port.unfinished_sends > 0) return Progress::kWaiting;
+  mailbox_->OnOffered(operation);
   if (rides_) return Progress::kDelivered;
   if (message_ == nullptr) return Progress::kWaiting;
   if (message_->header.words[0] != 0) return Progress::kPiecesFollow;
@@ -81,12 +97,13 @@ Result<Transfer::Progress> Transfer::AdvanceReceive(Operation& operation, Port& 
   bytes_ = offer.count * SizeOf(offer.dtype);
   if (call_->options->compare_bytes_only
           ? bytes_ > tensor.bytes()
-          : offer.dtype != tensor.dtype() || offer.count != tensor.count()) {
+          : offer.dtype != tensor.dtype() || offer.count != tensor.count() ||
+                message_->key != opaque_name_) {
     const int rank = operation.group().rank;
     return Status(Code::kMismatch,
-                  fmt::format("rank {} sent {} {} with tag {}, but rank {} expected {} {}", peer_,
-                              offer.count, Name(offer.dtype), offer.tag, rank, tensor.count(),
-                              tensor.type_name()),
+                  fmt::format("rank {} sent {} with tag {}, but rank {} expected {}", peer_,
+                              Elements(offer.count, offer.dtype, message_->key), offer.tag, rank,
+                              Elements(tensor.count(), tensor.dtype(), opaque_name_)),
                   {std::min(peer_, rank), std::max(peer_, rank)});
   }
   if ((message_->header.flags & Offer::kHasPayload) == 0) {

@@ -38,6 +38,7 @@ class Transfer {
   int peer_ = 0;
   std::uint64_t number_ = 0;
   std::size_t bytes_ = 0;
+  std::string opaque_name_;
   bool offered_ = false;
   bool rides_ = false;
   Message* message_ = nullptr;  // A receive's offer, or a send's answer.

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "base/wording.h"
 #include "collective/planner.h"
 #include "plait/accelerator.h"
@@ -78,6 +80,21 @@ Status ValidateWritable(const Tensor& tensor) {
       tensor.shape().ToString(), tensor.byte_strides().ToString());
 }
 
+// As in `[x] * size`, which would keep only whichever part came last.
+Status ValidateApart(std::span<const Tensor> outputs) {
+  std::vector<const Tensor*> dense;
+  for (const Tensor& tensor : outputs) {
+    if (tensor.count() > 0 && tensor.contiguous()) dense.push_back(&tensor);
+  }
+  std::ranges::stable_sort(dense, {}, &Tensor::data);
+  const auto first = std::ranges::adjacent_find(dense, [](const Tensor* a, const Tensor* b) {
+    return std::less()(b->data(), a->data() + a->bytes());
+  });
+  if (first == dense.end()) return {};
+  return Invalid("parts {} and {} of the output overlap in memory: give each an array of its own",
+                 first[0] - outputs.data(), first[1] - outputs.data());
+}
+
 Status ValidateParts(const Side& side, std::string_view name) {
   if (side.listed) {
     if (side.tensors.size() == side.parts) return {};
@@ -107,6 +124,7 @@ Status ValidateSide(const Call& call, const Side& side, bool written) {
   }
   if (side.parts > 1 || side.listed || !side.counts.empty())
     PLAIT_RETURN_IF_ERROR(ValidateParts(side, name));
+  if (written && side.listed) PLAIT_RETURN_IF_ERROR(ValidateApart(side.tensors));
   const Tensor* subject = call.subject();
   const Accelerator* accelerator = call.accelerator();
   for (const Tensor& tensor : side.tensors) {

@@ -25,6 +25,7 @@ MappedHeap::MappedHeap() {
                    MappedHeap& heap = Get();
                    heap.inherited_.merge(heap.blocks_);
                    heap.free_.clear();
+                   heap.free_by_size_.clear();
                    heap.file_.reset();
                    heap.mutex_.unlock();
                  });
@@ -57,14 +58,11 @@ Result<std::shared_ptr<void>> MappedHeap::Allocate(std::size_t bytes) {
 
   std::unique_lock lock(mutex_);
   PLAIT_RETURN_IF_ERROR(OpenFile());
-  const auto gap = std::ranges::find_if(free_, [&](const auto& it) { return it.second >= size; });
-  const std::uint64_t offset = gap == free_.end() ? file_->size() : gap->first;
+  const auto gap = free_by_size_.lower_bound({size, 0});
+  const std::uint64_t offset = gap == free_by_size_.end() ? file_->size() : gap->second;
   Result<Mapping> mapping = file_->Map(offset, size);
   if (!mapping.ok()) return mapping.status();
-  if (gap != free_.end()) {
-    if (gap->second > size) free_.emplace(offset + size, gap->second - size);
-    free_.erase(gap);
-  }
+  if (const std::uint64_t room = TakeGap(offset); room > size) AddGap(offset + size, room - size);
   void* data = mapping->data();
   blocks_.emplace(reinterpret_cast<std::uintptr_t>(data),
                   Block{*std::move(mapping), offset, forks_});
@@ -84,15 +82,27 @@ void MappedHeap::Free(std::uintptr_t address) {
   // A child may still write to a block that it inherited, so that range is never used again.
   if (entry.mapped().forks != forks_) return;
 
-  if (const auto next = free_.extract(offset + size)) size += next.mapped();
+  size += TakeGap(offset + size);
   if (auto before = free_.lower_bound(offset); before != free_.begin()) {
     --before;
     if (before->first + before->second == offset) {
       offset = before->first;
-      size += before->second;
+      size += TakeGap(offset);
     }
   }
-  free_[offset] = size;
+  AddGap(offset, size);
+}
+
+void MappedHeap::AddGap(std::uint64_t offset, std::uint64_t size) {
+  free_.emplace(offset, size);
+  free_by_size_.emplace(size, offset);
+}
+
+std::uint64_t MappedHeap::TakeGap(std::uint64_t offset) {
+  const auto gap = free_.extract(offset);
+  if (!gap) return 0;
+  free_by_size_.erase({gap.mapped(), offset});
+  return gap.mapped();
 }
 
 std::optional<std::uint64_t> MappedHeap::Find(const void* data, std::size_t bytes) {

@@ -10,6 +10,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 
 #include "tensor/shared_file.h"
 
@@ -39,6 +40,9 @@ class MappedHeap {
   MappedHeap();
   Status OpenFile();
   void Free(std::uintptr_t address);
+  void AddGap(std::uint64_t offset, std::uint64_t size);
+  // Gives the size of the gap that began there, or 0.
+  std::uint64_t TakeGap(std::uint64_t offset);
 
   std::atomic<bool> used_{false};  // Spares the lock in processes that never allocate.
   std::mutex mutex_;               // Guards all below, and is held across fork.
@@ -46,6 +50,7 @@ class MappedHeap {
   std::map<std::uintptr_t, Block> blocks_;       // By address.
   std::map<std::uintptr_t, Block> inherited_;    // The same, in the file of an ancestor.
   std::map<std::uint64_t, std::uint64_t> free_;  // Offset to size; no two touch.
+  std::set<std::pair<std::uint64_t, std::uint64_t>> free_by_size_;  // The same, turned round.
   std::uint64_t forks_ = 0;
 };
 

@@ -42,6 +42,34 @@ TEST_P(Transfers, KeepTheirOrderWithinATagAndNotAcrossTags) {
   });
 }
 
+TEST_P(Transfers, MatchTheOldestReceiveWhetherOrNotItNamesItsSource) {
+  Run([](const Group& world) {
+    constexpr std::array kSources = {kAnySource, 0, kAnySource, 0, 0, kAnySource};
+    for (const bool posted_first : {true, false}) {
+      std::array<std::array<int, 1>, kSources.size()> got = {};
+      std::vector<Future<int>> receives;
+      const auto post = [&] {
+        for (std::size_t i = 0; world.rank() == 1 && i < got.size(); ++i) {
+          world.RecvAsync({}, kSources[i], 5).Cancel();
+          receives.push_back(world.RecvAsync(Tensor::Of(got[i]), kSources[i], 4));
+        }
+      };
+      if (posted_first) post();
+      EXPECT_OK(world.Barrier());
+      for (std::array x = {0}; world.rank() == 0 && x[0] < std::ssize(got); ++x[0])
+        EXPECT_OK(world.Send(Tensor::Of(x), 1, 4));
+      EXPECT_OK(world.Barrier());
+      if (!posted_first) post();
+      for (int i = 0; const Future<int>& receive : receives) {
+        EXPECT_OK(receive.Wait().status());
+        EXPECT_EQ(got[i][0], i);
+        ++i;
+      }
+    }
+    EXPECT_OK(world.Barrier());
+  });
+}
+
 TEST_P(Transfers, WaitOnceTheReceiverHoldsItsLimitAndNoLongerAfterwards) {
   Run([](const Group& world) {
     constexpr int kFitting = (64 << 20) / ((64 << 10) + 256);
