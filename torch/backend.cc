@@ -1,7 +1,8 @@
 #include "backend.h"
 
-#include <ATen/ops/from_blob.h>
+#include <ATen/ops/empty.h>
 
+#include "mapped_tensor.h"
 #include "sparse.h"
 
 namespace plait::c10d_adapter {
@@ -206,19 +207,24 @@ Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
   return call.Run([&] { call.Make(&Group::Barrier, &Group::BarrierAsync); });
 }
 
-// Every barrier names the ranks that are missing at its deadline.
+// Every barrier names the ranks that are missing at its deadline. This one is there to find a hang,
+// so its time runs even while it is queued.
 void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_for_all*/) {
-  c10d::BarrierOptions blocking = options;
-  blocking.asyncOp = false;
-  if (blocking.timeout.count() == 0) blocking.timeout = std::chrono::milliseconds(1);
-  barrier(blocking);
+  const auto timeout = options.timeout.count() >= 0 ? options.timeout : options_->timeout;
+  const auto work =
+      c10::make_intrusive<Work>(*session(), OpType::BARRIER, "barrier", Tensors(), Tensors());
+  const python::WithoutGil released;
+  work->TimeFromWait(ToDuration(std::max(timeout, std::chrono::milliseconds(1))));
+  work->Follow(group().BarrierAsync({.standing = true}));
+  work->wait(kNoTimeout);
 }
 
 Backend::WorkPtr Backend::send(Tensors& tensors, int to, int tag) {
   auto work = c10::make_intrusive<Work>(*session(), OpType::SEND, "send", tensors, tensors);
   const Tensor tensor = View(Only(tensors), true);
   const python::WithoutGil released;
-  work->Follow(group().SendAsync(tensor, to, tag, {.timeout = ToDuration(options_->timeout)}));
+  work->TimeFromWait(ToDuration(options_->timeout));
+  work->Follow(group().SendAsync(tensor, to, tag, {.standing = true}));
   return work;
 }
 
@@ -227,16 +233,15 @@ Backend::WorkPtr Backend::recv(Tensors& tensors, int source, int tag) {
       *session(), OpType::RECV, source == kAnySource ? "recvAnySource" : "recv", tensors, tensors);
   const Tensor tensor = View(Only(tensors), true);
   const python::WithoutGil released;
-  work->Follow(group().RecvAsync(
-      tensor, source, tag, {.compare_bytes_only = true, .timeout = ToDuration(options_->timeout)}));
+  work->TimeFromWait(ToDuration(options_->timeout));
+  work->Follow(
+      group().RecvAsync(tensor, source, tag, {.compare_bytes_only = true, .standing = true}));
   return work;
 }
 
 at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {
-  const auto item_bytes = static_cast<std::int64_t>(options.dtype().itemsize());
-  const Result<Tensor> memory = Tensor::Empty(DType::kUInt8, {size, item_bytes});
-  if (!memory.ok()) throw StatusError(memory.status());
-  return at::from_blob(memory->data(), {size}, [kept = *memory](void* /*data*/) {}, options);
+  return options.device().is_cpu() ? MappedTensor(size, options.dtype().toScalarType())
+                                   : at::empty({size}, options);
 }
 
 }  // namespace plait::c10d_adapter

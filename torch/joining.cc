@@ -57,7 +57,8 @@ Group JoinThrough(const c10::intrusive_ptr<c10d::Store>& store, const std::strin
   }
   if (const auto* tcp = dynamic_cast<c10d::TCPStore*>(base.get()))
     options.store_host = tcp->getHost();
-  options.interrupted = python::Interrupted;
+  options.interrupted = python::Joining::GroupInterrupted;
+  const python::Joining joining;
   const Result<Group> group = Init(options);
   ThrowIfFailed(group.status());
   return *group;

@@ -76,7 +76,15 @@ void Work::Publish(c10::ivalue::Future& future) const {
   future.markCompleted(c10::IValue(outputs_));
 }
 
+void Work::ExpireAfter(Duration timeout) const {
+  const python::WithoutGil released;
+  if (const auto* future = std::get_if<Future<>>(&pending_)) future->ExpireAfter(timeout);
+  if (const auto* receive = std::get_if<Future<int>>(&pending_)) receive->ExpireAfter(timeout);
+}
+
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
+  // A wait for the future cannot be seen from here, and must not be endless.
+  if (wait_timeout_) ExpireAfter(*wait_timeout_);
   const std::lock_guard lock(mutex_);
   if (!torch_future_) {
     // PyTorch then orders the streams of callbacks, and of whoever waits for what they give.
@@ -119,6 +127,7 @@ bool Work::wait(std::chrono::milliseconds timeout) {
   if (!c10d::Work::isCompleted()) {
     const python::WithoutGil released;
     const Duration limit = timeout > kNoTimeout ? ToDuration(timeout) : Duration::max();
+    if (wait_timeout_) ExpireAfter(timeout > kNoTimeout ? Duration::max() : *wait_timeout_);
     const auto* receive = std::get_if<Future<int>>(&pending_);
     const python::Waited waited = receive != nullptr
                                       ? python::Await(*receive, limit)

@@ -15,6 +15,10 @@ class Work final : public c10d::Work {
   Work(Session& session, c10d::OpType type, const char* name, const std::vector<at::Tensor>& inputs,
        std::vector<at::Tensor> outputs);
 
+  // For a standing call, before Follow. As with Gloo, each wait then has the time that it is given,
+  // or else this.
+  void TimeFromWait(Duration timeout) { wait_timeout_ = timeout; }
+
   // One of these, once. An invalid call throws here, where the mistake is.
   void Follow(const Future<>& future);
   void Follow(const Future<int>& receive);
@@ -31,11 +35,13 @@ class Work final : public c10d::Work {
 
  private:
   void Publish(c10::ivalue::Future& future) const;
+  void ExpireAfter(Duration timeout) const;
 
   const std::weak_ptr<Session> session_;
   const std::uint64_t number_;
   const std::vector<at::Tensor> outputs_;
   std::variant<std::monostate, Future<>, Future<int>> pending_;
+  std::optional<Duration> wait_timeout_;
   // mutex_ guards these. The future is made on demand, and then Settle may have to complete it.
   c10::intrusive_ptr<c10::ivalue::Future> torch_future_;
   bool unpublished_ = false;

@@ -4,7 +4,7 @@
 
 #include <climits>
 
-#include "arrays.h"
+#include "base/number.h"
 
 namespace plait::python {
 
@@ -14,6 +14,27 @@ namespace {
 
 bool IsSequence(nb::handle object) {
   return nb::isinstance<nb::list>(object) || nb::isinstance<nb::tuple>(object);
+}
+
+// The entries of a list, a range, an array or the like. Nothing for anything else.
+std::optional<nb::list> Entries(nb::handle object) {
+  if (nb::isinstance<nb::str>(object) || nb::isinstance<nb::bytes>(object) ||
+      (PySequence_Check(object.ptr()) == 0 && !nb::hasattr(object, "__dlpack__"))) {
+    return std::nullopt;
+  }
+  if (PyObject* list = PySequence_List(object.ptr())) return nb::steal<nb::list>(list);
+  PyErr_Clear();
+  return std::nullopt;
+}
+
+// Negative unless it is a number, a timedelta, or a text like "30s".
+double InSeconds(nb::handle time) {
+  if (nb::isinstance<nb::str>(time)) {
+    const char* text = PyUnicode_AsUTF8(time.ptr());
+    return text == nullptr ? -1 : ParseSeconds(text).value_or(-1);
+  }
+  const bool delta = PyNumber_Check(time.ptr()) == 0 && nb::hasattr(time, "total_seconds");
+  return PyFloat_AsDouble(delta ? time.attr("total_seconds")().ptr() : time.ptr());
 }
 
 }  // namespace
@@ -45,8 +66,8 @@ void Arguments::ReadOptions(nb::handle key, nb::handle timeout, nb::handle algor
 
 void Arguments::ReadSubdivisions(nb::handle subdivisions) {
   if (subdivisions.is_none()) return;
-  if (IsSequence(subdivisions)) {
-    for (const nb::handle offset : subdivisions) {
+  if (const std::optional<nb::list> offsets = Entries(subdivisions)) {
+    for (const nb::handle offset : *offsets) {
       options_.subdivision_offsets.push_back(Integer("a subdivision offset", offset));
     }
   } else {
@@ -57,16 +78,16 @@ void Arguments::ReadSubdivisions(nb::handle subdivisions) {
   }
 }
 
-Tensor Arguments::Array(nb::handle array) { return Take(ViewArray(array)); }
+Tensor Arguments::Array(nb::handle array, Use use) { return Take(ViewArray(array, use)); }
 
-Parts Arguments::Cut(nb::handle arrays, nb::handle splits, int ranks) {
+Parts Arguments::Cut(nb::handle arrays, nb::handle splits, int ranks, Use use) {
   if (IsSequence(arrays)) {
     if (!splits.is_none()) Reject("splits", "None for a list of arrays", splits);
     std::vector<Tensor> list;
-    for (const nb::handle array : arrays) list.push_back(Array(array));
+    for (const nb::handle array : arrays) list.push_back(Array(array, use));
     return list;
   }
-  Tensor whole = Array(arrays);
+  Tensor whole = Array(arrays, use);
   const std::int64_t height = whole.shape().empty() ? 1 : whole.shape()[0];
   if (splits.is_none()) {
     if (height % ranks != 0 && error_.ok()) {
@@ -76,9 +97,10 @@ Parts Arguments::Cut(nb::handle arrays, nb::handle splits, int ranks) {
     return whole;
   }
   std::vector<std::size_t> counts;
-  std::int64_t left = IsSequence(splits) ? height : -1;
-  for (std::size_t i = 0; left >= 0 && i < nb::len(splits); ++i) {
-    const Py_ssize_t rows = PyNumber_AsSsize_t(nb::object(splits[i]).ptr(), nullptr);
+  const std::optional<nb::list> entries = Entries(splits);
+  std::int64_t left = entries ? height : -1;
+  for (std::size_t i = 0; left >= 0 && i < entries->size(); ++i) {
+    const Py_ssize_t rows = PyNumber_AsSsize_t(nb::object((*entries)[i]).ptr(), nullptr);
     left = rows < 0 ? -1 : left - rows;
     counts.push_back(height == 0 ? 0 : whole.count() / height * rows);
   }
@@ -105,10 +127,10 @@ int Arguments::Integer(const char* what, nb::handle number) {
 
 Duration Arguments::Seconds(const char* what, nb::handle seconds) {
   constexpr double kForever = 1e9;
-  const double value = PyFloat_AsDouble(seconds.ptr());
+  const double value = InSeconds(seconds);
   if (value >= kForever) return Duration::max();
   if (value >= 0) return std::chrono::ceil<Duration>(std::chrono::duration<double>(value));
-  Reject(what, "a number of seconds, not negative", seconds);
+  Reject(what, "a number of seconds, not negative, or a time like \"30s\"", seconds);
   return Duration::max();
 }
 

@@ -4,6 +4,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include "arrays.h"
 #include "plait/plait.h"
 
 namespace plait::python {
@@ -14,9 +15,9 @@ class Arguments {
   void ReadOptions(nanobind::handle key, nanobind::handle timeout, nanobind::handle algorithm);
   void ReadSubdivisions(nanobind::handle subdivisions);
 
-  Tensor Array(nanobind::handle array);
+  Tensor Array(nanobind::handle array, Use use = Use::kRead);
   // A list of arrays, or one cut along its first axis: evenly, or into `splits` rows.
-  Parts Cut(nanobind::handle arrays, nanobind::handle splits, int ranks);
+  Parts Cut(nanobind::handle arrays, nanobind::handle splits, int ranks, Use use = Use::kRead);
   ReduceOp Operator(nanobind::handle name);
   int Integer(const char* what, nanobind::handle number);
   Duration Seconds(const char* what, nanobind::handle seconds);

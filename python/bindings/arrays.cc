@@ -164,14 +164,30 @@ Status ReadDlpack(nb::handle array, Hold& hold, Layout& layout) {
   return {};
 }
 
+// A producer may export a copy, and need not say so. Two copies cannot share an address.
+bool ExportsCopies(nb::handle array, const nb::ndarray<nb::ro>& first) {
+  nb::ndarray<nb::ro> second;
+  return first.size() > 0 && nb::try_cast(array, second, false) && second.data() != first.data();
+}
+
 // For all but the plain buffers, which must be quick.
-Status ReadAdapted(nb::handle array, Hold& hold, Layout& layout) {
+Status ReadAdapted(nb::handle array, Use use, Hold& hold, Layout& layout) {
   static const nb::handle kAdapt =
       nb::object(nb::module_::import_("plait._arrays").attr("adapt")).release();
   try {
     const nb::object adapted = kAdapt(array);
     const nb::object view = adapted[0];
-    if (!ReadBuffer(view, hold, layout)) PLAIT_RETURN_IF_ERROR(ReadDlpack(view, hold, layout));
+    if (!ReadBuffer(view, hold, layout)) {
+      PLAIT_RETURN_IF_ERROR(ReadDlpack(view, hold, layout));
+      // What has been adapted is a view by construction.
+      if (use == Use::kWritten && view.is(array) && ExportsCopies(view, hold.dlpack)) {
+        return Invalid(
+            fmt::format("the {} exports a copy through DLPack, so it would never get what the call "
+                        "writes: pass "
+                        "an array that shares its memory",
+                        Py_TYPE(array.ptr())->tp_name));
+      }
+    }
     if (const nb::object name = adapted[1]; !name.is_none()) {
       const auto text = nb::cast<std::string>(name);
       layout.dtype = text == "bfloat16" ? DType::kBFloat16 : DType::kBytes;
@@ -186,11 +202,11 @@ Status ReadAdapted(nb::handle array, Hold& hold, Layout& layout) {
 
 }  // namespace
 
-Result<Tensor> ViewArray(nb::handle array) {
+Result<Tensor> ViewArray(nb::handle array, Use use) {
   const std::shared_ptr<Hold> hold(new Hold, Drop);
   Layout layout;
   if (!ReadBuffer(array, *hold, layout) || layout.dtype == DType::kBytes) {
-    PLAIT_RETURN_IF_ERROR(ReadAdapted(array, *hold, layout));
+    PLAIT_RETURN_IF_ERROR(ReadAdapted(array, use, *hold, layout));
   }
   if (layout.dtype == DType::kBytes) {
     if (layout.strides.size() == layout.shape.size()) layout.strides.push_back(1);

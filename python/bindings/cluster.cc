@@ -68,7 +68,9 @@ Cluster ConnectTo(const nb::bytes& cluster, bool is_path, handle given) {
 Cluster Start(const nb::dict& counts, bool in_process, handle workers, handle given) {
   std::map<std::string, int> jobs;
   for (const auto [job, count] : counts) {
-    jobs[nb::cast<std::string>(job)] = Integer("the number of workers", count);
+    const auto name = nb::cast<std::string>(job);
+    jobs[name] =
+        Integer(fmt::format("the number of workers in the job \"{}\"", name).c_str(), count);
   }
   const WorkerOptions each = {.devices = Integer("devices", workers["devices"]),
                               .memory_limit = nb::cast<std::size_t>(workers["memory_limit"]),

@@ -5,10 +5,12 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "arguments.h"
 #include "arrays.h"
+#include "base/number.h"
 #include "calls.h"
 #include "remote.h"
 
@@ -17,6 +19,7 @@ namespace {
 
 namespace nb = nanobind;
 using nb::handle;
+using enum Use;
 
 Status StatusOf(const Status& status) { return status; }
 Status StatusOf(const Result<int>& result) { return result.status(); }
@@ -61,33 +64,35 @@ auto AllReduce(const Group& group, handle x, handle op, handle subdivisions, How
   Invocation call(group, "all_reduce", how);
   call.ReadSubdivisions(subdivisions);
   return call.Make<const Tensor&, ReduceOp, const CallOptions&>(
-      &Group::AllReduce, &Group::AllReduceAsync, call.Array(x), call.Operator(op));
+      &Group::AllReduce, &Group::AllReduceAsync, call.Array(x, kWritten), call.Operator(op));
 }
 
 auto Reduce(const Group& group, handle x, handle root, handle op, How how) {
   Invocation call(group, "reduce", how);
-  return call.Make(&Group::Reduce, &Group::ReduceAsync, call.Array(x),
-                   call.Integer("the root", root), call.Operator(op));
+  const int to = call.Integer("the root", root);
+  return call.Make(&Group::Reduce, &Group::ReduceAsync,
+                   call.Array(x, to == group.rank() ? kWritten : kRead), to, call.Operator(op));
 }
 
 auto ReduceScatter(const Group& group, handle x, handle splits, handle out, handle op, How how) {
   Invocation call(group, "reduce_scatter", how);
   const Parts input = call.Cut(x, splits, group.size());
-  return call.Make(&Group::ReduceScatter, &Group::ReduceScatterAsync, input, call.Array(out),
-                   call.Operator(op));
+  return call.Make(&Group::ReduceScatter, &Group::ReduceScatterAsync, input,
+                   call.Array(out, kWritten), call.Operator(op));
 }
 
 auto Broadcast(const Group& group, handle x, handle root, How how) {
   Invocation call(group, "broadcast", how);
-  return call.Make(&Group::Broadcast, &Group::BroadcastAsync, call.Array(x),
-                   call.Integer("the root", root));
+  const int from = call.Integer("the root", root);
+  return call.Make(&Group::Broadcast, &Group::BroadcastAsync,
+                   call.Array(x, from == group.rank() ? kRead : kWritten), from);
 }
 
 auto AllGather(const Group& group, handle x, handle out, handle splits, How how) {
   Invocation call(group, "all_gather", how);
   const Tensor input = call.Array(x);
   return call.Make(&Group::AllGather, &Group::AllGatherAsync, input,
-                   call.Cut(out, splits, group.size()));
+                   call.Cut(out, splits, group.size(), kWritten));
 }
 
 auto Gather(const Group& group, handle x, handle out, handle splits, handle root, How how) {
@@ -95,37 +100,60 @@ auto Gather(const Group& group, handle x, handle out, handle splits, handle root
   const int to = call.Integer("the root", root);
   const Tensor input = call.Array(x);
   return call.Make(&Group::Gather, &Group::GatherAsync, input,
-                   to == group.rank() ? call.Cut(out, splits, group.size()) : Parts(), to);
+                   to == group.rank() ? call.Cut(out, splits, group.size(), kWritten) : Parts(),
+                   to);
 }
 
 auto Scatter(const Group& group, handle x, handle splits, handle out, handle root, How how) {
   Invocation call(group, "scatter", how);
   const int from = call.Integer("the root", root);
   const Parts input = from == group.rank() ? call.Cut(x, splits, group.size()) : Parts();
-  return call.Make(&Group::Scatter, &Group::ScatterAsync, input, call.Array(out), from);
+  return call.Make(&Group::Scatter, &Group::ScatterAsync, input, call.Array(out, kWritten), from);
 }
 
 auto AllToAll(const Group& group, handle x, handle splits, handle out, handle out_splits, How how) {
   Invocation call(group, "all_to_all", how);
   const Parts input = call.Cut(x, splits, group.size());
   return call.Make(&Group::AllToAll, &Group::AllToAllAsync, input,
-                   call.Cut(out, out_splits, group.size()));
+                   call.Cut(out, out_splits, group.size(), kWritten));
 }
 
 auto Barrier(const Group& group, How how) {
   return Invocation(group, "barrier", how).Make(&Group::Barrier, &Group::BarrierAsync);
 }
 
-// Starts a send or a receive.
-template <auto kStart>
-auto Transfer(const Group& group, handle x, handle peer, handle tag, handle timeout) {
-  Arguments in;
-  in.ReadOptions(nb::none(), timeout, nb::none());
-  const Tensor tensor = in.Array(x);
-  const int rank = peer.is_none() ? kAnySource : in.Integer("the other rank", peer);
-  const int number = in.Integer("the tag", tag);
-  Check(in.error());
-  return Started(Unlocked([&] { return (group.*kStart)(tensor, rank, number, in.options()); }));
+// What a send and a receive have in common.
+struct Transfer : Arguments {
+  Transfer(handle x, Use use, handle peer, handle given_tag, handle timeout)
+      : tensor(Array(x, use)),
+        rank(peer.is_none() ? kAnySource : Integer("the other rank", peer)),
+        tag(Integer("the tag", given_tag)) {
+    ReadOptions(nb::none(), timeout, nb::none());
+    Check(error());
+  }
+
+  const Tensor tensor;
+  const int rank;
+  const int tag;
+};
+
+std::optional<Future<>> Send(const Group& group, handle x, handle to, handle tag, handle timeout,
+                             bool wait) {
+  const Transfer it(x, kRead, to, tag, timeout);
+  if (!wait)
+    return Started(
+        Unlocked([&] { return group.SendAsync(it.tensor, it.rank, it.tag, it.options()); }));
+  Check(Unlocked([&] { return group.Send(it.tensor, it.rank, it.tag, it.options()); }));
+  return std::nullopt;
+}
+
+std::variant<int, Future<int>> Recv(const Group& group, handle x, handle source, handle tag,
+                                    handle timeout, bool wait) {
+  const Transfer it(x, kWritten, source, tag, timeout);
+  if (!wait)
+    return Started(
+        Unlocked([&] { return group.RecvAsync(it.tensor, it.rank, it.tag, it.options()); }));
+  return Checked(Unlocked([&] { return group.Recv(it.tensor, it.rank, it.tag, it.options()); }));
 }
 
 std::optional<Group> Split(const Group& group, handle color, handle order) {
@@ -166,11 +194,19 @@ std::vector<Group> Join(handle devices, handle timeout) {
   Arguments in;
   const int count = in.Integer("devices", devices);
   const InitOptions options = {.timeout = in.Seconds("the timeout", timeout),
-                               .interrupted = Interrupted};
+                               .interrupted = Joining::GroupInterrupted};
   Check(in.error());
+  const Joining joining;
   Result<std::vector<Group>> groups = Unlocked([&] { return InitDevices(count, options); });
   Check(groups.status());
   return *std::move(groups);
+}
+
+double ReadSeconds(const char* what, handle time) {
+  Arguments in;
+  const Duration duration = in.Seconds(what, time);
+  Check(in.error());
+  return std::chrono::duration<double>(duration).count();
 }
 
 nb::ndarray<nb::numpy, std::uint8_t> MappedBytes(std::int64_t bytes) {
@@ -203,6 +239,8 @@ NB_MODULE(_core, module) {
   module.attr("version") = Version();
   module.def("join", Join, nb::arg().none(), nb::arg().none());
   module.def("mapped_bytes", MappedBytes);
+  module.def("seconds", ReadSeconds, nb::arg(), nb::arg().none());
+  module.def("parse_bytes", ParseBytes);
   BindCluster(module);
   BindBuilder(module);
 
@@ -224,8 +262,8 @@ NB_MODULE(_core, module) {
   Bind(group, "scatter", Scatter);
   Bind(group, "all_to_all", AllToAll);
   Bind(group, "barrier", Barrier);
-  Bind(group, "send", Transfer<&Group::SendAsync>);
-  Bind(group, "recv", Transfer<&Group::RecvAsync>);
+  Bind(group, "send", Send);
+  Bind(group, "recv", Recv);
   Bind(group, "split", Split);
   Bind(group, "shrink", Shrink);
   group.def("refuse", Refuse);

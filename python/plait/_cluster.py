@@ -1,7 +1,9 @@
 """Starting, joining and closing clusters of workers."""
 
 import atexit
+import difflib
 import json
+import numbers
 import os
 import sys
 import threading
@@ -12,8 +14,10 @@ from typing import Any
 from plait import _core
 from plait._conda import own_cxx_library
 from plait._errors import ArgumentError, Error, WaitTimeoutError
+from plait._time import Time, describe
 
 _Path = str | os.PathLike[str]
+_Size = int | float | str
 
 _open: list["Cluster"] = []
 _lock = threading.Lock()  # Held while the implicit cluster is made.
@@ -44,10 +48,10 @@ class Cluster:
         """
         return self._native.stats()
 
-    def sync(self, timeout: float | None = None) -> None:
+    def sync(self, timeout: Time | None = None) -> None:
         """Waits for all ops so far, and raises the first failure of one with effects, if any."""
         if not self._native.sync(timeout):
-            raise WaitTimeoutError(f"ops are still running after {timeout} s")
+            raise WaitTimeoutError(f"ops are still running after {describe(timeout)}")
 
     def seed(self, seed: int) -> None:
         """Makes the random ops that follow repeatable."""
@@ -89,32 +93,50 @@ def _refuse_beside_tensorflow() -> None:
 
 
 def _options(
-    op_timeout: float | None,
-    timeout: float | None = None,
-    lease: float | None = None,
+    op_timeout: Time | None,
+    timeout: Time | None = None,
+    lease: Time | None = None,
     token: str | None = None,
 ) -> dict[str, object]:
     return {"op_timeout": op_timeout, "timeout": timeout, "lease": lease, "token": token}
 
 
 def _workers(
-    devices: int, gpus: int | None, memory_limit: int | None, plugins: Sequence[_Path]
+    devices: int, gpus: int | None, memory_limit: _Size | None, plugins: Sequence[_Path]
 ) -> dict[str, object]:
-    if memory_limit is not None and not (
-        isinstance(memory_limit, int) and 0 < memory_limit < 2**63
-    ):
-        raise ArgumentError(f"memory_limit must be a number of bytes, not {memory_limit!r}")
     listed = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
     paths = [os.path.abspath(plugin) for plugin in listed]
-    return {"devices": devices, "gpus": gpus, "memory_limit": memory_limit or 0, "plugins": paths}
+    limit = 0 if memory_limit is None else _bytes(memory_limit)
+    return {"devices": devices, "gpus": gpus, "memory_limit": limit, "plugins": paths}
+
+
+def _bytes(size: _Size) -> int:
+    text = str(size).encode(errors="replace").decode()
+    count = _core.parse_bytes(text) if isinstance(size, str | numbers.Real) else None
+    if not count:
+        raise ArgumentError(
+            f'memory_limit must be a number of bytes or a size like "1.5G", not {size!r}'
+        )
+    return count
+
+
+def _jobs(jobs: dict[str, int], default: str) -> dict[str, int]:
+    """Refuses a keyword that was more likely meant as an option than as the name of a job."""
+    options = ("devices", "gpus", "memory_limit", "plugins", "op_timeout", "timeout")
+    for job, count in jobs.items():
+        if job.lower() in ("lease", "token"):
+            raise ArgumentError(f"{job}={count!r} is an option of connect(), and cannot name a job")
+        if meant := difflib.get_close_matches(job.lower(), options, 1, 0.9):
+            raise ArgumentError(f"{job}={count!r} cannot name a job: did you mean {meant[0]}=?")
+    return jobs or {default: 1}
 
 
 def connect(
     cluster: _Path | Mapping[str, Any] | None = None,
     *,
-    op_timeout: float | None = None,
-    timeout: float | None = None,
-    lease: float | None = None,
+    op_timeout: Time | None = None,
+    timeout: Time | None = None,
+    lease: Time | None = None,
     token: str | None = None,
 ) -> Cluster:
     """Joins running workers, which a JSON file, a mapping or by default TF_CONFIG lists.
@@ -139,34 +161,39 @@ def local_cluster(
     *,
     devices: int = 1,
     gpus: int | None = None,
-    memory_limit: int | None = None,
+    memory_limit: _Size | None = None,
     plugins: Sequence[_Path] = (),
-    op_timeout: float | None = None,
+    op_timeout: Time | None = None,
+    timeout: Time | None = None,
     **jobs: int,
 ) -> Cluster:
     """Starts so many worker processes for each job, as in `local_cluster(worker=2, ps=1)`.
 
     They listen on loopback, have a token, and never outlive this process. Each has so many CPU
-    `devices`, the first `gpus` GPUs (by default all), and a `memory_limit` in bytes on the host.
+    `devices`, the first `gpus` GPUs (by default all), and a `memory_limit` on the host, in bytes
+    or like "4G". The timeouts are those of `connect`.
     """
     _refuse_beside_tensorflow()
     workers = _workers(devices, gpus, memory_limit, plugins)
     with own_cxx_library():
-        return Cluster(_core.start(jobs or {"worker": 1}, False, workers, _options(op_timeout)))
+        return Cluster(
+            _core.start(_jobs(jobs, "worker"), False, workers, _options(op_timeout, timeout))
+        )
 
 
 def in_process(
     *,
     devices: int = 1,
     gpus: int | None = None,
-    memory_limit: int | None = None,
+    memory_limit: _Size | None = None,
     plugins: Sequence[_Path] = (),
-    op_timeout: float | None = None,
+    op_timeout: Time | None = None,
+    timeout: Time | None = None,
     **jobs: int,
 ) -> Cluster:
     """Like `local_cluster`, but the workers are threads of this process."""
     workers = _workers(devices, gpus, memory_limit, plugins)
-    native = _core.start(jobs or {"localhost": 1}, True, workers, _options(op_timeout))
+    native = _core.start(_jobs(jobs, "localhost"), True, workers, _options(op_timeout, timeout))
     return Cluster(native, in_process=True)
 
 

@@ -4,6 +4,7 @@ from typing import Generic, TypeVar, cast
 
 from plait import _core
 from plait._errors import WaitTimeoutError
+from plait._time import Time, describe
 
 T = TypeVar("T")
 
@@ -19,13 +20,13 @@ class Future(Generic[T]):
         self._result = result
         self._group = group  # A group closes with its last reference.
 
-    def wait(self, timeout: float | None = None) -> T:
+    def wait(self, timeout: Time | None = None) -> T:
         """Returns what the blocking call would, or raises its error.
 
         After `timeout` seconds it raises `WaitTimeoutError`, and the call goes on.
         """
         if not self._native.wait(timeout):
-            raise WaitTimeoutError(f"the call has not ended in {timeout:g} s, and goes on")
+            raise WaitTimeoutError(f"the call has not ended in {describe(timeout)}, and goes on")
         if isinstance(self._native, _core.Receive):
             return cast(T, self._native.source())
         return self._result

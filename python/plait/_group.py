@@ -1,23 +1,33 @@
 """Groups of ranks, and their collectives."""
 
+import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
-from typing import Any, Literal
+from typing import Any, Literal, SupportsIndex
+
+import numpy as np
+from numpy.typing import NDArray
 
 from plait import _core
 from plait._arrays import rows_like
 from plait._exit import on_exit, reason_for, reason_in_flight
 from plait._future import Future
+from plait._time import Time
 
 Op = Literal["sum", "mean", "prod", "min", "max", "band", "bor", "bxor"]
 Algorithm = Literal[
     "auto", "ring", "direct", "one_shot", "recursive_doubling", "tree", "hierarchical"
 ]
 
-Splits = Sequence[int] | None
+Splits = Sequence[int] | NDArray[np.integer[Any]] | None
 
 _open_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
+
+
+def _total(splits: Iterable[SupportsIndex]) -> int:
+    """Not in the type of an array, which may be too narrow."""
+    return sum(map(operator.index, splits))
 
 
 class Group:
@@ -30,7 +40,8 @@ class Group:
 
     - `key`: calls with a key match by it, in any order. Those without match by their order.
     - `wait`: if false, returns a `Future` at once.
-    - `timeout`: the seconds after which the call is aborted on every rank.
+    - `timeout`: the seconds after which the call is aborted on every rank, from when it is the
+      first in its queue.
     - `algorithm`: forces one. The default chooses by size and topology.
 
     Where a call has a part for each rank, the parts lie along the first axis. They are equal unless
@@ -70,7 +81,7 @@ class Group:
         *,
         key: str | None = None,
         wait: bool = True,
-        timeout: float | None = None,
+        timeout: Time | None = None,
         algorithm: Algorithm | None = None,
         subdivisions: int | Sequence[int] | None = None,
     ) -> Any:
@@ -89,7 +100,7 @@ class Group:
         *,
         key: str | None = None,
         wait: bool = True,
-        timeout: float | None = None,
+        timeout: Time | None = None,
         algorithm: Algorithm | None = None,
     ) -> Any:
         """Reduces into the `x` of `root`, and returns `x`. Elsewhere it is only read."""
@@ -105,7 +116,7 @@ class Group:
         out: Any = None,
         key: str | None = None,
         wait: bool = True,
-        timeout: float | None = None,
+        timeout: Time | None = None,
         algorithm: Algorithm | None = None,
     ) -> Any:
         """Returns this rank's part of the reduction. All ranks must split alike."""
@@ -121,7 +132,7 @@ class Group:
         *,
         key: str | None = None,
         wait: bool = True,
-        timeout: float | None = None,
+        timeout: Time | None = None,
         algorithm: Algorithm | None = None,
     ) -> Any:
         """Overwrites `x` with that of `root`, and returns it."""
@@ -136,7 +147,7 @@ class Group:
         out: Any = None,
         key: str | None = None,
         wait: bool = True,
-        timeout: float | None = None,
+        timeout: Time | None = None,
         algorithm: Algorithm | None = None,
     ) -> Any:
         """Returns every rank's `x`, joined in rank order. All ranks must split alike."""
@@ -154,7 +165,7 @@ class Group:
         out: Any = None,
         key: str | None = None,
         wait: bool = True,
-        timeout: float | None = None,
+        timeout: Time | None = None,
         algorithm: Algorithm | None = None,
     ) -> Any:
         """Like `all_gather` on `root`. The other ranks get None, and need no `splits`."""
@@ -174,7 +185,7 @@ class Group:
         out: Any = None,
         key: str | None = None,
         wait: bool = True,
-        timeout: float | None = None,
+        timeout: Time | None = None,
         algorithm: Algorithm | None = None,
     ) -> Any:
         """Returns this rank's part of the `x` of `root`.
@@ -195,7 +206,7 @@ class Group:
         out: Any = None,
         key: str | None = None,
         wait: bool = True,
-        timeout: float | None = None,
+        timeout: Time | None = None,
         algorithm: Algorithm | None = None,
     ) -> Any:
         """Sends part r of `x` to rank r, and returns what each rank sent here, joined.
@@ -204,7 +215,10 @@ class Group:
         """
         if out is None:
             out = self._output(
-                "all_to_all", key, x, lambda rows: sum(out_splits) if out_splits else rows
+                "all_to_all",
+                key,
+                x,
+                lambda rows: rows if out_splits is None else _total(out_splits),
             )
         future = self._native.all_to_all(
             x, splits, out, out_splits, (key, timeout, algorithm, wait)
@@ -212,18 +226,18 @@ class Group:
         return out if future is None else Future(future, out, self)
 
     def barrier(
-        self, *, key: str | None = None, wait: bool = True, timeout: float | None = None
+        self, *, key: str | None = None, wait: bool = True, timeout: Time | None = None
     ) -> Any:
         """Returns once every rank has called it."""
         future = self._native.barrier((key, timeout, None, wait))
         return None if future is None else Future(future, None, self)
 
     def send(
-        self, x: Any, to: int, tag: int = 0, *, wait: bool = True, timeout: float | None = None
+        self, x: Any, to: int, tag: int = 0, *, wait: bool = True, timeout: Time | None = None
     ) -> Any:
         """Sends `x` to a rank. Up to 64 KiB it ends once buffered; above, it waits for `recv`."""
-        future = Future(self._native.send(x, to, tag, timeout), None, self)
-        return future.wait() if wait else future
+        future = self._native.send(x, to, tag, timeout, bool(wait))
+        return None if future is None else Future(future, None, self)
 
     def recv(
         self,
@@ -232,11 +246,11 @@ class Group:
         tag: int = 0,
         *,
         wait: bool = True,
-        timeout: float | None = None,
+        timeout: Time | None = None,
     ) -> Any:
         """Receives into `x`, from `source` or from any rank, and returns the rank that sent."""
-        future = Future(self._native.recv(x, source, tag, timeout), None, self)
-        return future.wait() if wait else future
+        outcome = self._native.recv(x, source, tag, timeout, bool(wait))
+        return outcome if isinstance(outcome, int) else Future(outcome, None, self)
 
     def split(self, color: int | None, order: int = 0) -> "Group | None":
         """Returns the group of all ranks that pass this `color`, ranked by `order`, then as here.
@@ -246,7 +260,7 @@ class Group:
         native = self._native.split(color, order)
         return None if native is None else Group(native)
 
-    def shrink(self, timeout: float | None = None) -> "Group":
+    def shrink(self, timeout: Time | None = None) -> "Group":
         """Closes this group, and returns a new one of the ranks that remain, in their old order.
 
         All of them must call it, and get the same members. It needs a majority of the ranks not
@@ -267,7 +281,7 @@ class Group:
         self._native.close(reason_in_flight(), True)
 
     def _joined(self, rows: int, splits: Splits) -> int:
-        return rows * self.size if splits is None else sum(splits)
+        return rows * self.size if splits is None else _total(splits)
 
     def _share(self, rows: int, splits: Splits) -> int:
         return rows // self.size if splits is None else splits[self.rank]
@@ -280,7 +294,7 @@ class Group:
         self._native.refuse(call, cause, key if isinstance(key, str) else "")
 
 
-def init(timeout: float = 1800) -> Group:
+def init(timeout: Time = 1800) -> Group:
     """Waits for every rank of the job, and returns the group of them all.
 
     `plait run` and torchrun describe the job in RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT. A
@@ -290,7 +304,7 @@ def init(timeout: float = 1800) -> Group:
     return init_devices(1, timeout)[0]
 
 
-def init_devices(devices: int, timeout: float = 1800) -> list[Group]:
+def init_devices(devices: int, timeout: Time = 1800) -> list[Group]:
     """Like `init`, for a process that holds several members of the group.
 
     Their ranks are adjacent. Give each handle a thread of its own, or call with `wait=False`.

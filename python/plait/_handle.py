@@ -11,6 +11,7 @@ from plait import _core, _scope
 from plait._cluster import Cluster, current_cluster
 from plait._errors import ArgumentError, Error, TraceError, WaitTimeoutError
 from plait._operand import Assignable, Operand, type_name, type_named
+from plait._time import Time, describe
 
 if TYPE_CHECKING:
     from plait._core import _Spec
@@ -96,15 +97,17 @@ class Handle(Operand):
         """Whether the op has ended, well or not."""
         return self._native.ready()
 
-    def _late(self, timeout: float | None) -> WaitTimeoutError:
-        return WaitTimeoutError(f"the tensor on {self.device} is not there after {timeout} s")
+    def _late(self, timeout: Time | None) -> WaitTimeoutError:
+        return WaitTimeoutError(
+            f"the tensor on {self.device} is not there after {describe(timeout)}"
+        )
 
-    def wait(self, timeout: float | None = None) -> None:
+    def wait(self, timeout: Time | None = None) -> None:
         """Waits for the op, and raises its error. After `timeout` seconds the op goes on."""
         if self._native.shape(timeout) is None:
             raise self._late(timeout)
 
-    def numpy(self, timeout: float | None = None) -> NDArray[Any]:
+    def numpy(self, timeout: Time | None = None) -> NDArray[Any]:
         """Like `wait`, and gives a copy of the tensor."""
         array = self._native.fetch(timeout)
         if array is None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from plait import _core
 from plait._errors import ArgumentError
+from plait._time import Time
 
 if TYPE_CHECKING:
     from plait._trace import Trace
@@ -43,8 +44,9 @@ def device(name: str) -> Iterator[None]:
         yield
 
 
-def deadline(seconds: float) -> AbstractContextManager[None]:
+def deadline(seconds: Time) -> AbstractContextManager[None]:
     """Gives each op inside so long from when it is issued, instead of `op_timeout`."""
-    if not isinstance(seconds, int | float) or not seconds > 0:
+    limit = _core.seconds("the deadline", seconds)
+    if limit == 0:
         raise ArgumentError(f"a deadline must be a number of seconds above zero, not {seconds!r}")
-    return entered(current.get()._replace(deadline=seconds))
+    return entered(current.get()._replace(deadline=limit))

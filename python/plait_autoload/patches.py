@@ -12,6 +12,9 @@ from torch.distributed import distributed_c10d
 
 c10d: Any = distributed_c10d
 
+_YES = ("1", "true", "yes", "on")
+_NO = ("", "0", "false", "no", "off")
+
 
 def apply() -> None:
     release = tuple(int(number) for number in torch.__version__.split(".")[:2])
@@ -22,16 +25,21 @@ def apply() -> None:
     if release < (2, 16):
         _allow_monitored_barrier()
     names = ["plait"]
-    if os.environ.get("PLAIT_AS_GLOO", "0") not in ("", "0"):
+    if _as_gloo() not in _NO:
         _replace_gloo()
         _after_making_a_group(_hide_the_stand_in_from_casts)
         names.append("gloo")
     _let_plait_wait_for_the_ranks(names)
     _keep_power_sgd_in_order()
+    _map_the_buckets()
     if hasattr(c10d, "_create_shrunk_process_group"):
         _hide_shrunk_groups_from_casts()
     if hasattr(c10d, "_FR_SELF_RECORDING_BACKENDS"):
         _record_flights_only_if_asked(names)
+
+
+def _as_gloo() -> str:
+    return os.environ.get("PLAIT_AS_GLOO", "").strip().lower()
 
 
 def _is_plait(backend: object) -> bool:
@@ -93,15 +101,9 @@ def _let_plait_wait_for_the_ranks(names: list[str]) -> None:
     rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
 
     def make_store(*arguments: Any, **options: Any) -> Any:
-        try:
-            return dist.TCPStore(*arguments, **{**options, "wait_for_workers": False})
-        except dist.DistNetworkError as error:
-            if options.get("is_master", True):
-                raise
-            from plait import DeadlineError
+        from plait.torch._store import open_store
 
-            what = "rank 0, or the launcher, did not open the store before the deadline"
-            raise DeadlineError(f"{what}: {error}", [0]) from None
+        return open_store(*arguments, **options)
 
     @functools.wraps(original)
     def init_process_group(backend: Any = None, *arguments: Any, **options: Any) -> Any:
@@ -140,6 +142,25 @@ def _keep_power_sgd_in_order() -> None:
         return original(self, state, to_the_end)
 
     model_class.register_comm_hook = register_comm_hook
+
+
+def _map_the_buckets() -> None:
+    """DDP asks its backend for memory only under a variable that would change NCCL's too."""
+    model_class: Any = torch.nn.parallel.DistributedDataParallel
+    original: Callable[..., None] = model_class._ddp_init_helper
+
+    @functools.wraps(original)
+    def make_reducer(self: Any, *arguments: Any, **options: Any) -> None:
+        group = self.process_group
+        backends = [group._get_backend(device) for device in group._device_types]
+        if not backends or not all(map(_is_plait, backends)):
+            return original(self, *arguments, **options)
+        from plait.torch._buckets import mapping_buckets
+
+        with mapping_buckets(self):
+            return original(self, *arguments, **options)
+
+    model_class._ddp_init_helper = make_reducer
 
 
 def _allow_monitored_barrier() -> None:
@@ -184,7 +205,8 @@ def _replace_gloo() -> None:
             from plait import ArgumentError
             from plait.torch._backend import create_backend
 
-            if (value := os.environ.get("PLAIT_AS_GLOO", "1")) != "1":
+            if _as_gloo() not in _YES + _NO:
+                value = os.environ["PLAIT_AS_GLOO"]
                 raise ArgumentError(f'PLAIT_AS_GLOO is "{value}", but must be one of: 0, 1')
             if not StandIn.announced and rank == 0 and not dist.is_initialized():
                 print('plait: the backend "gloo" is Plait, since PLAIT_AS_GLOO=1', file=sys.stderr)

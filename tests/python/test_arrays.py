@@ -121,6 +121,73 @@ def test_dlpack_is_used_in_place(groups):
     assert everywhere(groups, "all_gather", views)[0].shape == (6, 4)
 
 
+class ExportsACopy(OnlyDlpack):
+    def __dlpack__(self, **options):
+        return self.wrapped.copy().__dlpack__(**options)
+
+
+def test_a_dlpack_copy_is_read_but_refused_as_an_output(groups):
+    copies = [ExportsACopy(np.full(3, rank + 1.0)) for rank in range(3)]
+    assert everywhere(groups, "all_gather", copies)[0].tolist() == [1] * 3 + [2] * 3 + [3] * 3
+    assert everywhere(groups, "broadcast", [copies[0], np.zeros(3), np.zeros(3)])[2][0] == 1
+    for call in (
+        lambda g: g.all_reduce(copies[0]),
+        lambda g: g.all_gather(np.ones(1), out=copies[0]),
+        lambda g: g.all_gather(np.ones(3), out=copies, wait=False),
+        lambda g: g.reduce_scatter(np.ones(9), out=copies[0]),
+        lambda g: g.recv(copies[0]),
+    ):
+        for group in groups:
+            with pytest.raises(plait.ArgumentError, match="ExportsACopy exports a copy"):
+                call(group)
+
+
+@pytest.mark.parametrize("key", [None, "key"])
+@pytest.mark.parametrize("width", [0, 2])
+@pytest.mark.parametrize("kind", [list, np.array, lambda rows: np.array(rows, "uint8")])
+def test_splits_may_be_an_array_and_rows_may_be_empty(groups, key, width, kind):
+    rows = [200, 0, 100]
+    how = {"splits": kind(rows), "key": key}
+    parts = [np.full((n, width), rank) for rank, n in enumerate(rows)]
+    joined = everywhere(groups, "all_gather", parts, **how)
+    np.testing.assert_array_equal(joined[1], np.concatenate(parts), strict=True)
+    for part, got in zip(parts, everywhere(groups, "reduce_scatter", joined, **how), strict=True):
+        np.testing.assert_array_equal(got, 3 * part, strict=True)
+    swaps = [
+        group.all_to_all(x, out_splits=kind([rows[group.rank]] * 3), wait=False, **how)
+        for group, x in zip(groups, joined, strict=True)
+    ]
+    for part, swap in zip(parts, swaps, strict=True):
+        np.testing.assert_array_equal(swap.wait(), np.concatenate([part] * 3), strict=True)
+
+
+LONG_RECORD = [(f"field {number}", "u1") for number in range(200)]
+
+
+@pytest.mark.parametrize(
+    ("sent", "expected"),
+    [
+        ("M8[s]", "M8[ms]"),
+        ("U2", "S8"),
+        (">f4", ">i4"),
+        (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2),
+        ([*LONG_RECORD, ("last", "u1")], [*LONG_RECORD, ("last", "i1")]),
+    ],
+)
+@pytest.mark.parametrize("count", [3, 100_000])
+def test_a_receive_checks_a_type_that_is_moved_as_bytes(stack, sent, expected, count):
+    sender, receiver = map(stack.enter_context, plait.init_devices(2))
+    x = np.ones(count, sent)
+    sender.send(x, 1, wait=False)
+    receiver.recv(y := np.zeros_like(x), 0)
+    assert y.tobytes() == x.tobytes()
+    sender.send(x, 1, wait=False)
+    with pytest.raises(plait.MismatchError) as caught:
+        receiver.recv(np.zeros(count, expected), 0)
+    for dtype in (sent, expected):
+        assert f"bytes of {str(np.dtype(dtype))[:100]}" in str(caught.value)
+
+
 @pytest.mark.parametrize("dtype", ["M8[s]", "U3", "S5", ">f4", "longdouble", "i2,f8"])
 def test_other_types_are_moved_as_bytes(groups, dtype):
     arrays = [(np.arange(6) + 10 * rank).astype(dtype)[::2] for rank in range(3)]
@@ -155,6 +222,7 @@ def read_only():
         (lambda g: g.broadcast(np.ones(2), root=2**70), "root is 1180"),
         (lambda g: g.broadcast(np.ones(2), root=0.5), "root is 0.5"),
         (lambda g: g.all_gather(np.ones(2), out=np.ones(6, "f")), "float64.*float32"),
+        (lambda g: g.all_gather(np.ones(2), out=[np.ones(2)] * 3), "parts 0 and 1 .* overlap"),
         (lambda g: g.barrier(key=7), "key is 7"),
         (lambda g: g.barrier(timeout=float("nan")), "timeout is nan"),
     ],

@@ -1,9 +1,10 @@
 """The examples, run as their own first lines say."""
 
 import re
+import runpy
 import sys
 
-from jobs import PLAIT, ROOT, run
+from jobs import PLAIT, ROOT, run, succeed
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
@@ -25,6 +26,24 @@ def test_the_demo_learns_as_with_gloo_under_either_launcher():
     own = figures(run(*torchrun, "plait", "--epochs", 4))
     assert own == figures(example("train_digits.py", "gloo", "--epochs", 4))
     assert own[-1] > 90
+
+
+def test_the_demo_trains_with_its_buckets_in_mapped_memory():
+    def body():
+        from torch.nn import parallel
+
+        from test_torch_buckets import watching
+
+        class Watched(parallel.DistributedDataParallel):
+            def __init__(self, network):
+                super().__init__(network)
+                self.register_comm_hook(None, watching(mapped))
+
+        mapped, parallel.DistributedDataParallel = [], Watched
+        runpy.run_path(str(ROOT / "examples/train_digits.py"))["train"]("plait", 1)
+        assert len(mapped) > 20 and all(mapped)
+
+    succeed(2, body)
 
 
 def test_an_accelerate_script_gets_plait_unchanged():

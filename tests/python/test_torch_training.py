@@ -1,6 +1,8 @@
 """What PyTorch builds on the collectives, each against the same work in one process."""
 
 import copy
+import gc
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -110,6 +112,13 @@ def test_power_sgd_keeps_equal_buckets_apart():
                 train(model, adam(model))
             trained.append(model.state_dict())
         assert_close(*trained)
+        # Gloo's threads free Python objects, and abort the process if Python has ended by then.
+        # They are joined when the last reference to their group goes.
+        del model, group
+        dist.destroy_process_group()
+        gc.collect()
+        names = [task.read_text() for task in Path("/proc/self/task").glob("*/comm")]
+        assert "pt_gloo_runloop\n" not in names
 
     succeed(2, body, env={"GLOO_SOCKET_IFNAME": "lo"})
 

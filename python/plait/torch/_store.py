@@ -1,16 +1,55 @@
-"""A store for the groups that are made after a shrink, if the old one has gone with rank 0."""
+"""PyTorch's store: opening it at start-up, and replacing it if it has gone with rank 0."""
 
 import contextlib
+import math
 import os
 import socket
+import struct
+import time
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from plait._errors import DeadlineError
+
 _PATIENCE = timedelta(seconds=10)
 _lost = False  # It outlasts a shrink in which another death spoilt the replacing.
+
+
+def open_store(
+    host_name: str, port: int, *, is_master: bool, timeout: timedelta, **options: Any
+) -> dist.Store:
+    """A TCPStore that does not wait for the other ranks, and heeds Ctrl-C until it is served."""
+    options |= {"is_master": is_master, "timeout": timeout, "wait_for_workers": False}
+    if is_master:
+        return dist.TCPStore(host_name, port, **options)
+    try:
+        _await_listener(host_name, port, timeout.total_seconds() or math.inf)
+        return dist.TCPStore(host_name, port, **options)
+    except (OSError, dist.DistNetworkError) as error:
+        what = "rank 0, or the launcher, did not open the store"
+        raise DeadlineError(
+            f"{what} at {host_name}:{port} before the deadline: {error}", [0]
+        ) from None
+
+
+def _await_listener(host: str, port: int, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    pause = 0.005
+    while True:
+        try:
+            patience = min(max(deadline - time.monotonic(), 0.1), _PATIENCE.total_seconds())
+            with socket.create_connection((host, port), patience) as probe:
+                # On one host, a connection to a free port can come out of that very port.
+                if probe.getsockname() != probe.getpeername():
+                    return
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        except OSError:
+            if time.monotonic() >= deadline:
+                raise
+        time.sleep(pause := min(2 * pause, 0.25))
 
 
 def living_store(store: dist.Store, backend: Any, keeper_gone: bool) -> dist.Store:
@@ -30,7 +69,7 @@ def living_store(store: dist.Store, backend: Any, keeper_gone: bool) -> dist.Sto
 
 
 def _listen(host: str) -> socket.socket:
-    ports = os.getenv("PLAIT_PORTS", "").split("-")
+    ports = os.getenv("PLAIT_PORTS", "").strip().split("-")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     for port in range(int(ports[0] or 0), int(ports[-1] or 0) + 1):
         with contextlib.suppress(OSError):
