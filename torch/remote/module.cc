@@ -1,7 +1,9 @@
 // The Python module of remote tensors.
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Dtype.h>
+#include <torch/csrc/Generator.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "function.h"
@@ -50,6 +52,18 @@ void BindStorages(py::module_& module) {
              });
 }
 
+void BindGenerator(py::module_& module) {
+  module.def("set_state", [](const at::Tensor& state) { Drawing().state() = Snapshot(state); });
+  module.def("drop_state", [] { Drawing().state() = at::Tensor(); });
+  module.def("hand_back_state", [] { Drawing().HandBack(); });
+  module.def("local_draws_wait", [] { return LocalDrawsWait(); });
+  module.def("set_local_draws_wait", [](bool wait) { LocalDrawsWait() = wait; });
+  module.def("make_default_generator", [](const py::handle& generator) {
+    TORCH_CHECK(THPGenerator_Check(generator.ptr()), "it is no generator");
+    reinterpret_cast<THPGenerator*>(generator.ptr())->cdata = at::detail::getDefaultCPUGenerator();
+  });
+}
+
 void BindCapture(py::module_& module) {
   module.attr("release") = aten::kRelease;
   module.def("number_of_type", [](c10::ScalarType type) { return static_cast<int>(type); });
@@ -82,6 +96,7 @@ PYBIND11_MODULE(plait_torch_remote, module) {
   module.def("register", [] {
     RegisterDevice();
     RegisterKernels();
+    RegisterLocalDraws();
   });
   module.def("set_place", [](int index, const py::capsule& cluster, std::string name,
                              bool in_process) {
@@ -90,15 +105,7 @@ PYBIND11_MODULE(plait_torch_remote, module) {
     SetPlace(index,
              std::make_shared<Place>(Place{*owner, owner, {std::move(name)}, device, in_process}));
   });
-  // An empty state is that of a generator that has yet to begin.
-  module.def("get_state", [] {
-    const Drawing turn;
-    return turn.state().defined() ? Snapshot(turn.state())
-                                  : Flat(0).View(c10::Storage::create_legacy(c10::kCPU));
-  });
-  module.def("set_state", [](const at::Tensor& state) {
-    Drawing().state() = state.numel() > 0 ? Snapshot(state) : at::Tensor();
-  });
+  BindGenerator(module);
   BindStorages(module);
   BindCapture(module);
 }

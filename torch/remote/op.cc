@@ -53,7 +53,7 @@ class Issue {
       ForEachTensor(arguments_[index], [&](const at::Tensor& it) { written_.push_back(it); });
     }
     if (traits_.draws && active_ && traits_.generator >= 0 &&
-        arguments_[traits_.generator].isGenerator()) {
+        IsOwnGenerator(arguments_[traits_.generator])) {
       generator_ = arguments_[traits_.generator].toGenerator();
     }
     if (forecast_ && forecast_->results.empty() && written_.empty()) forecast_.reset();

@@ -18,14 +18,20 @@ Site UserSite();
 // A name that lasts as long as the process. Needs the GIL.
 const char* Intern(std::string_view file);
 
+// Returns once the future is ready, whether or not it has failed.
 template <typename T>
-auto Wait(const Future<T>& future) {
+void Await(const Future<T>& future) {
   python::Waited waited{};
   {
     const python::WithoutGil released;
     waited = python::AwaitOnly(future, Duration::max());
   }
   if (waited != python::Waited::kReady) Raise({Code::kCancelled, "interrupted"});
+}
+
+template <typename T>
+auto Wait(const Future<T>& future) {
+  Await(future);
   auto outcome = future.Wait();
   if constexpr (std::is_void_v<T>) {
     if (!outcome.ok()) Raise(outcome);

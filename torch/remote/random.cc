@@ -1,8 +1,10 @@
 #include "random.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/from_blob.h>
 
 #include "python.h"
+#include "traits.h"
 
 namespace plait::remote {
 namespace {
@@ -37,6 +39,33 @@ bool Lost(const at::Tensor& state) {
   return remote != nullptr && Failed(remote->contents->handle);
 }
 
+void SetLocalState(const at::Tensor& state) {
+  at::Generator local = at::detail::getDefaultCPUGenerator();
+  const std::lock_guard lock(local.mutex());
+  local.set_state(state);
+}
+
+// It runs just before the CPU's own kernel.
+class LocalDraw final : public c10::OperatorKernel {
+ public:
+  explicit LocalDraw(const c10::OperatorHandle& op) : traits_(op) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+    keys = keys &
+           c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+    if (LocalDrawsWait() && keys.highestPriorityTypeId() == c10::DispatchKey::CPU) {
+      const auto arguments = std::span(*stack).last(op.schema().arguments().size());
+      const bool own = traits_.generator >= 0 && IsOwnGenerator(arguments[traits_.generator]);
+      if (!own && traits_.Active(arguments.data())) Drawing().HandBack();
+    }
+    op.redispatchBoxed(keys, stack);
+  }
+
+ private:
+  const Traits traits_;
+};
+
 }  // namespace
 
 Drawing::Drawing() {
@@ -57,6 +86,46 @@ Operand Drawing::StateAt(const PlacePtr& place, Site site) const {
 
 void Drawing::Leave(const PlacePtr& place, Handle left) const {
   state() = MakeTensor(place, Flat(state().nbytes()), std::move(left));
+}
+
+void Drawing::HandBack() const {
+  at::Tensor& now = state();
+  if (!now.defined()) return;
+  if (const Remote* remote = Remote::Of(now)) {
+    const auto fetched = remote->contents->handle.Fetch();
+    Await(fetched);
+    if (auto bytes = fetched.Wait(); bytes.ok()) {
+      SetLocalState(at::from_blob(bytes->data(), {now.numel()}, at::kByte));
+    }
+  } else {
+    SetLocalState(now);
+  }
+  now = at::Tensor();
+}
+
+bool& LocalDrawsWait() {
+  thread_local bool wait = false;
+  return wait;
+}
+
+void RegisterLocalDraws() {
+  static auto* const kept = new std::vector<c10::RegistrationHandleRAII>;
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
+    if (!op || !op->hasKernelForDispatchKey(c10::DispatchKey::CPU) ||
+        op->hasKernelForDispatchKey(c10::DispatchKey::BackendSelect) || !Traits(*op).draws) {
+      continue;
+    }
+    kept->push_back(dispatcher.registerImpl(
+        name, c10::DispatchKey::BackendSelect,
+        c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<LocalDraw>(*op)), std::nullopt,
+        nullptr, "plait"));
+  }
+}
+
+bool IsOwnGenerator(const c10::IValue& argument) {
+  return argument.isGenerator() && argument.toGenerator() != at::detail::getDefaultCPUGenerator();
 }
 
 }  // namespace plait::remote

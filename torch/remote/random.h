@@ -3,6 +3,7 @@
 // Its state is a tensor, which goes from each random op to the next, from worker to worker if need
 // be. It begins as that of this process's generator, so workers draw the very numbers that this
 // process would have. The local generator then jumps elsewhere, so that no number comes twice.
+// Handing the state back makes the two generators one again, at the price of a wait.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -21,6 +22,8 @@ class Drawing {
   // If the op that was to give the state has failed, or its worker is lost, it begins anew.
   Operand StateAt(const PlacePtr& place, Site site) const;
   void Leave(const PlacePtr& place, Handle left) const;
+  // Has the local generator go on where the workers stopped. A state that is lost is dropped.
+  void HandBack() const;
 
   // Local or remote. It is undefined while the generator has yet to begin.
   at::Tensor& state() const;
@@ -28,5 +31,12 @@ class Drawing {
  private:
   std::unique_lock<std::mutex> lock_;
 };
+
+// While this is true, a local random op of this thread first has the state handed back.
+bool& LocalDrawsWait();
+void RegisterLocalDraws();
+
+// Whether an op's argument is a generator other than the process's.
+bool IsOwnGenerator(const c10::IValue& argument);
 
 }  // namespace plait::remote

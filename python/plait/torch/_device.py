@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -84,6 +85,10 @@ def is_remote(tensor: torch.Tensor) -> bool:
     return tensor.device.type == NAME
 
 
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def device_of(tensor: torch.Tensor) -> str | None:
     """The full name of the worker's device that a tensor is on, or None for a local one."""
     return native().name_of(tensor) if is_remote(tensor) else None
@@ -104,6 +109,14 @@ def open_clusters() -> set[Cluster]:
 def own_folders() -> list[str]:
     """Errors name the innermost line that is in neither of these."""
     return [os.path.dirname(file or "") + os.sep for file in (torch.__file__, _core.__file__)]
+
+
+def user_level() -> int:
+    """The `stacklevel` at which the caller's warning names that line."""
+    own, frame, level = tuple(own_folders()), sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(own):
+        frame, level = frame.f_back, level + 1
+    return level
 
 
 @contextlib.contextmanager

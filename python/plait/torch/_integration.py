@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait.torch import _device
+from plait.torch import _autocast, _device, _random
 
 _library = torch.library.Library("aten", "IMPL")
 
@@ -19,11 +19,6 @@ def _device_module(native: Any) -> types.ModuleType:
 
     def seed(seed: int) -> None:
         native.set_state(torch.Generator().manual_seed(seed).get_state())
-
-    def follow(seed: int) -> None:
-        """`torch.manual_seed` calls this, and also seeds the local generator."""
-        _device.this_thread.seeded = True
-        native.set_state(torch.empty(0, device="cpu"))
 
     def synchronize(device: object = None) -> None:
         for cluster in _device.open_clusters():
@@ -38,11 +33,11 @@ def _device_module(native: Any) -> types.ModuleType:
         current_device=lambda: 0,
         device=lambda index: contextlib.nullcontext(),
         synchronize=synchronize,
-        get_amp_supported_dtype=list,
+        get_amp_supported_dtype=lambda: [torch.bfloat16, torch.float16],
         manual_seed=seed,
-        manual_seed_all=follow,
-        get_rng_state=lambda device=None: native.get_state(),
-        set_rng_state=lambda state, device=None: native.set_state(state),
+        manual_seed_all=lambda seed: _random.follow_seed(),
+        get_rng_state=lambda device=None: torch.get_rng_state(),
+        set_rng_state=lambda state, device=None: torch.set_rng_state(state),
         _initialized=True,
         _is_in_bad_fork=lambda: False,
     )
@@ -139,6 +134,8 @@ def register(native: Any) -> None:
             # PyTorch 2.13 has a kernel of its own here, and warns when it is replaced.
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             _library.impl("_nested_tensor_from_mask_left_aligned", lambda *_: False, key)
+    _autocast.register()
+    _random.register(native)
     _guard_storages()
     # A file that holds remote tensors opens anywhere, with no cluster and no Plait.
     torch.serialization.register_package(11, _saved_as_local, _restored)  # type: ignore[arg-type]
