@@ -13,29 +13,8 @@ from torch import nn
 import plait
 from plait.torch import device_of, function, to
 from plait.torch._stages import Cost, balance
-from torch_workers import frozen, same
+from torch_workers import Of, frozen, mlp, same, split
 from workers import W0, W1
-
-
-class Of(nn.Module):
-    """Runs `body(self, ...)`, with these as its attributes."""
-
-    def __init__(self, body, **members):
-        super().__init__()
-        self.body = body
-        for name, member in members.items():
-            setattr(self, name, member)
-
-    def forward(self, *args, **kwargs):
-        return self.body(self, *args, **kwargs)
-
-
-def mlp():
-    return nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2))
-
-
-def split(local, devices):
-    return function(copy.deepcopy(local), devices)
 
 
 def gradients(module):
@@ -198,6 +177,7 @@ def test_a_partitioned_module_may_be_part_of_another(pair):
     same(function(nn.Sequential(split(local, {"0": W0, "2": W1}), nn.ReLU()))(x), local(x).relu())
 
 
+@pytest.mark.filterwarnings("ignore:Of runs op by op")
 def test_changes_to_the_module_are_followed(pair):
     def body(self, x):
         if not self.ready:

@@ -1,58 +1,30 @@
-"""The Python state of a module: noticing when it changes, and keeping fake tensors out of it."""
+"""Lending a module fake weights, and keeping fake tensors out of its attributes."""
 
 import contextlib
 import copy
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_any
 
+from plait.torch._reach import REFRESHED
 from plait.torch._recorder import UncapturableError
 from plait.torch._structure import is_plain
 
 # A module holds fake weights while it is captured, and a few of PyTorch's settings differ.
 capturing = threading.RLock()
 
-_BY_VALUE = frozenset((bool, int, float, str, type(None)))
-_LONGEST = 64  # A longer list or dict is taken to be data that does not change.
-# A recurrent layer looks its weights up again when they have changed.
-_REFRESHED = ("_flat_weights", "_flat_weight_refs")
-_UNMARKED = frozenset(("_parameters", "_buffers", "_modules", *_REFRESHED))
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
-class _Same:
-    """Equal only for one object, which it keeps so that no other gets its address."""
-
-    __slots__ = ("x",)
-
-    def __init__(self, x: object) -> None:
-        self.x = x
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is _Same and self.x is other.x
-
-    __hash__ = None  # type: ignore[assignment]
-
-
-def _mark(x: Any, depth: int = 2) -> object:
-    if type(x) in _BY_VALUE:
-        return x if x == x else "nan"
-    if not isinstance(x, dict | list | tuple | set) or len(x) > _LONGEST or depth == 0:
-        return _Same(x)
-    if not x:
-        return ()
-    return [_mark(part, depth - 1) for part in (x.items() if isinstance(x, dict) else x)]
-
-
-def fingerprint(parts: Iterable[nn.Module]) -> list[object]:
-    """It compares equal for as long as no attribute or hook of these has changed."""
-    return [
-        (_Same(part), [_mark(x) for name, x in vars(part).items() if name not in _UNMARKED])
-        for part in parts
-    ]
+def hooks_of(module: nn.Module) -> tuple[int, ...]:
+    """The numbers of all hooks that a call of it fires."""
+    tables = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+    tables += [vars(part)[name] for part in module.modules() for name in _HOOKS]
+    return tuple(number for table in tables for number in table)
 
 
 def _holds_fake(x: object) -> bool:
@@ -69,17 +41,17 @@ def _restore(holder: object, before: dict[str, Any]) -> list[str]:
     state = vars(holder)
     for name, now in list(state.items()):
         was: Any = before.get(name)
-        counted = type(was) in (int, float) and _mark(now) != _mark(was)
+        counted = type(was) in (int, float) and now is not was and repr(now) != repr(was)
         if name in ("_parameters", "_buffers"):
             now.clear()
             now.update(was)
-        elif counted or name in _REFRESHED or (name != "_modules" and _holds_fake(now)):
+        elif counted or name in REFRESHED or (name != "_modules" and _holds_fake(now)):
             state[name] = was
             if name not in before:
                 del state[name]
             # Weight norm and pruning compute the attribute anew before each use.
             derived = {f"{name}_v", f"{name}_orig"} & before.get("_parameters", {}).keys()
-            if name not in _REFRESHED and not derived:
+            if name not in REFRESHED and not derived:
                 changed.append(name)
     return changed
 

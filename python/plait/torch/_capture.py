@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from plait._errors import ArgumentError, TraceError
-from plait.torch import _attributes, _device, _structure
+from plait.torch import _attributes, _autocast, _device, _structure
 from plait.torch._encoding import Slots, compiled
+from plait.torch._observer import ASK_LAYOUT, Observer, Unrepeatable
 from plait.torch._plan import Filled, Plan
-from plait.torch._recorder import Layout, Value, View, storage_of
+from plait.torch._recorder import Layout, UncapturableError, Value, View, storage_of
 from plait.torch._tracing import Trace, explained
 
 
@@ -29,19 +30,27 @@ class _Look(NamedTuple):
         return tensor
 
 
-def _as_traced(x: Tensor) -> Tensor:
+def _is_as_traced(x: Tensor) -> bool:
     """Row-major from the start of a storage, with no lazy conjugation."""
+    return x.is_contiguous() and not (x.storage_offset() or x.is_conj() or x.is_neg())
+
+
+def _as_traced(x: Tensor) -> Tensor:
     if not x.is_cpu and not _device.is_remote(x):
         x = x.cpu()
-    plain = x.is_contiguous() and not (x.storage_offset() or x.is_conj() or x.is_neg())
-    return x if plain else torch.empty_like(x, memory_format=torch.contiguous_format).copy_(x)
+    if _is_as_traced(x):
+        return x
+    return torch.empty_like(x, memory_format=torch.contiguous_format).copy_(x)
 
 
 class _Reverse:
     """The backward pass from some of the results."""
 
-    def __init__(self, name: str, trace: Trace, ends: tuple[int, ...]) -> None:
-        backward, slots = trace.differentiate(ends), Slots()
+    def __init__(
+        self, name: str, trace: Trace, ends: tuple[int, ...], autocast: torch.dtype | None = None
+    ) -> None:
+        backward, slots = trace.differentiate(ends, autocast), Slots()
+        self.holds = backward.holds or (lambda: True)
         self._tangents = backward.tangents
         self._gradients = [_Look.of(view, slots) if view else None for view in backward.gradients]
         wanted = [look.value for look in self._gradients if look]
@@ -65,9 +74,12 @@ class _Reverse:
 class Capture:
     def __init__(self, name: str, trace: Trace, weights: int) -> None:
         # That from all results says what to save. Others are traced when they are first needed.
-        self._reverses = {trace.ends: _Reverse(name, trace, trace.ends)} if trace.ends else {}
+        self._reverses: dict[object, _Reverse] = {}
+        self._saved: list[Value] = []
+        if trace.ends:
+            self._reverses[trace.ends, None] = whole = _Reverse(name, trace, trace.ends)
+            self._saved += whole.needs
         self._name, self._trace = name, trace if trace.ends else None
-        self._saved = list(self._reverses[trace.ends].needs) if trace.ends else []
         slots = Slots()
         self._weights = weights
         self._initial = [view.value for view in trace.initial]
@@ -105,6 +117,13 @@ class Capture:
         self._fill = slots.filler(trace.sources, trace.symbols)
         self.fits = compiled(trace.guard(), len(trace.sources))
         self.differentiable = [n in trace.ends for n in self._made]
+        calls = trace.observer.layout_calls
+        writes_argument = any(n >= weights for n in self._writes)
+        self._minds_layouts = bool(calls & ASK_LAYOUT or (calls and writes_argument))
+
+    def takes(self, inputs: Sequence[Tensor]) -> bool:
+        """False if the module could tell these from the row-major tensors that it was given."""
+        return not self._minds_layouts or all(map(_is_as_traced, inputs[self._weights :]))
 
     def _bind(self, inputs: Sequence[Tensor]) -> dict[Value, Tensor]:
         weights, arguments = inputs[: self._weights], inputs[self._weights :]
@@ -139,16 +158,29 @@ class Capture:
         made = [it.at(values[sources.get(n, it.value)], filled) for n, it in self._made.items()]
         return made, saved
 
+    def _reverse(self, ends: tuple[int, ...], autocast: torch.dtype | None) -> _Reverse:
+        """Traces a backward pass when it is too late to run the forward pass op by op."""
+        trace = self._trace
+        assert trace is not None
+        trace.observer = Observer(trace.observer.reach.renewed())
+        with explained(trace.module):
+            try:
+                return _Reverse(self._name, trace, ends, autocast)
+            except Unrepeatable as why:
+                trace.observer.reach.watch.undo()
+                raise UncapturableError(why) from None
+
     def backward(
         self, sources: Sequence[int], saved: Sequence[Tensor], given: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
         """`given` has a gradient or None for each tensor that was made."""
-        assert self._trace is not None
         present = {n: x for n, x in zip(self._made, given, strict=True) if x is not None}
-        if (ends := tuple(present)) not in self._reverses:
-            with _attributes.capturing, explained(self._trace.module):
-                self._reverses[ends] = _Reverse(self._name, self._trace, ends)
-        reverse, values = self._reverses[ends], dict(zip(self._saved, saved, strict=True))
+        kind = tuple(present), _autocast.state()
+        with _attributes.capturing:
+            reverse = self._reverses.get(kind)
+            if reverse is None or not reverse.holds():
+                reverse = self._reverses[kind] = self._reverse(*kind)
+        values = dict(zip(self._saved, saved, strict=True))
         if not (reverse.fits(*sources) and reverse.needs.keys() <= values.keys()):
             raise TraceError(f"the backward pass of {self._name} does not fit its forward pass")
         return reverse.run(sources, values, present)

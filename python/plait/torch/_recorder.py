@@ -4,6 +4,7 @@ Its values are whole storages. A view is no step, only a way of looking at a val
 writes to a storage gives a new value, which all later views of that storage see.
 """
 
+import contextlib
 import functools
 import sys
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from plait.torch import _device
+from plait.torch._observer import Unrepeatable, profiled
 
 Size = int | torch.SymInt
 Site = tuple[str, int]
@@ -83,6 +85,10 @@ def _tensors(values: Any) -> list[Tensor]:
     return [x for x in tree_leaves(values) if isinstance(x, Tensor)]
 
 
+def _drops_all(x: Tensor, p: float, train: bool | None) -> bool:
+    return train is not False and (p == 1 or not x.numel())
+
+
 class Recorder(TorchDispatchMode):
     """Enter it inside a fake mode."""
 
@@ -95,11 +101,12 @@ class Recorder(TorchDispatchMode):
         self.literals: set[int] = set()  # Those that the module made itself, by their ids.
         self.state = Value(None, 0)  # Of the generator.
         self.in_backward = False
+        self.failed: Any = None  # The latest op that raised.
         self._latest = first
         self._fakes: dict[int, Tensor] = {}  # Of the constants.
         self._kept: list[object] = []  # So that no address is used twice.
         self._origins: dict[int, tuple[torch.device, Site]] = {}  # By autograd's sequence number.
-        self._own_folders = tuple(_device.own_folders())
+        self._own_folders = (*_device.own_folders(), contextlib.__file__)
         self._age = 0
 
     def hold(self, fake: Tensor, device: torch.device | None, is_weight: bool = False) -> Value:
@@ -146,7 +153,14 @@ class Recorder(TorchDispatchMode):
         return where
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        with profiled(None):
+            try:
+                return self._run(func, args, kwargs or {})
+            except Exception:
+                self.failed = func
+                raise
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         if func.namespace != "aten" or func.overloadpacket is torch.ops.aten.set_:
@@ -156,6 +170,10 @@ class Recorder(TorchDispatchMode):
             self.constants[self.hold(fake, None)] = args[0]
             self.literals.add(id(args[0]))
             return fake
+        if func is torch.ops.aten.native_dropout.default and _drops_all(*args):
+            # Here `dropout` draws nothing, but only on real tensors does it avoid this op.
+            with self:
+                return args[0] * 0, torch.zeros_like(args[0], dtype=torch.bool)
         args, kwargs = tree_map_only(Tensor, self._constant, (args, kwargs))
         if kwargs.get("device") is not None:
             kwargs["device"] = torch.device("cpu")
@@ -193,7 +211,7 @@ class Recorder(TorchDispatchMode):
                 step.outputs.append(self.hold(written[old], step.device))
         if traits.draws and active:
             if self.in_backward:
-                raise UncapturableError("its backward pass draws random numbers")
+                raise Unrepeatable("its backward pass draws random numbers")
             step.state, self.state = self.state, Value(step.device, 0)
             step.outputs.append(self.state)
 

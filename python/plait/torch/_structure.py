@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from plait._errors import TraceError
@@ -19,6 +20,7 @@ LEAF, CONSTANT, TUPLE, OBJECT, SEEN = range(5)
 Shape = tuple[Any, ...]  # Hashable. It begins with one of the kinds above.
 
 _LEAVES = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+_SPELLED = (float, complex, np.inexact, tuple, frozenset)
 _OPAQUE = (type, types.ModuleType, enum.Enum, torch.nn.Module)
 
 
@@ -38,12 +40,13 @@ class Parts:
     def __init__(self, objects: Sequence[object] = ()) -> None:
         self.leaves: list[Any] = []
         self.objects = list(objects)
+        self.constants: list[object] = []  # All else, and the keys of dicts.
         self._numbers = {id(x): n for n, x in enumerate(objects)}
         self._tensors: dict[int, int] = {}
         self._seen: set[int] = set()
 
     def take(self, x: Any) -> Shape:
-        if type(x) is int or isinstance(x, _LEAVES):
+        if (type(x) is int and x.bit_length() < 63) or isinstance(x, _LEAVES):
             number = len(self.leaves)
             if isinstance(x, torch.Tensor):
                 number = self._tensors.setdefault(id(x), number)
@@ -56,7 +59,12 @@ class Parts:
             return self._take_object(x)
         if not isinstance(x, Hashable):
             raise TraceError(f"a partitioned module cannot take or give a {type(x).__name__}")
-        return CONSTANT, type(x), x
+        return self._take_constant(x)
+
+    def _take_constant(self, x: Any) -> Shape:
+        """Some that are equal differ all the same: 1 and True, or 0.0 and -0.0."""
+        self.constants.append(x)
+        return CONSTANT, type(x), x, repr(x) if isinstance(x, _SPELLED) else None
 
     def _take_object(self, x: Any) -> Shape:
         number = self._numbers.setdefault(id(x), len(self.objects))
@@ -65,12 +73,13 @@ class Parts:
         if number in self._seen:
             return SEEN, number
         self._seen.add(number)
-        items = x.items() if isinstance(x, dict) else enumerate(x) if isinstance(x, list) else ()
+        items = x.items() if isinstance(x, dict) else ()
         return (
             OBJECT,
             number,
             type(x),
-            tuple((key, self.take(value)) for key, value in items),
+            tuple((self._take_constant(key), self.take(value)) for key, value in items),
+            tuple(map(self.take, x)) if isinstance(x, list) else (),
             tuple((key, self.take(value)) for key, value in getattr(x, "__dict__", {}).items()),
         )
 
@@ -87,13 +96,13 @@ def build(shape: Shape, leaves: Sequence[Any], objects: dict[int, Any]) -> Any:
     if kind == TUPLE:
         values = [build(part, leaves, objects) for part in shape[2]]
         return shape[1]._make(values) if hasattr(shape[1], "_make") else shape[1](values)
-    _, number, cls, items, attributes = shape
+    _, number, cls, items, elements, attributes = shape
     if number not in objects:
         objects[number] = cls.__new__(cls)
     x = objects[number]
-    pairs = [(key, build(part, leaves, objects)) for key, part in items]
+    pairs = [(key[2], build(part, leaves, objects)) for key, part in items]
     if isinstance(x, list):
-        x[:] = [value for _, value in pairs]
+        x[:] = [build(part, leaves, objects) for part in elements]
     elif isinstance(x, dict):
         base: Any = OrderedDict if isinstance(x, OrderedDict) else dict  # A subclass may refuse.
         base.clear(x)

@@ -2,7 +2,7 @@
 
 import contextlib
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from plait._errors import Error, TraceError
 from plait.torch import _attributes, _device, _structure
+from plait.torch._observer import Observer, Unrepeatable, holds_fake
 from plait.torch._recorder import Layout, Recorder, Step, UncapturableError, Value, View, storage_of
 
 _BY_VALUES = (
@@ -35,6 +36,7 @@ class Backward(NamedTuple):
     steps: list[Step]
     tangents: dict[int, Value]  # By the leaf of the results.
     gradients: list[View | None]  # For each input.
+    holds: Callable[[], bool] | None  # Whether the state that its Python code read is as it was.
 
 
 @contextlib.contextmanager
@@ -57,6 +59,24 @@ def explained(module: nn.Module) -> Iterator[None]:
             f"{type(module).__name__} cannot be captured{where}: {why}. Remote tensors run any "
             "code op by op: put the module on workers with plait.torch.to instead"
         ) from error
+
+
+def is_for_symbols(error: TraceError) -> bool:
+    """Whether a capture that failed might succeed with plain numbers."""
+    return error.__cause__ is not None and not isinstance(
+        error.__cause__, (UncapturableError, *_BY_VALUES)
+    )
+
+
+@contextlib.contextmanager
+def _own_saved_tensors() -> Iterator[None]:
+    """The hooks of a checkpoint around the module are for the real tensors that a call saves."""
+    with contextlib.ExitStack() as stack:
+        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+            stack.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+            )
+        yield
 
 
 @contextlib.contextmanager
@@ -83,7 +103,7 @@ def _as_when_compiling() -> Iterator[None]:
     )  # For recurrent layers. A worker still uses it for the rest.
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.compiler._compile_session_context():
+        with torch.compiler.set_stance("force_eager"), torch.compiler._compile_session_context():
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(was[0])
@@ -101,6 +121,8 @@ class Trace:
         shape: _structure.Shape,
         leaves: Sequence[Any],
         varies: Sequence[bool],
+        sizes_vary: bool,
+        observer: Observer,
     ) -> None:
         self.shapes = symbolic_shapes.ShapeEnv(
             allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
@@ -110,7 +132,7 @@ class Trace:
         self._sizes: dict[torch.Size, list[Any]] = {}
         self._on_gpus = any(map(_device.is_gpu, assigned.values()))
         self.recorder = Recorder(next(iter(assigned.values()), None) or _device.device(""))
-        self.module = module
+        self.module, self.observer, self._sizes_vary = module, observer, sizes_vary
         self._mode = fake_tensor.FakeTensorMode(
             shape_env=self.shapes, allow_non_fake_inputs=True, allow_fallback_kernels=False
         )
@@ -128,8 +150,10 @@ class Trace:
                 _scoped(assigned, self.recorder.scopes),
             ):
                 _device.this_thread.seeded = False
-                with self.recorder:
+                with self.recorder, observer.observing():
                     result = module.forward(*args, **kwargs)
+                if self.recorder.failed is not None:
+                    raise Unrepeatable(f"it catches an error from {self.recorder.failed}")
                 if _device.this_thread.seeded:
                     raise UncapturableError("it seeds the generator, which would happen only once")
                 self.recorder.scopes.clear()
@@ -145,6 +169,7 @@ class Trace:
             _device.quietly(),
             enable_python_dispatcher(),
             _as_when_compiling(),
+            _own_saved_tensors(),
             self._mode,
             _for_any_device() if self._on_gpus else contextlib.nullcontext(),
         ):
@@ -168,6 +193,7 @@ class Trace:
         fake: Any = whole.as_strided(
             weight.shape, weight.stride(), weight.storage_offset()
         ).detach()
+        vars(fake).update({k: v for k, v in vars(weight).items() if k not in vars(fake)})
         fake._is_param = isinstance(weight, nn.Parameter)
         self.recorder.hold(fake, weight.device, is_weight=True)
         fake.requires_grad_(weight.requires_grad)
@@ -181,7 +207,7 @@ class Trace:
         if leaf.shape in self._sizes:
             self.sources += self._sizes[leaf.shape]
         else:
-            create = self.shapes.create_symbol
+            create = self.shapes.create_symbol if self._sizes_vary else None
             self._sizes[leaf.shape] = [self._source(size, create) for size in leaf.shape]
         fake = torch.empty(self._sizes[leaf.shape], dtype=leaf.dtype, device="cpu")
         self.recorder.hold(fake, None)
@@ -192,6 +218,8 @@ class Trace:
         parts = _structure.Parts(objects)
         self.shape = parts.take((result, tuple(objects)))
         self.results = parts.leaves
+        if holds_fake(parts.constants, self.observer.reach.known):
+            raise Unrepeatable("it gives a tensor or a size inside an object that is not plain")
         fakes = [x for x in self.results if isinstance(x, fake_tensor.FakeTensor)]
         # Autograd must know of results that share memory, so these are made from their base later.
         self.derived = {
@@ -218,14 +246,18 @@ class Trace:
             if was.value is not now.value and x.grad_fn is not None:
                 raise UncapturableError("it writes a result that needs a gradient into an input")
         for value, real in recorder.constants.items():
-            if value not in recorder.current.values() and id(real) not in recorder.literals:
+            if value in recorder.current.values():
+                continue
+            if id(real) not in recorder.literals:
                 raise UncapturableError("it writes to a tensor that is no buffer or argument")
+            if not real.untyped_storage().resizable():
+                raise Unrepeatable("it writes to a tensor that shares memory with an array")
         # For each storage of an input, which input that is.
         self.owners = {storage_of(x): n for n, x in enumerate(self.inputs)}
 
-    def differentiate(self, ends: Sequence[int]) -> Backward:
+    def differentiate(self, ends: Sequence[int], autocast: torch.dtype | None) -> Backward:
         """The backward pass from these results."""
-        recorder = self.recorder
+        recorder, watch = self.recorder, self.observer.reach.watch
         recorder.in_backward = True
         recorder.current, recorder.steps = dict(self._after_forward), []
         results = [self.results[n] for n in ends]
@@ -234,7 +266,8 @@ class Trace:
         with self._faking(True), _attributes.with_fakes(self.module, self._fakes):
             tangents = [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in results]
             values = {n: recorder.hold(x, None) for n, x in zip(ends, tangents, strict=True)}
-            with recorder:
+            cast = torch.autocast("cpu", autocast, autocast is not None)
+            with cast, recorder, self.observer.observing():
                 found = torch.autograd.grad(results, starts, tangents, True, allow_unused=True)
             pairs = zip(starts, found, strict=True)
             views = {
@@ -243,7 +276,12 @@ class Trace:
             for x, after in zip(self.inputs, self.final, strict=True):
                 if recorder.view(x).value is not after.value:
                     raise UncapturableError("its backward pass writes to a buffer or an argument")
-        return Backward(recorder.steps, values, [views.get(id(x)) for x in self.inputs])
+        holds = None
+        if self.observer.saw_model:
+            for change in watch.changes():
+                raise Unrepeatable(f"it changes {change.what}")
+            holds = watch.checker()
+        return Backward(recorder.steps, values, [views.get(id(x)) for x in self.inputs], holds)
 
     def guard(self) -> str:
         """What has been taken for granted so far, as an expression of the sources t0, t1..."""
