@@ -71,6 +71,22 @@ def test_a_llama_with_a_sliding_window_generates_the_same(pair):
     assert fast.traces <= 3
 
 
+def test_a_llama_follows_its_arguments_and_its_config(pair):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 50}
+    local = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=2))
+    fast, tokens = function(copy.deepcopy(local), "auto"), torch.arange(6)[None]
+    with torch.no_grad():
+        for keep in (2, 3, 4, 2):
+            same(*(it(tokens, logits_to_keep=keep).logits for it in (fast, local)))
+        assert fast.traces == 2
+        assert fast(tokens).hidden_states is None
+        for model in (fast, local):
+            model.config.output_hidden_states = True
+        for _ in range(3):
+            same(fast(tokens).hidden_states, local(tokens).hidden_states)
+        assert "partitions 2" in fast.explain(tokens)
+
+
 @pytest.mark.parametrize("partitioned", [True, False])
 def test_a_worker_killed_in_generation_is_named_and_the_client_goes_on(partitioned):
     local = transformers.GPT2LMHeadModel(GPT2).eval()
@@ -157,3 +173,80 @@ def test_what_cannot_be_loaded_is_refused_before_anything_changes(pair, tmp_path
     for unloaded in (to(layer, W0), function(layer), layer.bias.data.mul_):
         with pytest.raises(plait.Error, match=r"meta device has no values: use plait.torch.load"):
             unloaded(torch.ones(2))
+
+
+FLOAT8 = torch.float8_e4m3fn
+
+
+def load_layer(folder, stored, dtype=torch.float32, shape=None):
+    save_file(stored, folder / "w.safetensors")
+    layer = nn.Linear(*reversed(shape or stored["0.weight"].shape), False, "meta", dtype)
+    return load(nn.Sequential(layer), folder, W0, progress=False)[0]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("dtype", "name", "shape", "counts", "blocks", "declared"),
+    [
+        (FLOAT8, "weight_scale_inv", (4, 6), (1, 1), (4, 6), False),
+        (FLOAT8, "weight_scale_inv", (4, 6), (2, 2), (2, 3), False),
+        (FLOAT8, "weight_scale_inv", (256, 301), (2, 3), (128, 128), False),
+        (FLOAT8, "weight_scale_inv", (200, 6), (2, 2), (128, 4), True),
+        (torch.float8_e5m2, "scale_weight", (4, 6), (), (4, 6), False),
+        (torch.int8, "weight_scale", (4, 4), (4,), (1, 4), False),
+        (torch.int8, "weight_scale", (4, 6), (4, 2), (1, 3), False),
+    ],
+)
+def test_scaled_weights_load_to_their_values(
+    pair, tmp_path, dtype, name, shape, counts, blocks, declared
+):
+    weight, scales = torch.randint(-100, 100, shape).to(dtype), torch.rand(counts) / 100
+    if declared:
+        config = {"quantization_config": {"weight_block_size": blocks}}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+    spread = torch.kron(scales.reshape(-(-shape[0] // blocks[0]), -1), torch.ones(blocks))
+    expected = weight.float() * spread[: shape[0], : shape[1]]
+    for kind in (torch.float32, torch.bfloat16):
+        layer = load_layer(tmp_path, {"0.weight": weight, f"0.{name}": scales}, kind)
+        same(layer.weight, expected.to(kind), 0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "others", "why"),
+    [
+        (FLOAT8, (200, 4), {"0.weight_scale_inv": (2, 1)}, "weight_block_size"),
+        (FLOAT8, (200, 4), {"0.weight_scale": (3, 3, 3)}, "not clear how"),
+        (FLOAT8, (200, 4), {"scales.0": ()}, "what scales.0 does"),
+        (torch.int8, (200, 4), {"0.SCB": (200,)}, "what 0.SCB does"),
+        (torch.int8, (200, 4), {"0.weight_scale": (), "0.weight_zero_point": ()}, "zero_point"),
+        (torch.uint8, (200, 4), {"0.weight_scale": ()}, "cannot apply 0.weight_scale"),
+        (torch.uint8, (400, 1), {"0.weight.absmax": (13,)}, "packed"),
+    ],
+)
+def test_other_quantized_weights_are_refused(pair, tmp_path, dtype, shape, others, why):
+    stored = {name: torch.ones(size) for name, size in others.items()}
+    stored["0.weight"] = torch.ones(shape).to(dtype)
+    with pytest.raises(plait.ArgumentError, match=rf"0.weight .*{why}.*equantize"):
+        load_layer(tmp_path, stored, shape=(200, 4))
+
+
+def test_a_module_with_scales_of_its_own_gets_the_stored_values(pair, tmp_path):
+    stored = {"weight": torch.full((2, 2), 3.0).to(FLOAT8), "weight_scale": torch.tensor(0.5)}
+    save_file(stored, tmp_path / "w.safetensors")
+    layer = nn.Linear(2, 2, False)
+    layer.weight_scale = nn.Buffer(torch.ones(()))
+    same(load(layer, tmp_path, W0).state_dict(), {k: v.float() for k, v in stored.items()})
+
+
+def test_stored_tensors_that_are_not_used_are_reported(pair, tmp_path):
+    stored = {name: torch.ones(2, 2) for name in ("0.weight", "0.bias", "1.weight")}
+    with pytest.warns(UserWarning, match="Sequential does not use: 0.bias, 1.weight") as caught:
+        same(load_layer(tmp_path, stored).weight, stored["0.weight"])
+    assert caught[0].filename == __file__
+    tied = nn.Sequential(nn.Linear(2, 2, False), nn.Linear(2, 2, False))
+    tied[1].weight = tied[0].weight
+    with pytest.warns(UserWarning, match=r"does not use: 0.bias\. "):
+        load(tied, tmp_path, W0)
+    save_file(stored | {"1.weight": torch.zeros(2, 2)}, tmp_path / "w.safetensors")
+    with pytest.raises(plait.ArgumentError, match=r"0.weight and 1.weight differ.*ties them"):
+        load(tied, tmp_path, W0)
