@@ -1,4 +1,4 @@
-"""One rank of the measurement of how work grows. Rank 0 prints rank 1's CPU seconds for each kind."""
+"""One rank of the measurement of how work grows. Rank 0 prints rank 1's CPU seconds."""
 
 import contextlib
 import json

@@ -125,6 +125,7 @@ int Main(int argc, char** argv) {
       .add_option("address", address,
                   "A rank's, from a warning or from start-up under PLAIT_LOG=info; a worker's "
                   "HOST:PORT; or a cluster file")
+      ->transform(Trimmed())
       ->required();
   WorkerCommand worker_command;
   CLI::App& worker = *app.add_subcommand("worker", "Serve ops and functions to clients");

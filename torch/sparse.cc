@@ -45,8 +45,13 @@ void AllReduceSparse(Call& call, const Group& group, at::Tensor& tensor, ReduceO
   }
   const at::Tensor indices = GatherRows(call, own._indices().t(), rows).t();
   const at::Tensor values = GatherRows(call, own._values(), rows);
-  tensor.copy_(
-      at::_sparse_coo_tensor_unsafe(indices, values, own.sizes(), own.options()).coalesce());
+  // Coalescing rounds after each addition, in the type of the values.
+  const at::Tensor wide =
+      at::isReducedFloatingType(own.scalar_type()) ? values.to(at::kDouble) : values;
+  const at::TensorOptions options = own.options().dtype(wide.dtype());
+  tensor.copy_(at::_sparse_coo_tensor_unsafe(indices, wide, own.sizes(), options)
+                   .coalesce()
+                   .to(own.dtype()));
 }
 
 }  // namespace plait::c10d_adapter

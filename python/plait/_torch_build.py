@@ -81,7 +81,7 @@ def cached_path(part: Part, torch: Installed) -> Path:
     for file in sorted([*own, *shared, *(_PACKAGE / "include/plait").iterdir()]):
         digest.update(file.read_bytes())
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    cache = Path(os.environ.get("PLAIT_CACHE") or Path(user_cache, "plait"))
+    cache = Path(os.environ.get("PLAIT_CACHE", "").strip() or Path(user_cache, "plait"))
     name = part.name + (_SUFFIX if part.in_python else ".so")
     return cache / f"torch-{torch.version}-{digest.hexdigest()[:16]}" / name
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/clock.h"
 #include "base/wording.h"
 #include "collective/planner.h"
 #include "plait/accelerator.h"
@@ -148,7 +149,7 @@ Status Validate(const Call& call, int rank, int size) {
   const CallOptions& options = *call.options;
   PLAIT_RETURN_IF_ERROR(ValidateRank(call, rank, size));
   if (options.timeout && *options.timeout <= Duration::zero()) {
-    return Invalid("the timeout must be above zero");
+    return Invalid("the timeout must be above zero, not {:g} s", Seconds(*options.timeout));
   }
   if (options.algorithm != Algorithm::kAuto) PLAIT_RETURN_IF_ERROR(ValidateAlgorithm(call));
   if (Subdivided(options)) PLAIT_RETURN_IF_ERROR(ValidateSubdivisions(call));

@@ -17,7 +17,8 @@ Wish WishOf(std::string_view device, std::optional<Duration> timeout, Site site)
   Result<DeviceName> name = DeviceName::Parse(device);
   if (!name.ok()) return {.site = site, .mistake = name.status()};
   if (timeout && *timeout <= Duration::zero()) {
-    return {.site = site, .mistake = Invalid("the timeout must be above zero")};
+    return {.site = site,
+            .mistake = Invalid("the timeout must be above zero, not {:g} s", Seconds(*timeout))};
   }
   return {*std::move(name), timeout, site};
 }

@@ -8,12 +8,14 @@ namespace {
 constexpr int kMostWorkersStarted = 1024;
 
 Status Validate(const ClusterOptions& options) {
-  if (options.op_timeout <= Duration::zero() ||
-      options.connect_timeout.value_or(Duration(1)) <= Duration::zero()) {
-    return Invalid("a timeout must be above zero");
+  for (const Duration timeout :
+       {options.op_timeout, options.connect_timeout.value_or(Duration(1))}) {
+    if (timeout <= Duration::zero())
+      return Invalid("a timeout must be above zero, not {:g} s", Seconds(timeout));
   }
   if (options.lease > Duration::zero() && options.lease < std::chrono::milliseconds(100)) {
-    return Invalid("a lease must be at least 0.1 s, or 0 for one that never ends");
+    return Invalid("a lease must be at least 0.1 s, or 0 for one that never ends, not {:g} s",
+                   Seconds(*options.lease));
   }
   return {};
 }
@@ -30,7 +32,7 @@ Result<std::shared_ptr<Driver>> Driver::Create(const ClusterOptions& options, bo
   PLAIT_RETURN_IF_ERROR(Validate(options));
   PLAIT_TRY(Settings settings, Settings::FromEnvironment());
   SetLogLevel(settings.log_level);
-  if (options.token) settings.token = *options.token;
+  if (options.token) settings.token = Trim(*options.token);
   if (owns_workers && settings.token.empty()) settings.token = Hex(SystemRandom().Bytes(16));
 
   const std::shared_ptr<Driver> driver(new Driver, [](Driver* old) {

@@ -13,6 +13,7 @@
 #include "base/clock.h"
 #include "base/fd.h"
 #include "kernels/invocation.h"
+#include "mesh/environment.h"
 
 namespace plait::kernels {
 namespace {
@@ -133,9 +134,7 @@ Status Aten(Invocation& call) {
 }  // namespace
 
 std::string Python() {
-  if (const char* named = std::getenv("PLAIT_PYTHON"); named != nullptr && *named != '\0') {
-    return named;
-  }
+  if (IsSet("PLAIT_PYTHON")) return std::string(Variable("PLAIT_PYTHON"));
   const std::lock_guard lock(TheShared().naming);
   return TheShared().python;
 }

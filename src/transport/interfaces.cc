@@ -56,9 +56,7 @@ Result<std::vector<Interface>> SelectInterfaces(std::string_view variable, std::
   std::vector<Interface> chosen;
   bool excluding = false;
   for (bool first = true; const std::string& word : Split(list, ',')) {
-    std::string_view entry = word;
-    while (entry.starts_with(' ')) entry.remove_prefix(1);
-    while (entry.ends_with(' ')) entry.remove_suffix(1);
+    std::string_view entry = Trim(word);
     if (entry.starts_with('^')) {
       entry.remove_prefix(1);
       excluding = true;

@@ -1,7 +1,7 @@
 """Random programs of torch.distributed calls, and what each of their steps must give.
 
 Every rank draws the same program, and so knows the others' data. All go through its steps in one
-order, so it cannot deadlock. The numbers are small and whole, and every order of reduction is exact.
+order, so it cannot deadlock. The numbers are small and whole, so any order of adding is exact.
 """
 
 import functools

@@ -41,7 +41,8 @@ def test_the_demo_trains_with_its_buckets_in_mapped_memory():
 
         mapped, parallel.DistributedDataParallel = [], Watched
         runpy.run_path(str(ROOT / "examples/train_digits.py"))["train"]("plait", 1)
-        assert len(mapped) > 20 and all(mapped)
+        assert len(mapped) > 20
+        assert all(mapped)
 
     succeed(2, body)
 

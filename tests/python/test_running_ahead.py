@@ -45,36 +45,30 @@ def uploaded_and_used_twice(state, late):
     return combine(state + ops.min(large) - 1, large, late)
 
 
-def through_a_late_node(make):
-    """A call starts once its arguments are there, and so must meet what is late inside."""
-
-    @plait.function
-    def step(state, late):
-        with plait.device(W1):
-            late = late + 0
-        return make(state, late)
-
-    return lambda state, late: state + step(np.float64(0), late)
+@plait.function
+def waits_inside(late):
+    with plait.device(W1):
+        late = late + 0
+    return made_beside_its_use(0.0, late)
 
 
-def the_late_worker_receives():
-    @plait.function
-    def step(late):
-        large = ones(W0)
-        with plait.device(W1):
-            return ops.mean(large * late)
-
-    return lambda state, late: state + step(late)
+@plait.function
+def sends_to_the_late_worker(late):
+    large = ones(W0)
+    with plait.device(W1):
+        return ops.mean(large * late)
 
 
-LOOPS = {
-    f.__name__: lambda f=f: f
-    for f in (made_beside_its_use, made_on_the_other_worker, made_on_the_other_device, uploaded)
-} | {
-    "uploaded_and_used_twice": lambda: uploaded_and_used_twice,
-    "a_call_that_waits_inside": lambda: through_a_late_node(made_beside_its_use),
-    "a_call_that_sends_to_the_late_worker": the_late_worker_receives,
-}
+def in_a_call_that_waits(state, late):
+    return state + waits_inside(late)
+
+
+def sent_in_a_call(state, late):
+    return state + sends_to_the_late_worker(late)
+
+
+LOOPS = [made_beside_its_use, made_on_the_other_worker, made_on_the_other_device, uploaded]
+LOOPS += [uploaded_and_used_twice, in_a_call_that_waits, sent_in_a_call]
 
 
 def late_number(latch):
@@ -95,14 +89,14 @@ def settle(cluster):
 
 
 @pytest.mark.parametrize("held", [0, 40 << 20], ids=["empty", "mostly full"])
-@pytest.mark.parametrize("loop", LOOPS)
-def test_a_loop_waits_instead_of_filling_the_memory(latch, loop, held):
+@pytest.mark.parametrize("step", LOOPS)
+def test_a_loop_waits_instead_of_filling_the_memory(latch, step, held):
     with plait.local_cluster(
         worker=2, devices=2, memory_limit=LIMIT, plugins=[plugin()]
     ) as cluster:
         kept = on(W0, np.ones(held, "uint8"))
         kept.wait()
-        step, late, totals = LOOPS[loop](), late_number(latch), [on(W0, 0.0)]
+        late, totals = late_number(latch), [on(W0, 0.0)]
 
         def issue():
             for _ in range(STEPS):
@@ -116,15 +110,14 @@ def test_a_loop_waits_instead_of_filling_the_memory(latch, loop, held):
         assert float(totals[0]) == STEPS
 
 
-def test_a_worker_that_is_crowded_goes_on_once_what_waits_is_cancelled(latch):
+def test_a_crowded_worker_goes_on_once_what_waits_is_cancelled(latch):
     with plait.local_cluster(worker=2, memory_limit=LIMIT, plugins=[plugin()]) as cluster:
         late = late_number(latch)
-        step = through_a_late_node(made_beside_its_use)
-        waiting = [step(on(W0, 0.0), late) for _ in range(30)]
+        waiting = [waits_inside(late) for _ in range(30)]
         free = ops.sum(ones(W0))
         late.cancel()
         assert float(free) == 500_000
-        del late, step, waiting, free
+        del late, waiting, free
         latch.open()
         becomes_empty(cluster, but="live_functions")
 

@@ -1,8 +1,6 @@
 """Where DistributedDataParallel's buckets lie."""
 
 import os
-import runpy
-import sys
 from pathlib import Path
 
 import torch
@@ -10,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from jobs import ROOT, succeed
+from jobs import succeed
 
 
 def is_mapped(tensor):

@@ -112,3 +112,15 @@ def test_a_loader_process_does_not_keep_its_dead_parent_looking_alive():
             dist.barrier()
 
     succeed(2, body, wait_for=[0])
+
+
+def test_a_sum_of_halves_that_fits_is_finite_dense_or_sparse():
+    def body():
+        dist.init_process_group("plait")
+        for dtype in (torch.float16, torch.bfloat16):
+            most = torch.full((3,), torch.finfo(dtype).max, dtype=dtype)
+            for form in (torch.clone, torch.Tensor.to_sparse):
+                dist.all_reduce(x := form(most * (-1 if dist.get_rank() == 2 else 1)))
+                assert torch.equal(x.to_dense(), most), (dtype, form)
+
+    succeed(3, body)

@@ -73,7 +73,8 @@ def test_an_open_transfer_has_a_deadline_only_while_it_is_waited_for():
         with pytest.raises(plait.DeadlineError, match="goes on"):
             works[0].wait(timedelta(seconds=0.01))
         Path("outlasted").touch()
-        assert works[0].wait(timedelta(seconds=PATIENCE)) and x == 1
+        assert works[0].wait(timedelta(seconds=PATIENCE))
+        assert x == 1
         with pytest.raises(plait.DeadlineError, match=r"0.2 s for send .* rank 1 has not made"):
             works[1].wait()
         Path("failed").touch()
