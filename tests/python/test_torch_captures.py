@@ -8,6 +8,7 @@ import queue
 import sys
 import time
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import plait
-from plait.torch import function
+from plait.torch import function, to
 from torch_workers import Of, mlp, same, split
 from workers import W0, W1
 
@@ -102,6 +103,23 @@ def test_the_world_outside_is_met_once_in_each_call(pair, capsys, caplog):
     assert [messages.get() for _ in range(messages.qsize())] == [2, 3, 4]
 
 
+def test_a_warning_fires_in_each_call(pair):
+    def body(_, x):
+        if x.shape[0] > 3:
+            warnings.warn(f"{x.shape[0]} rows", stacklevel=1)
+        return x + 1
+
+    fast = function(Of(body), W0)
+    with pytest.warns(UserWarning, match="rows|op by op.*calls warn") as caught:
+        assert [fast(torch.zeros(n)).sum().item() for n in (2, 4, 4, 4, 3)] == [2, 4, 4, 4, 3]
+    assert [str(it.message) for it in caught].count("4 rows") == 3
+    assert fast.traces == 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(UserWarning, match="4 rows"):
+            fast(torch.zeros(4))
+
+
 @op_by_op
 @pytest.mark.parametrize("clock", [time.monotonic_ns, datetime.datetime.now])
 def test_the_clock_is_read_in_each_call(pair, clock):
@@ -173,6 +191,15 @@ def test_torch_compile_leaves_a_partitioned_module_as_it_is(pair):
             assert type(result) is torch.Tensor
             same(result, local(x))
     assert fast.traces == 1
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("work", [lambda x: x.sin() + 1, lambda x: x @ x])
+def test_inductor_says_what_to_do_with_remote_tensors(pair, work):
+    x = torch.randn(3, 3)
+    with pytest.raises(RuntimeError, match=r'Inductor cannot .*torch.function.*backend="eager"'):
+        torch.compile(work)(to(x, W0))
+    same(torch.compile(work, backend="eager")(to(x, W0)), work(x))
     torch.compiler.reset()
 
 

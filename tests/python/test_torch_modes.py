@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import plait
 from plait.torch import device, function, to
-from torch_workers import same
+from torch_workers import Of, same
 from workers import W0, W1
 
 
@@ -29,6 +29,65 @@ def test_remote_tensors_follow_autocast(pair, dtype, named):
     x, w = torch.randn(4, 4), torch.randn(4, 4, requires_grad=True)
     for there in (to(w, W1), w):
         same(work(to(x, W0), there), work(x, w), 0)
+
+
+def encoder_layer(x):
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    return layer.eval().requires_grad_(False), [x[None].detach()]
+
+
+CAST_INSIDE = {
+    "bilinear": lambda x: (nn.Bilinear(8, 8, 3), [x, x * 2]),
+    "pinv": lambda x: (Of(lambda _, x: torch.linalg.pinv(x)), [x]),
+    "grid": lambda x: (
+        Of(lambda _, x: nn.functional.affine_grid(x, [1, 1, 5, 5], False)),
+        [x[None, :2, :3]],
+    ),
+    "encoder": encoder_layer,
+}
+if hasattr(torch.linalg, "polar"):
+    CAST_INSIDE["polar"] = lambda x: (Of(lambda _, x: tuple(torch.linalg.polar(x))), [x])
+
+
+@pytest.mark.filterwarnings("ignore:.*runs op by op")
+@pytest.mark.parametrize("move", [to, function])
+@pytest.mark.parametrize("name", CAST_INSIDE)
+def test_autocast_reaches_inside_a_kernel(pair, name, move):
+    local, given = CAST_INSIDE[name](torch.randn(8, 8))
+    remote = move(copy.deepcopy(local), W0)
+    for dtype in (torch.bfloat16, torch.float16, None):
+        with torch.autocast("cpu", dtype, dtype is not None):
+            same(remote(*(to(x, W0) for x in given)), local(*given))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_the_autocast_of_no_named_device_is_still_a_gpus(pair):
+    def work(x: torch.Tensor):
+        return x + 1 if torch.is_autocast_enabled() else x
+
+    def named(x):
+        return x + (torch.get_autocast_dtype("cpu") != torch.bfloat16)
+
+    device(W0)
+    forms = [work, *(torch.compile(it, backend="eager", fullgraph=True) for it in (work, named))]
+    forms += [torch.jit.script(work)] if hasattr(torch.jit, "script") else []
+    with torch.autocast("cpu"):
+        assert [it(torch.zeros(1)).item() for it in forms] == [0] * len(forms)
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("casts", [False, True])
+def test_a_chunked_loss_has_the_precision_of_the_cpu(pair, casts):
+    def work(where):
+        x, w = (it.to(where).requires_grad_() for it in (inputs, weight))
+        options = nn.LinearCrossEntropyOptions(batch_chunk_size=4)
+        with torch.autocast("cpu", enabled=casts):
+            loss = nn.functional.linear_cross_entropy(x, w, target.to(where), options=options)
+        return loss, *torch.autograd.grad(loss, (x, w))
+
+    inputs, weight = torch.randn(2, 16, 8).bfloat16()
+    target = torch.randint(16, (16,))
+    same(work(device(W0)), work("cpu"), 0)
 
 
 def with_dropout(move):
@@ -75,6 +134,16 @@ def test_a_checkpoint_of_local_inputs_draws_the_same_again(pair, move, reentrant
             checkpoint(model, x, use_reentrant=reentrant).square().sum().backward()
         return x.grad
 
+    same(*map(work, with_dropout(move)))
+
+
+@pytest.mark.parametrize("move", [to, function])
+def test_a_loader_shuffles_each_epoch_as_in_one_process(pair, move):
+    def work(model):
+        torch.manual_seed(3)
+        return [model(batch) for _ in range(3) for batch in loader]
+
+    loader = torch.utils.data.DataLoader(torch.randn(8, 16), batch_size=4, shuffle=True)
     same(*map(work, with_dropout(move)))
 
 

@@ -27,6 +27,9 @@ inline constexpr Release kRelease = {TORCH_VERSION_MAJOR, TORCH_VERSION_MINOR, T
 inline constexpr std::uint8_t kDescribes = 1;  // Its first output says what the others are.
 inline constexpr std::uint8_t kDraws = 2;      // A generator's state goes in, and comes out.
 inline constexpr std::uint8_t kHasSlots = 4;   // Its last input holds the numbers that vary.
+// It runs under autocast to that type, which bears on the ops that its kernel calls.
+inline constexpr std::uint8_t kCastsToBFloat16 = 8;
+inline constexpr std::uint8_t kCastsToHalf = 16;
 // Of a storage.
 inline constexpr std::uint8_t kHeld = 1;  // It is an input. Any other is uninitialised.
 inline constexpr std::uint8_t kWritten = 2;

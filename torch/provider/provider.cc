@@ -4,6 +4,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
@@ -101,6 +102,29 @@ void WithDefaultType(c10::ScalarType type, const Work& work) {
   work();
 }
 
+// Autocast for this thread, as a call's flags ask.
+class Autocast {
+ public:
+  Autocast(c10::DeviceType device, std::uint8_t flags)
+      : device_(device),
+        was_(at::autocast::get_autocast_dtype(device)),
+        keys_(c10::impl::tls_local_dispatch_key_set()) {
+    const bool half = (flags & kCastsToHalf) != 0;
+    const bool bfloat = (flags & kCastsToBFloat16) != 0;
+    Reader::Require(!half || !bfloat);
+    at::autocast::set_autocast_enabled(device, half || bfloat);
+    at::autocast::set_autocast_dtype(device, half ? at::kHalf : at::kBFloat16);
+  }
+  Autocast(const Autocast&) = delete;
+  Autocast& operator=(const Autocast&) = delete;
+  ~Autocast() { at::autocast::set_autocast_dtype(device_, was_); }
+
+ private:
+  const c10::DeviceType device_;
+  const c10::ScalarType was_;
+  const c10::impl::ForceDispatchKeyGuard keys_;
+};
+
 class Call {
  public:
   Call(KernelContext& context, Reader& reader, const c10::OperatorName& name)
@@ -116,13 +140,7 @@ class Call {
     ReadArguments();
     const bool describes = (flags_ & kDescribes) != 0;
     if (!describes) ReadForecast();
-    at::Tensor state;
-    if ((flags_ & kDraws) != 0) {
-      state = device_.is_cuda() ? DrawOnGpu(op_, stack_, storages_.NextInput(), device_)
-                                : Draw(op_, stack_, storages_.NextInput());
-    } else {
-      op_.callBoxed(stack_);
-    }
+    const at::Tensor state = RunKernel();
     Writer description;
     describes ? Describe(description) : CheckWritten();
     // A client that could not tell how many results a list has learns it, and calls again.
@@ -144,6 +162,17 @@ class Call {
   }
 
  private:
+  // Gives the generator's state, if it draws.
+  at::Tensor RunKernel() {
+    const Autocast autocast(device_.type(), flags_);
+    if ((flags_ & kDraws) == 0) {
+      op_.callBoxed(stack_);
+      return {};
+    }
+    return device_.is_cuda() ? DrawOnGpu(op_, stack_, storages_.NextInput(), device_)
+                             : Draw(op_, stack_, storages_.NextInput());
+  }
+
   void ReadArguments() {
     if ((flags_ & kHasSlots) != 0) {
       Reader::Require(context_.inputs() > 0);

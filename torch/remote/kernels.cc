@@ -102,7 +102,7 @@ std::int64_t ChooseAttention(const at::Tensor& query, const at::Tensor& key,
                              const at::Tensor& value, const std::optional<at::Tensor>& mask,
                              double dropout, bool causal, std::optional<double> scale,
                              bool grouped) {
-  if (PlaceOf(query.device())->options.device.find("/device:GPU:") != std::string::npos) {
+  if (PlaceOf(query.device())->IsGpu()) {
     return static_cast<std::int64_t>(at::SDPBackend::math);
   }
   return at::native::_fused_sdp_choice_cpp(query, key, value, mask, dropout, causal, scale,

@@ -75,6 +75,7 @@ void BindCapture(py::module_& module) {
       }))
       .def_readonly("local", &Traits::local)
       .def_readonly("draws", &Traits::draws)
+      .def_readonly("casts_inside", &Traits::casts_inside)
       .def_readonly("writes", &Traits::writes)
       .def_readonly("hidden_writes", &Traits::hidden_writes)
       .def_readonly("switches", &Traits::switches)

@@ -1,5 +1,6 @@
 #include "op.h"
 
+#include <ATen/autocast_mode.h>
 #include <c10/core/DefaultDtype.h>
 
 #include <algorithm>
@@ -38,6 +39,15 @@ void RunHere(const c10::OperatorHandle& op, const Traits& traits, Arguments argu
   }
 }
 
+// Autocast is still on if the op has no rule of its own. A GPU's rules cover more ops than the
+// CPU's, so there it is kept from the kernels that have no need of it.
+std::uint8_t AutocastFlag(const Traits& traits, const Place& place) {
+  if (!at::autocast::is_autocast_enabled(c10::kCPU)) return 0;
+  if (!traits.casts_inside && place.IsGpu()) return 0;
+  return at::autocast::get_autocast_dtype(c10::kCPU) == at::kHalf ? aten::kCastsToHalf
+                                                                  : aten::kCastsToBFloat16;
+}
+
 class Issue {
  public:
   Issue(const c10::OperatorHandle& op, const Traits& traits, Arguments arguments, PlacePtr place)
@@ -48,7 +58,7 @@ class Issue {
         active_(traits.Active(arguments.data())) {}
 
   torch::jit::Stack Run() {
-    forecast_ = Foresee(op_, traits_, arguments_);
+    if (autocast_ == 0 || !traits_.casts_inside) forecast_ = Foresee(op_, traits_, arguments_);
     for (const int index : traits_.writes) {
       ForEachTensor(arguments_[index], [&](const at::Tensor& it) { written_.push_back(it); });
     }
@@ -122,7 +132,8 @@ class Issue {
     aten::Writer call;
     call.Put(aten::kRelease).PutText(op_.operator_name().name);
     call.PutText(op_.operator_name().overload_name).Put(c10::get_default_dtype_as_scalartype());
-    call.Put<std::uint8_t>((forecast_ ? 0 : aten::kDescribes) | (draws ? aten::kDraws : 0));
+    call.Put<std::uint8_t>((forecast_ ? 0 : aten::kDescribes) | (draws ? aten::kDraws : 0) |
+                           autocast_);
     call.PutCount(uses_.size());
     Operands inputs;
     inputs.reserve(uses_.size() + 1);
@@ -215,6 +226,7 @@ class Issue {
   const Arguments arguments_;
   const PlacePtr place_;
   const bool active_;
+  const std::uint8_t autocast_ = AutocastFlag(traits_, *place_);
   const Site site_ = UserSite();
   std::shared_ptr<const Forecast> forecast_;
   c10::SmallVector<at::Tensor, 2> written_;  // As the schema declares.

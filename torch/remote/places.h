@@ -13,6 +13,8 @@ namespace plait::remote {
 inline constexpr int kMostPlaces = 127;
 
 struct Place {
+  bool IsGpu() const { return options.device.find("/device:GPU:") != std::string::npos; }
+
   Cluster cluster;
   const void* owner;  // The same for all places of one cluster.
   OpOptions options;

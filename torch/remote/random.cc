@@ -2,6 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/from_blob.h>
+#include <unistd.h>
 
 #include "python.h"
 #include "traits.h"
@@ -48,14 +49,16 @@ void SetLocalState(const at::Tensor& state) {
 // It runs just before the CPU's own kernel.
 class LocalDraw final : public c10::OperatorKernel {
  public:
-  explicit LocalDraw(const c10::OperatorHandle& op) : traits_(op) {}
+  explicit LocalDraw(const c10::OperatorHandle& op)
+      : traits_(op), any_integer_(op.operator_name() == c10::OperatorName("aten::random_", "")) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   torch::jit::Stack* stack) {
     keys = keys &
            c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
-    if (LocalDrawsWait() && keys.highestPriorityTypeId() == c10::DispatchKey::CPU) {
-      const auto arguments = std::span(*stack).last(op.schema().arguments().size());
+    const auto arguments = std::span(*stack).last(op.schema().arguments().size());
+    if (keys.highestPriorityTypeId() == c10::DispatchKey::CPU &&
+        (LocalDrawsWait() || IsSeed(arguments[0]))) {
       const bool own = traits_.generator >= 0 && IsOwnGenerator(arguments[traits_.generator]);
       if (!own && traits_.Active(arguments.data())) Drawing().HandBack();
     }
@@ -63,7 +66,15 @@ class LocalDraw final : public c10::OperatorKernel {
   }
 
  private:
+  // As a data loader draws for each epoch. That is rare, and decides all that the loader does.
+  bool IsSeed(const c10::IValue& target) const {
+    return any_integer_ && target.toTensor().dim() == 0 &&
+           target.toTensor().scalar_type() == at::kLong && getpid() == pid_;
+  }
+
   const Traits traits_;
+  const bool any_integer_;
+  const pid_t pid_ = getpid();  // A forked child cannot reach the workers.
 };
 
 }  // namespace

@@ -32,7 +32,8 @@ class Drawing {
   std::unique_lock<std::mutex> lock_;
 };
 
-// While this is true, a local random op of this thread first has the state handed back.
+// While this is true, a local random op of this thread first has the state handed back. One
+// that draws a seed always does.
 bool& LocalDrawsWait();
 void RegisterLocalDraws();
 

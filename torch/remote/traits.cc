@@ -25,6 +25,9 @@ constexpr std::string_view kSwitches[] = {"dropout", "dropout_p", "train", "trai
 constexpr std::string_view kOverwrite[] = {"_foreach_copy_", "_foreach_zero_", "bernoulli_",
                                            "copy_",          "fill_",          "normal_",
                                            "random_",        "uniform_",       "zero_"};
+constexpr std::string_view kCastInside[] = {
+    "_transformer_encoder_layer_fwd", "_trilinear",  "affine_grid_generator",
+    "affine_grid_generator_backward", "linalg_pinv", "linalg_polar"};
 
 template <std::size_t kCount>
 bool Among(std::string_view name, const std::string_view (&names)[kCount]) {
@@ -63,6 +66,7 @@ Traits::Traits(const c10::OperatorHandle& op) {
   draws = generator >= 0 || op.hasTag(at::Tag::nondeterministic_seeded);
   ignores_numbers =
       op.hasTag(at::Tag::pointwise) || name.starts_with("_foreach_") || name.starts_with("fill");
+  casts_inside = Among(name, kCastInside);
   overwrites = Among(name, kOverwrite);
 }
 

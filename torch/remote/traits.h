@@ -19,6 +19,8 @@ struct Traits {
   bool draws = false;
   // Which numbers it is given has no bearing on the shapes of its results.
   bool ignores_numbers = false;
+  // Its kernel calls ops that autocast lowers, and so may give another type than is foreseen.
+  bool casts_inside = false;
   bool overwrites = false;         // It does not read what it writes to.
   std::vector<int> writes;         // Arguments.
   std::vector<int> hidden_writes;  // Those that the schema does not declare.

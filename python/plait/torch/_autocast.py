@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
+from torch.jit._builtins import _register_builtin
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from plait.torch import _device
@@ -18,6 +19,12 @@ _libraries = [torch.library.Library(space, "IMPL") for space in ("aten", "_")]
 
 def state() -> torch.dtype | None:
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+
+
+def was_on() -> bool:
+    """For a dispatch mode, in which it is off: whether the code that called the op had it on."""
+    with torch.overrides.enable_reentrant_dispatch():
+        return state() is not None
 
 
 class _Casts(TorchDispatchMode):
@@ -86,9 +93,27 @@ def _for_both(original: Callable[..., None]) -> Callable[..., None]:
             original("cpu", given[1])
             original(_device.NAME, given[1])
         else:
-            original(*given)
+            original(*(given if len(given) != 1 else ("cuda", *given)))
 
     return set_both
+
+
+def _folded(getter: Any) -> Any:
+    """Dynamo takes its result as a constant, as it does that of the function which it replaces."""
+    getter._dynamo_marked_constant = True
+    return getter
+
+
+def _keep_unnamed_device() -> None:
+    """Where none is named it is a GPU. PyTorch would now take ours, and pick other kernels."""
+    original = torch.is_autocast_enabled
+
+    @functools.wraps(original)
+    def is_enabled(device_type: str = "cuda") -> bool:
+        return original(device_type)
+
+    torch.is_autocast_enabled = _folded(is_enabled)
+    _register_builtin(is_enabled, "aten::is_autocast_enabled")  # For TorchScript.
 
 
 def register() -> None:
@@ -105,7 +130,10 @@ def register() -> None:
         setattr(torch, f"set_autocast_{name}", setter)
     torch.set_autocast_enabled("cpu", torch.is_autocast_enabled("cpu"))
     torch.set_autocast_dtype("cpu", torch.get_autocast_dtype("cpu"))
+    _keep_unnamed_device()
     get_dtype = torch.get_autocast_dtype
-    torch.get_autocast_dtype = functools.wraps(get_dtype)(
-        lambda device_type: get_dtype("cpu" if device_type == _device.NAME else device_type)
+    torch.get_autocast_dtype = _folded(
+        functools.wraps(get_dtype)(
+            lambda device_type: get_dtype("cpu" if device_type == _device.NAME else device_type)
+        )
     )

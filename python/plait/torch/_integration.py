@@ -1,15 +1,16 @@
 """What PyTorch's Python side needs to know of the device "plait"."""
 
 import contextlib
+import functools
 import sys
 import types
 import warnings
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from plait.torch import _autocast, _device, _random
+from plait.torch import _autocast, _device, _inductor, _random
 
 _library = torch.library.Library("aten", "IMPL")
 
@@ -40,6 +41,7 @@ def _device_module(native: Any) -> types.ModuleType:
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),
         _initialized=True,
         _is_in_bad_fork=lambda: False,
+        __getattr__=_inductor.generator,
     )
     return module
 
@@ -112,6 +114,20 @@ def _guard_storages() -> None:
     storages._write_file, storages._byteswap = write_file, byteswap
 
 
+def _adapt_chunked_loss() -> None:
+    """It picks its precision by the device, and on a new kind would sum in a half type."""
+    options: Any = nn.LinearCrossEntropyOptions
+    adjust = options._adjust
+
+    @functools.wraps(adjust)
+    def as_on_cpu(*args: Any, **kwargs: Any) -> Any:
+        if getattr(kwargs.get("device"), "type", None) == _device.NAME:
+            kwargs["device"] = torch.device("cpu")
+        return adjust(*args, **kwargs)
+
+    options._adjust = as_on_cpu
+
+
 def adapt_transformers() -> None:
     """On `train()` and `eval()` it picks kernels by a model's device, and refuses a new kind."""
     module: Any = sys.modules.get("transformers.integrations.hub_kernels")
@@ -137,5 +153,6 @@ def register(native: Any) -> None:
     _autocast.register()
     _random.register(native)
     _guard_storages()
+    _adapt_chunked_loss()
     # A file that holds remote tensors opens anywhere, with no cluster and no Plait.
     torch.serialization.register_package(11, _saved_as_local, _restored)  # type: ignore[arg-type]

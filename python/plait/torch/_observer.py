@@ -1,7 +1,7 @@
 """Seeing what a module's Python code does while it is captured, besides running ops.
 
 A graph repeats only the ops. So the state that the code reads has to be watched, and code that
-prints, draws from Python's generator or reads the clock is stopped before it does.
+prints, warns, draws from Python's generator or reads the clock is stopped before it does.
 """
 
 import contextlib
@@ -29,6 +29,7 @@ from plait.torch._reach import Reach
 _OUTSIDE = frozenset(("time", "posix", "io", "_io", "_socket", "select", "resource"))
 _OUTSIDE_TYPES = (random.Random, io.IOBase, socket.socket)
 _BUILTINS = frozenset(("print", "input", "breakpoint", "globals", "start_new_thread"))
+_WARNS = ("warn", "warn_explicit")
 _CLOCKS = ("now", "utcnow", "today")
 _READS_MEMORY = ("tolist", "numpy", "data_ptr")
 ASK_LAYOUT = frozenset(("is_contiguous", "stride", "storage_offset", "as_strided"))
@@ -212,6 +213,7 @@ class Observer:
         if kind is types.ModuleType or holder is None:
             outside = function.__module__ in _OUTSIDE and name != "fspath"
             effect = outside or name in _BUILTINS
+            effect |= function.__module__ == "_warnings" and name in _WARNS
             effect |= self._inference and name == "is_inference_mode_enabled"
         elif kind in (Tensor, nn.Parameter) and name in _READS_MEMORY:
             frame = frame.f_back if frame.f_code.co_name == "__array__" else frame  # type: ignore[assignment]

@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from plait.torch import _device
+from plait.torch import _autocast, _device
 from plait.torch._observer import Unrepeatable, profiled
 
 Size = int | torch.SymInt
@@ -174,6 +174,8 @@ class Recorder(TorchDispatchMode):
             # Here `dropout` draws nothing, but only on real tensors does it avoid this op.
             with self:
                 return args[0] * 0, torch.zeros_like(args[0], dtype=torch.bool)
+        if _traits(func).casts_inside and _autocast.was_on():
+            raise Unrepeatable(f"it runs {func} under autocast")
         args, kwargs = tree_map_only(Tensor, self._constant, (args, kwargs))
         if kwargs.get("device") is not None:
             kwargs["device"] = torch.device("cpu")

@@ -14,7 +14,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from plait._errors import Error, TraceError
-from plait.torch import _attributes, _device, _structure
+from plait.torch import _attributes, _autocast, _device, _structure
 from plait.torch._observer import Observer, Unrepeatable, holds_fake
 from plait.torch._recorder import Layout, Recorder, Step, UncapturableError, Value, View, storage_of
 
@@ -110,6 +110,17 @@ def _as_when_compiling() -> Iterator[None]:
         torch._C._set_mkldnn_enabled(was[1])
 
 
+def _may_fuse(part: nn.Module) -> bool:
+    """Whether it may run as one kernel outside a capture. Autocast then gives another type."""
+    return (
+        isinstance(part, nn.TransformerEncoderLayer)
+        and torch.backends.mha.get_fastpath_enabled()
+        and not part.training
+        and part.self_attn.batch_first
+        and not (torch.is_grad_enabled() and any(x.requires_grad for x in part.parameters()))
+    )
+
+
 class Trace:
     """One run of a module. Its inputs are the weights, and then the tensors among the leaves."""
 
@@ -124,6 +135,8 @@ class Trace:
         sizes_vary: bool,
         observer: Observer,
     ) -> None:
+        if _autocast.state() is not None and any(map(_may_fuse, module.modules())):
+            raise Unrepeatable("it has a fused TransformerEncoderLayer, and autocast is on")
         self.shapes = symbolic_shapes.ShapeEnv(
             allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False
         )
