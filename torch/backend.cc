@@ -208,9 +208,10 @@ Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
 }
 
 // Every barrier names the ranks that are missing at its deadline. This one is there to find a hang,
-// so its time runs even while it is queued.
+// so its time runs even while it is queued. As with Gloo, it is rank 0 that does the timing.
 void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_for_all*/) {
-  const auto timeout = options.timeout.count() >= 0 ? options.timeout : options_->timeout;
+  auto timeout = options.timeout.count() >= 0 ? options.timeout : options_->timeout;
+  if (rank_ != 0) timeout = std::max(timeout, options_->timeout);
   const auto work =
       c10::make_intrusive<Work>(*session(), OpType::BARRIER, "barrier", Tensors(), Tensors());
   const python::WithoutGil released;

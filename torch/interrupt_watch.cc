@@ -25,11 +25,11 @@ void AbortWhatOutlastsInterrupts() {
     if (sem_wait(&interrupts) != 0) continue;
     std::vector<std::pair<std::weak_ptr<Session>, Future<>>> in_flight;
     for (const std::shared_ptr<Session>& session : Session::All()) {
-      if (const auto latest = session->latest()) in_flight.emplace_back(session, *latest);
+      for (const Future<>& call : session->awaited()) in_flight.emplace_back(session, call);
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(300));
-    for (const auto& [weak, latest] : in_flight) {
-      const auto session = latest.ready() ? nullptr : weak.lock();
+    for (const auto& [weak, call] : in_flight) {
+      const auto session = call.ready() ? nullptr : weak.lock();
       if (session) session->group().Abort("it was interrupted");
     }
   }

@@ -61,6 +61,22 @@ std::optional<Future<>> Session::latest() {
   return latest_;
 }
 
+void Session::NoteAwaited(const Future<>& transfer) {
+  const std::lock_guard lock(mutex_);
+  if (transfers_.size() == transfers_.capacity()) {
+    std::erase_if(transfers_, [](const Future<>& it) { return it.ready(); });
+    transfers_.reserve(2 * transfers_.size());
+  }
+  transfers_.push_back(transfer);
+}
+
+std::vector<Future<>> Session::awaited() {
+  const std::lock_guard lock(mutex_);
+  std::vector<Future<>> all = transfers_;
+  if (latest_) all.push_back(*latest_);
+  return all;
+}
+
 void Session::NoteFailure() {
   const python::WithoutGil released;
   if (!group_.failure().ok() && !failed_.exchange(true)) on_failure_();

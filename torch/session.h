@@ -32,6 +32,10 @@ class Session : public std::enable_shared_from_this<Session> {
   void NoteInFlight(const Future<>& latest);
   // The collective that was started last, and so ends last.
   std::optional<Future<>> latest();
+  // For a send or a receive that the program may wait for inside PyTorch.
+  void NoteAwaited(const Future<>& transfer);
+  // Those, and the latest collective. Some may have ended.
+  std::vector<Future<>> awaited();
   void NoteFailure();
   // Without a reason, or if `orderly`, calls in flight get time to finish first.
   void Close(const std::string& reason, bool orderly = false);
@@ -43,8 +47,9 @@ class Session : public std::enable_shared_from_this<Session> {
   const int pid_;
   std::atomic<std::uint64_t> calls_{0};  // Publishes nothing.
   std::atomic<bool> failed_{false};      // Publishes nothing.
-  std::mutex mutex_;                     // Guards latest_.
+  std::mutex mutex_;                     // Guards the rest.
   std::optional<Future<>> latest_;
+  std::vector<Future<>> transfers_;
 };
 
 }  // namespace plait::c10d_adapter

@@ -84,7 +84,14 @@ void Work::ExpireAfter(Duration timeout) const {
 
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   // A wait for the future cannot be seen from here, and must not be endless.
-  if (wait_timeout_) ExpireAfter(*wait_timeout_);
+  if (const auto session = wait_timeout_ ? session_.lock() : nullptr) {
+    ExpireAfter(*wait_timeout_);
+    const auto ended = std::make_shared<Promise<>>();
+    session->NoteAwaited(ended->future());
+    const auto end = [ended](const auto& /*outcome*/) { ended->Set({}); };
+    if (const auto* future = std::get_if<Future<>>(&pending_)) future->OnReady(end);
+    if (const auto* receive = std::get_if<Future<int>>(&pending_)) receive->OnReady(end);
+  }
   const std::lock_guard lock(mutex_);
   if (!torch_future_) {
     // PyTorch then orders the streams of callbacks, and of whoever waits for what they give.

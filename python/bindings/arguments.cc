@@ -1,6 +1,7 @@
 #include "arguments.h"
 
 #include <fmt/core.h>
+#include <nanobind/stl/string_view.h>
 
 #include <climits>
 
@@ -30,9 +31,11 @@ std::optional<nb::list> Entries(nb::handle object) {
 // Negative unless it is a number, a timedelta, or a text like "30s".
 double InSeconds(nb::handle time) {
   if (nb::isinstance<nb::str>(time)) {
-    const char* text = PyUnicode_AsUTF8(time.ptr());
-    return text == nullptr ? -1 : ParseSeconds(text).value_or(-1);
+    std::string_view text;
+    return nb::try_cast(time, text) ? ParseSeconds(text).value_or(-1) : -1;
   }
+  // As a number it is a count of some other unit.
+  if (std::string_view(Py_TYPE(time.ptr())->tp_name) == "numpy.timedelta64") return -1;
   const bool delta = PyNumber_Check(time.ptr()) == 0 && nb::hasattr(time, "total_seconds");
   return PyFloat_AsDouble(delta ? time.attr("total_seconds")().ptr() : time.ptr());
 }

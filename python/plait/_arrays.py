@@ -81,8 +81,5 @@ def rows_like(x: Any, rows: Callable[[int], int]) -> Any:
         if hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] != 1:
             raise ValueError("an array that is not on the CPU needs out=")
         x = np.from_dlpack(x) if hasattr(x, "__dlpack__") else np.asarray(memoryview(x))
-    try:
-        shape = (operator.index(rows(x.shape[0] if x.ndim else 1)), *x.shape[1:])
-    except (TypeError, IndexError):
-        raise ValueError("splits must be a list with a whole number for each rank") from None
+    shape = (rows(x.shape[0] if x.ndim else 1), *x.shape[1:])
     return np.empty(shape, x.dtype) if isinstance(x, np.ndarray) else x.new_empty(shape)

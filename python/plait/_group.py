@@ -1,10 +1,11 @@
 """Groups of ranks, and their collectives."""
 
+import contextlib
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any, Literal, SupportsIndex
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,9 +26,13 @@ Splits = Sequence[int] | NDArray[np.integer[Any]] | None
 _open_groups: "weakref.WeakSet[Group]" = weakref.WeakSet()
 
 
-def _total(splits: Iterable[SupportsIndex]) -> int:
-    """Not in the type of an array, which may be too narrow."""
-    return sum(map(operator.index, splits))
+def _rows(splits: Any, of_rank: int | None = None) -> int:
+    """Those of all ranks, or of one. The type of an array may be too narrow for their sum."""
+    with contextlib.suppress(TypeError, LookupError):
+        rows = [operator.index(splits[rank]) for rank in range(len(splits))]
+        if all(0 <= count < 2**48 for count in rows):
+            return sum(rows) if of_rank is None else rows[of_rank]
+    raise ValueError(f"splits is {splits!r:.80}, but must have a whole number for each rank")
 
 
 class Group:
@@ -218,7 +223,7 @@ class Group:
                 "all_to_all",
                 key,
                 x,
-                lambda rows: rows if out_splits is None else _total(out_splits),
+                lambda rows: rows if out_splits is None else _rows(out_splits),
             )
         future = self._native.all_to_all(
             x, splits, out, out_splits, (key, timeout, algorithm, wait)
@@ -281,10 +286,10 @@ class Group:
         self._native.close(reason_in_flight(), True)
 
     def _joined(self, rows: int, splits: Splits) -> int:
-        return rows * self.size if splits is None else _total(splits)
+        return rows * self.size if splits is None else _rows(splits)
 
     def _share(self, rows: int, splits: Splits) -> int:
-        return rows // self.size if splits is None else splits[self.rank]
+        return rows // self.size if splits is None else _rows(splits, self.rank)
 
     def _output(self, call: str, key: object, x: object, rows: Callable[[int], int]) -> Any:
         try:

@@ -36,7 +36,10 @@ Result<std::unique_ptr<Station>> Station::Start(const std::string& job, int task
                                                 const WorkerOptions& options,
                                                 const Settings& settings, std::string_view host) {
   if (!IsJobName(job) || task < 0) {
-    return Invalid("a worker needs a job, of letters, digits, _, - and ., and a task from 0 on");
+    return Invalid(
+        "a worker needs a job, of letters, digits, _, - and ., and a task from 0 on, not \"{}\" "
+        "and {}",
+        job, task);
   }
   if (options.devices < 1 || options.devices > kMostDevices) {
     return Invalid("devices is {}, but must be from 1 to {}", options.devices, kMostDevices);

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from jobs import succeed
+from jobs import succeed, wait_until
 
 
 def is_mapped(tensor):
@@ -69,5 +69,31 @@ def test_a_hook_may_resize_its_bucket():
             model.zero_grad()
             model(torch.full((1, 50), 1.0 + dist.get_rank())).sum().backward()
             assert (model.module.weight.grad == 3).all()
+
+    succeed(2, body)
+
+
+def test_a_forked_child_has_gradients_of_its_own():
+    def body():
+        dist.init_process_group("plait")
+        model = nn.parallel.DistributedDataParallel(nn.Linear(50, 50), gradient_as_bucket_view=True)
+
+        def step(value):
+            model.zero_grad()
+            model(torch.full((1, 50), value)).sum().backward()
+            return model.module.weight.grad
+
+        for value in (1.0, 2.0, 3.0):
+            gradient, moved_on = step(value), Path(f"{dist.get_rank()} past {value}")
+            if (child := os.fork()) == 0:
+                wait_until(moved_on.exists)
+                kept = bool((gradient == value).all())
+                gradient.zero_()
+                os._exit(not kept)
+            gradient = step(7.0)
+            moved_on.touch()
+            assert os.waitpid(child, 0)[1] == 0
+            assert is_mapped(gradient)
+            assert (gradient == 7).all()
 
     succeed(2, body)

@@ -57,6 +57,22 @@ def test_ctrl_c_ends_the_wait_for_the_store_of_rank_0():
     succeed(2, body)
 
 
+def test_ctrl_c_ends_the_wait_for_the_future_of_a_receive():
+    def body():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        dist.init_process_group("plait")
+        if dist.get_rank() == 1:
+            wait_until(Path("returned").exists)
+            return
+        future = dist.irecv(torch.ones(1), 1).get_future()
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            future.wait()
+        Path("returned").touch()
+
+    succeed(2, body)
+
+
 def test_an_open_transfer_has_a_deadline_only_while_it_is_waited_for():
     def body():
         dist.init_process_group("plait")
@@ -85,6 +101,9 @@ def test_an_open_transfer_has_a_deadline_only_while_it_is_waited_for():
 def test_a_monitored_barrier_times_out_behind_a_call_that_hangs():
     def body():
         dist.init_process_group("plait")
+        # As with Gloo, the others wait for a rank 0 that is late.
+        time.sleep(0.5 * (dist.get_rank() == 0))
+        dist.monitored_barrier(timeout=timedelta(seconds=0.01 if dist.get_rank() else PATIENCE))
         if dist.get_rank() == 1:
             wait_until(Path("failed").exists)
             return
