@@ -250,3 +250,44 @@ def test_stored_tensors_that_are_not_used_are_reported(pair, tmp_path):
     save_file(stored | {"1.weight": torch.zeros(2, 2)}, tmp_path / "w.safetensors")
     with pytest.raises(plait.ArgumentError, match=r"0.weight and 1.weight differ.*ties them"):
         load(tied, tmp_path, W0)
+
+
+def grouped(*schemes):
+    return {"config_groups": {f"group_{n}": {"weights": it} for n, it in enumerate(schemes)}}
+
+
+BLOCK_CONFIGS = [
+    (grouped({"block_structure": [64, 64]}), None),
+    (grouped({"block_structure": "64x64"}, {"block_structure": [16, 16]}, None), None),
+    ({}, "not clear how"),
+    (grouped({"group_size": "all"}), "group_size as .*'all'"),
+    (grouped({"block_structure": [64, 64]}, {"block_structure": [48, 64]}), "not clear how"),
+    ({"weight_block_size": "x"}, "weight_block_size as 'x'"),
+    (grouped({"block_structure": [64, 0]}), r"block_structure as \[64, 0\]"),
+]
+
+
+def test_the_size_of_a_block_is_declared_or_clear(pair, tmp_path):
+    for config, why in BLOCK_CONFIGS:
+        (tmp_path / "config.json").write_text(json.dumps({"quantization_config": config}))
+        scales = torch.tensor([[1.0, 2], [3, 4]])
+        stored = {"0.weight": torch.ones(96, 128).to(FLOAT8), "0.weight_scale": scales}
+        if why:
+            with pytest.raises(plait.ArgumentError, match=why):
+                load_layer(tmp_path, stored)
+        else:
+            same(load_layer(tmp_path, stored).weight, torch.kron(scales, torch.ones(64, 64))[:96])
+
+
+@pytest.mark.filterwarnings("error")
+def test_tied_weights_need_the_same_scales(pair, tmp_path):
+    tied = nn.Sequential(nn.Linear(2, 2, False), nn.Linear(2, 2, False))
+    tied[1].weight = tied[0].weight
+    stored = {f"{n}.weight": torch.ones(2, 2).to(FLOAT8) for n in (0, 1)}
+    stored["0.weight_scale"] = torch.tensor(2.0)
+    for other in ({"1.weight_scale": torch.tensor(5.0)}, {}):
+        save_file(stored | other, tmp_path / "w.safetensors")
+        with pytest.raises(plait.ArgumentError, match=r"differ in their scales.*ties them"):
+            load(tied, tmp_path, W0, progress=False)
+    save_file(stored | {"1.weight_scale": torch.tensor(2.0)}, tmp_path / "w.safetensors")
+    same(load(tied, tmp_path, W0, progress=False)[1].weight, torch.full((2, 2), 2.0))

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from plait._errors import ArgumentError
@@ -20,6 +21,17 @@ class Stored(NamedTuple):
         with _open(self.file) as opened:
             tensor: Tensor = opened.get_tensor(self.key)
         return tensor
+
+    def equals(self, other: "Stored") -> bool:
+        return self.dtype == other.dtype and torch.equal(
+            *(it.read().reshape(-1).view(torch.uint8) for it in (self, other))
+        )
+
+
+def untied(a: Stored, b: Stored, how: str) -> ArgumentError:
+    return ArgumentError(
+        f"{a.key} and {b.key} differ in {how}, but the module ties them: build it without the tie"
+    )
 
 
 def _open(file: Path) -> Any:

@@ -8,12 +8,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from plait._errors import ArgumentError, Error
 from plait.torch import _device, _stages
-from plait.torch._checkpoint import Stored, catalogue, quantization
+from plait.torch._checkpoint import Stored, catalogue, quantization, untied
 from plait.torch._scales import find_scales
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -41,14 +40,8 @@ def _renamed(module: nn.Module, stored: dict[str, Stored]) -> dict[str, Stored]:
     return {names[key]: entry for key, entry in stored.items()} | stored
 
 
-def _alike(a: Stored, b: Stored) -> bool:
-    return a.dtype == b.dtype and torch.equal(
-        *(it.read().reshape(-1).view(torch.uint8) for it in (a, b))
-    )
-
-
-def _match(module: nn.Module, path: Path) -> tuple[dict[Tensor, Stored], dict[str, Stored]]:
-    """What is stored for each weight, and what is left over."""
+def _match(module: nn.Module, path: Path) -> tuple[dict[Tensor, list[Stored]], dict[str, Stored]]:
+    """What is stored for each weight, under each of its names, and what is left over."""
     unused = catalogue(path)
     stored = _renamed(module, dict(unused))
     # Transformers saves a model with or without the prefix that its head gives it.
@@ -57,7 +50,7 @@ def _match(module: nn.Module, path: Path) -> tuple[dict[Tensor, Stored], dict[st
         *module.named_parameters(remove_duplicate=False),
         *module.named_buffers(remove_duplicate=False),
     ]
-    found: dict[Tensor, Stored] = {}
+    found: dict[Tensor, list[Stored]] = {}
     for name, weight in weights:
         keys = [key for key in (name, name.removeprefix(prefix), prefix + name) if key in stored]
         if not keys:
@@ -69,12 +62,11 @@ def _match(module: nn.Module, path: Path) -> tuple[dict[Tensor, Stored], dict[st
                 f"{name} has the shape {tuple(weight.shape)}, but {entry.shape} in {path}"
                 + (", where it seems to be packed: dequantize the checkpoint first" * packed)
             )
-        first = found.setdefault(weight, entry)
-        if first != entry and not _alike(first, entry):
-            raise ArgumentError(
-                f"{first.key} and {entry.key} differ in {path}, but the module ties them: build it "
-                "without the tie"
-            )
+        entries = found.setdefault(weight, [])
+        if entry not in entries:
+            if entries and not entries[0].equals(entry):
+                raise untied(entries[0], entry, str(path))
+            entries.append(entry)
         unused.pop(entry.key, None)
     saved = module.state_dict(keep_vars=True)
     if missing := [name for name, w in weights if w not in found and name in saved]:
@@ -125,10 +117,10 @@ def load(
     _stages.settle(assigned)
     total = sum(weight.nbytes for weight in found)
     with tqdm(total=total, desc="loading", unit="B", unit_scale=True, disable=not progress) as bar:
-        for weight, stored in found.items():
+        for weight, (stored, *_) in found.items():
             values = stored.read()
-            if weight in scales:
-                values = scales[weight].applied(values, weight.dtype)
+            if stored in scales:
+                values = scales[stored].applied(values, weight.dtype)
             _device.native().load(weight.detach(), values)
             del values
             bar.update(weight.nbytes)
