@@ -3,6 +3,7 @@
 import cProfile
 import dataclasses
 import datetime
+import functools
 import logging
 import queue
 import sys
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.backends import mha
 from torch.utils.flop_counter import FlopCounterMode
 
 import plait
@@ -225,3 +227,206 @@ def test_arithmetic_on_numbers_that_vary_is_pythons(pair, work):
     fast = function(Of(lambda _, x, a, b: x + work(a, b)), W0)
     for a, b in ((6, 2), (7, 3), (-5, 2), (-3, 2), (9, -2), (25, 2)):
         assert fast(torch.zeros(1), a, b).item() == work(a, b)
+
+
+def chained(self, x):
+    h = x * self.w
+    return h, (h * h).sum()
+
+
+GRADIENT_USES = [
+    lambda h, loss: torch.autograd.grad(loss + h.sum(), h),
+    lambda h, loss: torch.autograd.grad(loss, torch.autograd.graph.get_gradient_edge(h)),
+    lambda h, loss: loss.backward(inputs=[h]),
+    lambda h, loss: (h.retain_grad(), loss.backward()),
+    lambda h, loss: (h.register_hook(torch.zeros_like), loss.backward()),
+]
+
+
+def test_a_gradient_that_stays_inside_a_call_is_refused(pair):
+    for use in GRADIENT_USES:
+        model = Of(chained, w=nn.Parameter(torch.ones(2)))
+        with pytest.raises(plait.TraceError, match=r"miss a part of the gradient.*call the module"):
+            use(*function(model, W0)(torch.ones(2)))
+        assert model.w.grad is None
+        use(*model(torch.ones(2)))
+
+
+def test_the_whole_gradients_of_results_are_given(pair):
+    def work(model):
+        h, loss = model(torch.ones(2))
+        found = [torch.autograd.grad(h.square().sum(), h), torch.autograd.grad(loss * 3, loss)]
+        h.register_hook(torch.zeros_like).remove()
+        loss.register_hook(lambda gradient: gradient * 2)
+        loss.backward(retain_graph=True)
+        h.retain_grad()
+        h.sum().backward()
+        return found, model.w.grad
+
+    local = Of(chained, w=nn.Parameter(torch.tensor([1.0, 2.0])))
+    fast = split(local, W0)
+    same(work(fast), work(local))
+    assert fast.traces == 1
+    h, loss = fast(torch.ones(2))
+    h.register_hook(torch.zeros_like)
+    del h
+    with pytest.raises(plait.TraceError, match="register_hook would miss"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda _, x: (y := x * 2, y.retain_grad(), (y * y).sum())[::2],
+        lambda _, x: (row := (y := x * 2)[0], y, (row * row).sum()),
+        lambda _, x: (y := x * (2 + 1j), (y.detach() * x * 1j).imag.sum()),
+    ],
+)
+def test_gradients_of_kept_viewed_and_complex_results(pair, body):
+    def work(model):
+        x = torch.ones(2, 2, requires_grad=True)
+        first, *others = model(x)
+        if len(others) > 1:
+            first.retain_grad()
+        (others[-1] + first.abs().sum()).backward()
+        return x.grad, first.grad if first.retains_grad else None
+
+    same(work(function(Of(body), W0)), work(Of(body)))
+
+
+def test_a_view_among_the_results_gets_the_gradient_of_its_views(pair):
+    def body(_, x):
+        rows = (x * 2).view(-1, 2)
+        tail = rows[1:]
+        return tail[:, 0], rows, tail
+
+    def work(model):
+        x = torch.arange(6.0, requires_grad=True)
+        results = model(x)
+        return torch.autograd.grad(sum(it.square().sum() for it in results), [x, *results])
+
+    fast = function(Of(body), W0)
+    same(work(fast), work(Of(body)))
+    assert fast.traces == 1
+
+
+def spawned():
+    generator = np.random.default_rng(0)
+    return lambda: generator.spawn(1)[0].random(), lambda n: None
+
+
+def structured_row():
+    table = np.zeros(1, [("k", "f4")])
+    row = table[0]
+    return lambda: float(row["k"]), table["k"].fill
+
+
+def refilled(maxsize):
+    source = {}
+    read = functools.lru_cache(maxsize)(lambda: source["k"])
+    return read, lambda n: (source.update(k=n), read.cache_clear(), read())
+
+
+def cached_list():
+    get = functools.lru_cache(lambda: [0])
+    return lambda: get()[0], lambda n: get().insert(0, n)
+
+
+def log_level():
+    def read():
+        return logging.getLogger("levels.child").isEnabledFor(logging.INFO)
+
+    return read, lambda n: logging.getLogger("levels").setLevel(10 if n % 2 else 30)
+
+
+def setting(read, write, *values):
+    return lambda: read() == values[1], lambda n: write(values[n % 2])
+
+
+@op_by_op
+@pytest.mark.parametrize(
+    "make",
+    [
+        spawned,
+        structured_row,
+        *(functools.partial(refilled, size) for size in (None, 0, 8)),
+        cached_list,
+        log_level,
+        *(
+            functools.partial(setting, *it)
+            for it in (
+                (mha.get_fastpath_enabled, mha.set_fastpath_enabled, True, False),
+                (lambda: torch.backends.mkldnn.enabled, torch._C._set_mkldnn_enabled, True, False),
+                (
+                    torch.are_deterministic_algorithms_enabled,
+                    torch._C._set_deterministic_algorithms,
+                    False,
+                    True,
+                ),
+                (
+                    torch.get_float32_matmul_precision,
+                    torch.set_float32_matmul_precision,
+                    "highest",
+                    "high",
+                ),
+            )
+        ),
+    ],
+)
+def test_hidden_state_is_not_frozen(pair, make):
+    def work(wrap):
+        read, change = make()
+        model, found = wrap(Of(lambda _, x: x * float(read()))), []
+        try:
+            for n in range(3):
+                change(n)
+                found.append(model(torch.ones(1)).item())
+        finally:
+            change(0)
+        return found
+
+    assert work(lambda it: function(it, W0)) == work(lambda it: it)
+
+
+FAILING_AT_ZERO = [
+    lambda n: 6 // n,
+    lambda n: 6 % n,
+    lambda n: 6 / n,
+    lambda n: 6 / (n * 0.5),
+    lambda n: n**-1,
+    lambda n: 8 >> (n - 1),
+]
+
+
+def test_arithmetic_raises_where_python_does(pair):
+    def guarded(work, x, n):
+        try:
+            return x * work(n - 1)
+        except (ZeroDivisionError, ValueError):
+            return -x
+
+    for work in FAILING_AT_ZERO:
+        x = torch.ones(2)
+        fast = function(Of(lambda self, x, n: guarded(self.work, x, n), work=work), W0)
+        unused = function(Of(lambda self, x, n: (self.work(n - 1), x)[1], work=work), W0)
+        for n in (3, 4, 5):
+            same([fast(x, n), unused(x, n)], [guarded(work, x, n), x])
+        same(fast(x, 1), -x)
+        with pytest.raises(plait.TraceError, match=r"ZeroDivisionError|negative shift"):
+            unused(x, 1)
+
+
+def test_a_number_that_varies_has_only_the_attributes_of_an_int(pair):
+    fast = function(Of(lambda _, x, n: x * hasattr(n, "node") + getattr(n, "hint", n)), W0)
+    assert [fast(torch.ones(1), n).item() for n in (2, 3, 4)] == [2, 3, 4]
+    assert fast.traces == 2
+
+
+@op_by_op
+def test_a_setting_that_the_module_changes_is_changed_in_each_call(pair):
+    fast = function(Of(lambda _, x: torch.set_float32_matmul_precision("high") or x + 1), W0)
+    for _ in range(3):
+        fast(torch.ones(1))
+        found = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("highest")
+        assert found == "high"

@@ -161,3 +161,12 @@ def test_the_state_can_be_read_when_its_worker_is_gone(pair):
     state, drawn = get_rng_state(), torch.rand(3)
     set_rng_state(state)
     same(torch.rand(3, device=device(W0)), drawn)
+
+
+def test_a_clone_of_the_generator_includes_the_workers_draws(pair):
+    def work(where):
+        torch.manual_seed(0)
+        torch.rand(4, device=where)
+        return torch.rand(2, generator=torch.default_generator.clone_state())
+
+    same(work(device(W0)), work("cpu"))

@@ -46,6 +46,8 @@ def _naming(function: Callable[..., Any], tell: Callable[[str], None]) -> Callab
     def by_name(x: object, name: str, *rest: Any) -> Any:
         if threading.get_ident() == thread:
             tell(name)
+        if type(x) in PLAIN and not hasattr(PLAIN[type(x)], name):
+            x = PLAIN[type(x)]()  # Any number lacks it.
         return function(x, name, *rest)
 
     return by_name

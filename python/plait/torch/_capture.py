@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from plait._errors import ArgumentError, TraceError
-from plait.torch import _attributes, _autocast, _device, _structure
+from plait.torch import _attributes, _autocast, _device, _results, _structure
 from plait.torch._encoding import Slots, compiled
 from plait.torch._observer import ASK_LAYOUT, Observer, Unrepeatable
 from plait.torch._plan import Filled, Plan
@@ -112,11 +112,18 @@ class Capture:
             else:
                 continue
             self._fixed[n] = None
+        self._derived = {n: self._derived[n] for n in trace.derived}  # Each after its base.
         looks = (*self._made.values(), *self._writes.values())
         self._plan = Plan(name, trace.steps, [*(it.value for it in looks), *self._saved], slots)
         self._fill = slots.filler(trace.sources, trace.symbols)
         self.fits = compiled(trace.guard(), len(trace.sources))
         self.differentiable = [n in trace.ends for n in self._made]
+        places = {n: place for place, n in enumerate(self._made)}
+        self._feeds = {
+            places[n]: fed
+            for n, others in trace.feeds.items()
+            if (fed := frozenset(places[m] for m in others if m in places))
+        }
         calls = trace.observer.layout_calls
         writes_argument = any(n >= weights for n in self._writes)
         self._minds_layouts = bool(calls & ASK_LAYOUT or (calls and writes_argument))
@@ -157,6 +164,9 @@ class Capture:
         sources = {n: self._initial[owner] for n, owner in self._aliases.items()}
         made = [it.at(values[sources.get(n, it.value)], filled) for n, it in self._made.items()]
         return made, saved
+
+    def inner(self, made: Sequence[Tensor]) -> _results.Inner | None:
+        return _results.Inner(self._name, self._feeds, made) if self._feeds else None
 
     def _reverse(self, ends: tuple[int, ...], autocast: torch.dtype | None) -> _Reverse:
         """Traces a backward pass when it is too late to run the forward pass op by op."""
@@ -216,6 +226,7 @@ class _Differentiated(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         made, saved = capture.forward(filled, inputs)
         ctx.capture, ctx.sources, ctx.devices = capture, sources, [x.device for x in inputs]
+        ctx.inner = capture.inner(made)
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         pairs = zip(made, capture.differentiable, strict=True)
@@ -231,6 +242,11 @@ class _Differentiated(torch.autograd.Function):
             )
         if all(x is None for x in given):
             return (None,) * (3 + len(ctx.devices))
+        if ctx.inner is not None:
+            ctx.inner.check(ctx, given)
         found = ctx.capture.backward(ctx.sources, ctx.saved_tensors, given)
         pairs = zip(found, ctx.devices, strict=True)
         return None, None, None, *(None if x is None else x.to(device) for x, device in pairs)
+
+
+vars(_Differentiated)["_backward_cls"]._register_hook_dict = _results.note_hooks

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plait.torch import _autocast, _device, _inductor, _random
+from plait.torch import _autocast, _device, _inductor, _random, _results
 
 _library = torch.library.Library("aten", "IMPL")
 
@@ -60,6 +60,8 @@ class _OnCallersThread:
         return getattr(self._engine, name)
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        if inputs := args[4] if len(args) > 4 else kwargs.get("inputs"):
+            _results.check_inputs(args[0] if args else kwargs["tensors"], inputs)
         with torch.autograd.set_multithreading_enabled(False):
             return self._engine.run_backward(*args, **kwargs)
 

@@ -31,6 +31,7 @@ _OUTSIDE_TYPES = (random.Random, io.IOBase, socket.socket)
 _BUILTINS = frozenset(("print", "input", "breakpoint", "globals", "start_new_thread"))
 _WARNS = ("warn", "warn_explicit")
 _CLOCKS = ("now", "utcnow", "today")
+_ASKS_LEVEL = ("isEnabledFor", "getEffectiveLevel")
 _READS_MEMORY = ("tolist", "numpy", "data_ptr")
 ASK_LAYOUT = frozenset(("is_contiguous", "stride", "storage_offset", "as_strided"))
 _LAYOUTS = ASK_LAYOUT | {"contiguous", "reshape", "flatten"}  # These copy, or not, by the layout.
@@ -133,6 +134,12 @@ class Observer:
         if is_model(frame) and (site := principal(frame)[1]):
             self._stop(what, site)
 
+    def _stop_for_user(self, what: str, frame: types.FrameType | None) -> None:
+        """For the settings that a capture overrides, so that PyTorch's layers avoid a kernel."""
+        owner, site = principal(frame)
+        if owner is Owner.USER and site:
+            self._stop(what, site)
+
     def _gradient(self, fake: FakeTensor) -> Any:
         self._stop_for_model("reads a gradient", sys._getframe(1))
         return vars(torch._C.TensorBase)["grad"].__get__(fake)
@@ -149,8 +156,11 @@ class Observer:
             self._check_builtin(frame, argument)
 
     def _resume(self, frame: types.FrameType, result: object) -> None:
-        if id(frame.f_code) in self.reach.cached and holds_fake([result]):
-            self._stop("caches a tensor", frame)
+        if id(frame.f_code) in self.reach.cached:
+            if holds_fake([result]):
+                self._stop("caches a tensor", frame)
+            self.reach.follow(result)
+            self._check_reach()
         if isinstance(result, types.ModuleType) and principal(frame.f_back)[0] is Owner.USER:
             self.reach.follow(result)
 
@@ -168,6 +178,10 @@ class Observer:
             if code.co_name == "_log":
                 self._stop_for_model("logs", frame)
                 self._until = frame
+            elif code.co_name in _ASKS_LEVEL and is_model(frame):
+                self.reach.follow(frame.f_locals["self"])
+        elif module == "torch.backends.mha":
+            self._stop_for_user(f"calls {code.co_name}", frame.f_back)
         elif (owner := owner_of(module)) is not Owner.HELPER or is_model(frame):
             self._done.add(id(code))
             self.reach.run(code)
@@ -215,13 +229,17 @@ class Observer:
             effect = outside or name in _BUILTINS
             effect |= function.__module__ == "_warnings" and name in _WARNS
             effect |= self._inference and name == "is_inference_mode_enabled"
+            if name == "_get_mkldnn_enabled":
+                self._stop_for_user("asks whether oneDNN is enabled", frame.f_back)
         elif kind in (Tensor, nn.Parameter) and name in _READS_MEMORY:
             frame = frame.f_back if frame.f_code.co_name == "__array__" else frame  # type: ignore[assignment]
             effect = True
         elif kind is FakeTensor:
-            effect = False
+            effect = name == "retain_grad"
             if name in _LAYOUTS and principal(frame)[0] is Owner.USER:
                 self.layout_calls.add(name)
+        elif kind is _symbols.CACHED:
+            effect = name in ("cache_clear", "cache_info")
         elif name in _CLOCKS:
             effect = isinstance(holder, type) and issubclass(holder, datetime.date)
         else:

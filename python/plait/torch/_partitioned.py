@@ -20,6 +20,26 @@ from plait.torch._tracing import Trace, explained, is_for_symbols
 MOST_CAPTURES = 64
 
 
+# Code can ask for each of these. They are the getters in `torch._C`, where a release has them.
+_SETTINGS = [
+    getattr(torch._C, name)
+    for name in (
+        *("_get_deterministic_algorithms", "_get_deterministic_algorithms_warn_only"),
+        *("_get_cudnn_enabled", "_get_cudnn_benchmark", "_get_cudnn_deterministic"),
+        *("_get_flash_sdp_enabled", "_get_mem_efficient_sdp_enabled", "_get_math_sdp_enabled"),
+        *("_get_cudnn_sdp_enabled", "is_anomaly_enabled", "get_num_threads"),
+    )
+    if hasattr(torch._C, name)
+]
+# The older getters of precision follow from these, and raise for some mixtures.
+_PRECISIONS = (("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"))
+
+
+def _settings() -> list[object]:
+    precisions = [torch._C._get_fp32_precision_getter(*it) for it in _PRECISIONS]
+    return [*(read() for read in _SETTINGS), *precisions]
+
+
 class _Call:
     """The arguments and the weights of one call."""
 
@@ -49,6 +69,7 @@ class _Call:
             torch.is_inference_mode_enabled(),
             _autocast.state(),
             torch.get_default_dtype(),
+            _settings(),
         )
 
 
@@ -195,6 +216,7 @@ class Partitioned:
         module, parts = self._module, call.parts
         observer = Observer(Reach(module, [*parts.constants, *map(type, parts.objects)]))
         watch, known = observer.reach.watch, observer.reach.known
+        settings = _settings()
         try:
             with explained(module):
                 trace = Trace(
@@ -209,6 +231,8 @@ class Partitioned:
                 )
                 changes = list(watch.changes())
                 why = f"it changes {changes[0].what}" if changes else ""
+                if _settings() != settings:
+                    why = "it changes PyTorch's settings"
                 # What the code has done to Python's state stands, unless tracing shows in it.
                 if holds_fake((it.now for it in changes), known):
                     raise Unrepeatable(why)

@@ -30,6 +30,11 @@ class _Default(torch.Generator):
             setattr(state, _WAITS, True)
         return state
 
+    def clone_state(self) -> torch.Generator:
+        if self._is_shared():
+            _device.native().hand_back_state()
+        return super().clone_state()
+
     def set_state(self, state: Tensor) -> torch.Generator:
         super().set_state(state)
         if self._is_shared():

@@ -44,7 +44,7 @@ _WRAPPERS: tuple[type, ...] = (
 )
 # A call leaves these as it found them, as far as a module's results go.
 _HARMLESS = (
-    *(re.Pattern, struct.Struct, range, np.dtype, np.generic, np.ufunc, logging.Logger),
+    *(re.Pattern, struct.Struct, range, np.dtype, np.generic, np.ufunc),
     *(type(threading.Lock()), type(threading.RLock()), str, int, float, bytes, dataclasses.Field),
 )
 
@@ -67,6 +67,7 @@ class Reach:
         self.cached: set[int] = set()  # The code of functions whose results are kept.
         self._obstacle: str | None = None
         self._draws = False  # Whether it reaches a generator of NumPy's that can be seeded.
+        self._spawns = False  # Whether it reaches one that others can be derived from.
         self._names: set[str] = {"__call__"}
         self._all_names = False
         self._ran: dict[int, types.CodeType] = {}
@@ -109,6 +110,8 @@ class Reach:
         """Why not all that was reached can be watched."""
         if self._draws and not self._names.isdisjoint(("seed", "set_state")):
             return "it seeds NumPy's generator"  # Which may leave the state as it was.
+        if self._spawns and not self._names.isdisjoint(("spawn", "jumped")):
+            return "it derives a generator from one of NumPy's"  # Which is no draw.
         return self._obstacle
 
     def follow(self, *things: Any) -> None:
@@ -217,6 +220,14 @@ class Reach:
         elif issubclass(kind, Tensor):
             # Each call reads its values anew.
             self.watch.probe("a tensor", lambda: (x.shape, x.dtype, x.requires_grad))
+        elif issubclass(kind, logging.Logger):
+            self.watch.probe(
+                "a logger", lambda: (x.level, x.getEffectiveLevel(), x.disabled, x.manager.disable)
+            )
+            yield kind
+        elif issubclass(kind, np.void):
+            self.watch.row(x)
+            yield from x.item() if x.dtype.hasobject else ()
         elif issubclass(kind, _HARMLESS):
             yield kind
         elif owner_of(kind.__module__) is not Owner.TRACER:
@@ -249,19 +260,39 @@ class Reach:
         elif kind in (operator.attrgetter, operator.methodcaller):
             yield from re.findall(r"\w+", repr(x))
         elif kind is CACHED:
-            self.cached.add(id(getattr(x.__wrapped__, "__code__", None)))
+            yield from self._kept(x)
             yield x.__wrapped__
+        elif issubclass(kind, np.random.SeedSequence):
+            self._spawns = True
         elif issubclass(kind, np.random.Generator):
             yield x.bit_generator
         elif issubclass(kind, np.random.RandomState):
             self._draws = True
             self.watch.generator(lambda: x.get_state(legacy=False), x.set_state)
         elif issubclass(kind, np.random.BitGenerator):
+            self._spawns = True
             self.watch.generator(lambda: x.state, functools.partial(setattr, x, "state"))
         elif not all(map(_is_python_class, kind.__mro__[:-1])):
             if hasattr(kind, "__next__") and not issubclass(kind, io.IOBase):
                 self._obstacle = f"it uses an iterator, a {kind.__name__}"
             self.opaque.add(id(x))
+
+    def _kept(self, function: Any) -> Iterator[Any]:
+        """The results in an `lru_cache`. Only the collector is told of them."""
+        info = function.cache_info()
+        if info.maxsize == 0:
+            return
+        self.cached.add(id(getattr(function.__wrapped__, "__code__", None)))
+        if info.currsize > MOST_ITEMS:
+            self._obstacle = f"it uses a cache of {info.currsize} items"
+            return
+        parts = [it for it in gc.get_referents(function) if it is not vars(function)]
+        table = next(it for it in reversed(parts) if type(it) is dict)
+        self.watch.cache(table)
+        others = {id(table), *map(id, table)}
+        for x in table.values() if info.maxsize is None else parts:
+            if type(x) not in _ATOMS and (info.maxsize is None or id(x) not in others):
+                yield x
 
     def _attributes(self, x: Any, kind: type) -> Iterator[Any]:
         yield kind

@@ -174,6 +174,10 @@ class Recorder(TorchDispatchMode):
             # Here `dropout` draws nothing, but only on real tensors does it avoid this op.
             with self:
                 return args[0] * 0, torch.zeros_like(args[0], dtype=torch.bool)
+        if func is torch.ops.aten._conj.default and isinstance(args[0], complex):
+            # The gradient of a product with a number asks for this view, of what has no storage.
+            with self:
+                return torch.full((), args[0].conjugate(), dtype=torch.complex128, device="cpu")
         if _traits(func).casts_inside and _autocast.was_on():
             raise Unrepeatable(f"it runs {func} under autocast")
         args, kwargs = tree_map_only(Tensor, self._constant, (args, kwargs))

@@ -6,6 +6,7 @@ it needs the value itself, as for `str`, it gets it, and the capture holds only 
 
 import contextlib
 import functools
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,6 +19,15 @@ from plait.torch._frames import is_model
 PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 CACHED = type(functools.cache(id))
 _COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
+# The operands for which Python raises or leaves the real numbers, and PyTorch's algebra does not.
+_NEEDS_VALUES: dict[str, Callable[[Any, Any], Any]] = {
+    "truediv": lambda a, b: b == 0,
+    "floordiv": lambda a, b: b <= 0,  # It also takes `a // b // c` for `a // (b * c)`.
+    "mod": lambda a, b: b == 0,
+    "pow": lambda a, b: (type(b) in (float, torch.SymFloat) or b < 0) and a <= 0,
+    "lshift": lambda a, b: b < 0,
+    "rshift": lambda a, b: b < 0,
+}
 
 
 def _model_asks() -> bool:
@@ -68,24 +78,42 @@ def _disguise(symbol: Any, plain: type) -> dict[str, Callable[..., Any]]:
     }
 
 
+def _value(x: Any) -> Any:
+    return PLAIN[type(x)](x) if type(x) in PLAIN else x
+
+
+def _checked(original: Callable[..., Any], name: str, reflected: bool) -> Callable[..., Any]:
+    """Asking whether it needs the values makes the answer a condition of the capture."""
+
+    def apply(self: Any, other: Any) -> Any:
+        a, b = (other, self) if reflected else (self, other)
+        is_number = PLAIN.get(type(other), type(other)) in (int, float)
+        if is_number and _model_asks() and _NEEDS_VALUES[name](a, b):
+            return getattr(operator, name)(_value(a), _value(b))
+        return original(self, other)
+
+    return apply
+
+
 def _corrections(symbol: Any) -> dict[str, Callable[..., Any]]:
     """Where PyTorch's algebra, in some release, gives other numbers than Python."""
-    truncate, divide, rounded = torch.SymFloat.__trunc__, symbol.__floordiv__, symbol.__round__
+    truncate, rounded = torch.SymFloat.__trunc__, symbol.__round__
 
     def truncated(self: Any) -> Any:  # It takes `int(a / b)` for `a // b`.
         return truncate(self) if self >= 0 else self.__ceil__()
 
-    def divided(self: Any, other: Any) -> Any:  # It takes `a // b // c` for `a // (b * c)`.
-        if type(other) in (int, torch.SymInt) and _model_asks() and other < 0:
-            return int(self) // int(other)
-        return divide(self, other)
-
     def to_digits(self: Any, digits: Any = None) -> Any:  # It ignores `digits`.
         return rounded(self) if digits is None else round(int(self), digits)
 
+    operators = {
+        method: _checked(getattr(symbol, method), name, reflected)
+        for name in _NEEDS_VALUES
+        for reflected, method in ((False, f"__{name}__"), (True, f"__r{name}__"))
+        if method in vars(symbol)
+    }
     if symbol is torch.SymFloat:
-        return {"__trunc__": truncated}
-    return {"__floordiv__": divided, "__round__": to_digits}
+        return operators | {"__trunc__": truncated}
+    return operators | {"__round__": to_digits}
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from plait._errors import Error, TraceError
-from plait.torch import _attributes, _autocast, _device, _structure
+from plait.torch import _attributes, _autocast, _device, _results, _structure
 from plait.torch._observer import Observer, Unrepeatable, holds_fake
 from plait.torch._recorder import Layout, Recorder, Step, UncapturableError, Value, View, storage_of
 
@@ -173,6 +173,8 @@ class Trace:
                 self._take_results(result, [objects[n] for n in range(len(objects))])
         # The results that can get a gradient.
         self.ends = tuple(n for n in self.views if grad and self.results[n].grad_fn is not None)
+        self.feeds = _results.feeds_of({n: self.results[n] for n in (*self.ends, *self.derived)})
+        self._chain_views()
 
     @contextlib.contextmanager
     def _faking(self, grad: bool) -> Iterator[None]:
@@ -267,6 +269,15 @@ class Trace:
                 raise Unrepeatable("it writes to a tensor that shares memory with an array")
         # For each storage of an input, which input that is.
         self.owners = {storage_of(x): n for n, x in enumerate(self.inputs)}
+
+    def _chain_views(self) -> None:
+        """A view of another view among the results is made from that, which gets its gradient."""
+        order = sorted(self.derived, key=lambda n: -len(self.feeds.get(n, ())))
+        self.derived = {n: self.derived[n] for n in order}
+        for n in filter(self.feeds.__contains__, order):
+            if not (self.feeds[n] <= self.derived.keys() and self.results[n].is_contiguous()):
+                raise Unrepeatable("it computes a result from a view of another")
+            self.derived.update(dict.fromkeys(self.feeds[n], n))
 
     def differentiate(self, ends: Sequence[int], autocast: torch.dtype | None) -> Backward:
         """The backward pass from these results."""

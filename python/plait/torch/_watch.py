@@ -8,7 +8,7 @@ import pickle
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
-from itertools import chain, compress, count
+from itertools import chain, compress, count, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,6 +100,7 @@ class Watch:
         self._containers: dict[int, tuple[Any, list[Any]]] = {}
         self._probes: list[_Probe] = []
         self._generators: list[_Probe] = []
+        self._caches: list[dict[Any, Any]] = []
 
     def namespace(self, holder: dict[str, Any] | type) -> Namespace:
         self._namespaces.append(Namespace(holder))
@@ -112,6 +113,20 @@ class Watch:
     def buffer(self, buffer: Any) -> None:
         was = buffer.copy() if isinstance(buffer, np.ndarray) else buffer[:]
         self.probe("an array", lambda: _bytes_of(buffer), lambda _: _overwrite(buffer, was))
+
+    def row(self, row: Any) -> None:
+        """A structured scalar of NumPy's, which is a view of its array."""
+        was = row.copy()
+
+        def put_back(_: object) -> None:
+            for name in row.dtype.names or ():
+                row[name] = was[name]
+
+        self.probe("an array", row.tobytes, put_back)
+
+    def cache(self, table: dict[Any, Any]) -> None:
+        """It may grow. A capture holds while the entries that it left there stay."""
+        self._caches.append(table)
 
     def generator(self, read: Callable[[], Any], write: Callable[[Any], object]) -> None:
         """One of NumPy's. A draw is a change, but a capture that drew nothing outlasts it."""
@@ -150,6 +165,8 @@ class Watch:
         kind = type(was)
         if type(now) is not kind or depth == 0:
             return False
+        if issubclass(kind, np.void):
+            return False  # An equal row is a view of other memory.
         if kind in _BY_VALUE or kind is types.MethodType:
             return bool(now == was)
         if kind in (float, complex) or isinstance(was, np.generic):
@@ -188,6 +205,7 @@ class Watch:
         filled = list(compress(views, lengths))
         expected = [value for space in spaces for value in space.watched.values()]
         expected += [value for _, contents in self._containers.values() for value in contents]
+        entries = [(table, list(table), list(table.values())) for table in self._caches if table]
         tables: list[Any] = [space.values for space in spaces]
 
         def outlines() -> tuple[list[int], list[object]]:
@@ -204,6 +222,9 @@ class Watch:
                 known = now
             if list(map(len, views)) != lengths:
                 return False
+            for table, keys, kept in entries:
+                if any(map(operator.is_not, map(table.get, keys, repeat(MISSING)), kept)):
+                    return False
             try:
                 values = [*map(operator.getitem, holders, names), *chain.from_iterable(filled)]
             except KeyError:
