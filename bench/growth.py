@@ -44,6 +44,7 @@ def cancel_collectives(world: plait.Group, count: int) -> None:
     for call in calls:
         with contextlib.suppress(plait.CancelledError):
             call.wait()
+    world.barrier()  # Rank 0 must not leave the group sooner.
 
 
 def keys_in_reverse(world: plait.Group, count: int) -> None:
