@@ -51,9 +51,8 @@ plait_require(OpenSSL libssl-dev)
 plait_require(Eigen3 libeigen3-dev)
 plait_require(nlohmann_json nlohmann-json3-dev)
 
-file(GLOB core_sources CONFIGURE_DEPENDS
-     src/base/*.cc src/tensor/*.cc src/transport/*.cc src/mesh/*.cc src/collective/*.cc
-     src/rendezvous/*.cc src/kernels/*.cc src/graph/*.cc src/executor/*.cc src/eager/*.cc)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cc)
+list(FILTER core_sources EXCLUDE REGEX "/src/(cuda|remote/grpc)/[^/]*$")
 # UCX and PMIx are optional, and are loaded only when they are used.
 find_path(UCX_INCLUDE_DIR ucp/api/ucp.h)
 find_path(PMIX_INCLUDE_DIR pmix.h PATHS /usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}/pmix2/include)
@@ -127,7 +126,7 @@ target_compile_options(plait_internal INTERFACE ${PLAIT_WARNINGS})
 if(PLAIT_RPC)
   plait_require(CLI11 libcli11-dev)
   add_subdirectory(proto)
-  file(GLOB rpc_sources CONFIGURE_DEPENDS src/rpc/*.cc)
+  file(GLOB rpc_sources CONFIGURE_DEPENDS src/remote/grpc/*.cc)
   add_library(plait_rpc SHARED ${rpc_sources})
   add_library(plait::rpc ALIAS plait_rpc)
   target_include_directories(plait_rpc PRIVATE src)

@@ -9,7 +9,7 @@
 #include "base/number.h"
 #include "base/scratch.h"
 #include "measure.h"
-#include "mesh/settings.h"
+#include "node/settings.h"
 #include "plait/plait.h"
 
 namespace plait::cli {

@@ -12,7 +12,7 @@
 #include "base/fd.h"
 #include "base/wording.h"
 #include "kernels/aten.h"
-#include "mesh/settings.h"
+#include "node/settings.h"
 #include "plait/plait.h"
 #include "tensor/reduce.h"
 #include "transport/ucx.h"

@@ -14,7 +14,7 @@
 
 #include "base/clock.h"
 #include "base/random.h"
-#include "mesh/launcher_report.h"
+#include "bootstrap/launcher_report.h"
 #include "output_relay.h"
 #include "processes.h"
 #include "transport/socket_address.h"

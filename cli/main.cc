@@ -7,9 +7,9 @@
 #include <filesystem>
 
 #include "bench.h"
+#include "bootstrap/placement.h"
 #include "doctor.h"
 #include "launch.h"
-#include "mesh/placement.h"
 #include "plait/plait.h"
 #include "status.h"
 #include "trace.h"

@@ -6,9 +6,9 @@
 #include <future>
 
 #include "base/try.h"
-#include "eager/address.h"
-#include "mesh/status_desk.h"
+#include "node/status_service.h"
 #include "plait/rpc.h"
+#include "remote/protocol/address.h"
 
 namespace plait::cli {
 namespace {

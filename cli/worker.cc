@@ -12,10 +12,10 @@
 
 #include "base/fd.h"
 #include "base/try.h"
-#include "eager/address.h"
-#include "mesh/environment.h"
-#include "mesh/placement.h"
+#include "bootstrap/placement.h"
+#include "node/environment.h"
 #include "plait/init.h"
+#include "remote/protocol/address.h"
 #include "transport/interfaces.h"
 
 namespace plait::cli {

@@ -7,7 +7,7 @@ target_include_directories(plait_testing PUBLIC .)
 target_link_libraries(plait_testing PUBLIC plait_internal GTest::gmock rapidcheck hwy::hwy)
 target_compile_options(plait_testing PUBLIC -O1 -Wno-dangling-else)
 
-foreach(area base tensor transport mesh collective rendezvous graph eager sim)
+foreach(area base tensor transport node collective rendezvous graph remote sim)
   file(GLOB sources CONFIGURE_DEPENDS ${area}/*.cc)
   add_executable(${area}_test ${sources})
   target_link_libraries(${area}_test PRIVATE plait_testing)
@@ -50,6 +50,6 @@ add_executable(remote_chain EXCLUDE_FROM_ALL ../bench/remote_chain.cc)
 target_link_libraries(remote_chain PRIVATE plait::rpc fmt::fmt)
 
 add_executable(sim_scale EXCLUDE_FROM_ALL ../bench/sim_scale.cc sim/cluster.cc sim/measure.cc
-               sim/node.cc sim/world.cc)
+               sim/runtime.cc sim/world.cc)
 target_include_directories(sim_scale PRIVATE .)
 target_link_libraries(sim_scale PRIVATE plait_internal)

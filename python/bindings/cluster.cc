@@ -11,7 +11,7 @@
 #include "base/wording.h"
 #include "kernels/aten.h"
 #include "remote.h"
-#include "rpc/entry.h"
+#include "remote/grpc/entry.h"
 #include "tensor/device_name.h"
 
 namespace plait::python {

@@ -121,7 +121,7 @@ struct Call {
   int root = 0;  // For a transfer, the other rank.
   int tag = 0;
   const CallOptions* options = nullptr;
-  std::size_t signatures_sent = 0;  // By Express, to the first peers of the exchange.
+  std::size_t signatures_sent = 0;  // By FastPath, to the first peers of the exchange.
 };
 
 inline bool Subdivided(const CallOptions& options) {

@@ -6,8 +6,8 @@
 
 namespace plait {
 
-// `mesh` is the same on all members, and differs from that of any other mesh.
-std::uint64_t BeginSpan(Tracer& tracer, std::uint64_t mesh, const Operation& operation);
-void EndSpan(Tracer& tracer, std::uint64_t mesh, const Operation& operation);
+// `node` is the same on all members, and differs from that of any other node.
+std::uint64_t BeginSpan(Tracer& tracer, std::uint64_t node, const Operation& operation);
+void EndSpan(Tracer& tracer, std::uint64_t node, const Operation& operation);
 
 }  // namespace plait

@@ -46,16 +46,16 @@ Stream* FindStream(GroupState& group, std::string_view key) {
 
 }  // namespace
 
-Executor::Executor(Mesh& mesh, const Clock& clock, std::shared_ptr<const Roster> roster, int rank,
+Executor::Executor(Node& node, const Clock& clock, std::shared_ptr<const Roster> roster, int rank,
                    const Settings& settings, Tracer* tracer)
-    : mesh_(mesh),
+    : node_(node),
       clock_(clock),
       roster_(std::move(roster)),
       rank_(rank),
       stall_warning_(settings.stall_warning),
       tracer_(tracer),
-      mesh_id_(Hash().AddAll(roster_->members[0].unix_address).value()),
-      peers_(mesh, clock, roster_->size()),
+      node_id_(Hash().AddAll(roster_->members[0].unix_address).value()),
+      peers_(node, clock, roster_->size()),
       blame_(peers_, settings.peer_timeout) {}
 
 Executor::~Executor() { Disconnect(); }
@@ -136,7 +136,7 @@ Operation* Executor::Enqueue(GroupState& group, Stream& stream, const Call& call
 }
 
 void Executor::Start(Operation& operation) {
-  if (tracer_ != nullptr) operation.span = BeginSpan(*tracer_, mesh_id_, operation);
+  if (tracer_ != nullptr) operation.span = BeginSpan(*tracer_, node_id_, operation);
   if (!peers_.troubles().empty()) Fail(operation, blame_.AtStart(operation));
   if (operation.phase() == Phase::kQueued) operation.Start();
 }
@@ -151,9 +151,9 @@ Operation* Executor::Find(std::uint64_t ticket) const {
   return found == tickets_.end() ? nullptr : found->second;
 }
 
-void Executor::Handle(MeshEvent event) {
+void Executor::Handle(NodeEvent event) {
   if (const auto* notice = std::get_if<Notice>(&event)) return OnNotice(*notice);
-  if (const auto* census = std::get_if<CensusEvent>(&event)) return OnCensus(*census);
+  if (const auto* answers = std::get_if<ActivityEvent>(&event)) return OnActivities(*answers);
   if (auto* departure = std::get_if<Departure>(&event)) {
     peers_.OnDeparture(std::move(*departure));
     next_review_ = TimePoint::min();
@@ -253,7 +253,7 @@ void Executor::Finish(Operation& operation) {
   first ? void(stream.calls.Pop()) : stream.calls.Erase(stream.PlaceOf(operation.number()));
   LeaveQueue(operation);
   on_devices_.erase(&operation);
-  if (operation.span != 0) EndSpan(*tracer_, mesh_id_, operation);
+  if (operation.span != 0) EndSpan(*tracer_, node_id_, operation);
   --in_flight_;
   ++finished_count_;
   if (operation.detached() != nullptr) finished_.Push(&operation);
@@ -264,7 +264,7 @@ void Executor::Finish(Operation& operation) {
   if (!operation.cause().ok()) {
     operation.outcome = InCall(operation.cause(), operation.Title(), group);
     // Every rank reaches the verdict on a mismatch by itself.
-    if (!operation.aborted()) Doom(group, stream, stream.ended, operation.cause());
+    if (!operation.aborted()) FailHere(group, stream, stream.ended, operation.cause());
   }
 
   if (stream.over()) stream.DropEarlyMessages();

@@ -2,7 +2,7 @@
 // every rank when one fails.
 //
 // It is passive and single-threaded. It never waits and runs no callback of a user's, so the same
-// code runs under Driver's threads and in the simulator.
+// code runs under ProgressEngine's threads and in the simulator.
 //
 // executor.cc has the way of a call that succeeds, executor_failures.cc that of one that does not,
 // and executor_timers.cc what happens when one is late.
@@ -16,14 +16,14 @@
 
 #include "base/tracer.h"
 #include "collective/blame.h"
-#include "collective/express.h"
+#include "collective/fast_path.h"
 #include "collective/operation.h"
 
 namespace plait {
 
 class Executor final : private Receiver {
  public:
-  Executor(Mesh& mesh, const Clock& clock, std::shared_ptr<const Roster> roster, int rank,
+  Executor(Node& node, const Clock& clock, std::shared_ptr<const Roster> roster, int rank,
            const Settings& settings, Tracer* tracer = nullptr);
   ~Executor();
 
@@ -35,23 +35,23 @@ class Executor final : private Receiver {
   // TakeFinished. Without, the caller watches its phase and calls StartClock.
   Result<Operation*> Submit(GroupState& group, const Call& call,
                             std::unique_ptr<Operation::Detached> detached);
-  // Tries to end a call by way of Express, polling for as long as `wait` returns true. If that
+  // Tries to end a call by way of FastPath, polling for as long as `wait` returns true. If that
   // fails the call must be submitted next, with nothing in between.
   template <typename Wait>
-  bool TryExpress(GroupState& group, Call& call, Wait wait) {
+  bool TryFastPath(GroupState& group, Call& call, Wait wait) {
     if (in_flight_ > 0 || shut_down_ || tracer_ != nullptr || !peers_.troubles().empty() ||
-        !Express::Fits(group, call)) {
+        !FastPath::Fits(group, call)) {
       return false;
     }
-    Express express(group, call);
-    call.signatures_sent = express.Send(peers_);
+    FastPath fast_path(group, call);
+    call.signatures_sent = fast_path.Send(peers_);
     if (call.signatures_sent < group.pattern.peers.size()) return false;
-    while (!express.Arrived()) {
+    while (!fast_path.Arrived()) {
       if (PollLinks()) continue;
       FlushLinks();
-      if (!wait(express)) return false;
+      if (!wait(fast_path)) return false;
     }
-    const bool ended = express.Finish();
+    const bool ended = fast_path.Finish();
     FlushLinks();
     return ended;
   }
@@ -68,7 +68,7 @@ class Executor final : private Receiver {
   std::uint64_t Ticket(Operation& operation);
   Operation* Find(std::uint64_t ticket) const;
 
-  void Handle(MeshEvent event);
+  void Handle(NodeEvent event);
   // Accelerators ring `bell` from any thread, and OnBell must then follow. Set it before any call.
   void SetBell(std::function<void()> bell) { bell_ = std::move(bell); }
   void OnBell();
@@ -97,7 +97,7 @@ class Executor final : private Receiver {
   // For a member that is about to leave, and waits for its sends: tells those who do the same that
   // it will receive no more. Returns whether it still has sends in flight.
   bool DeclineOffers();
-  // Aborts all calls and refuses new ones. Returns the farewell for the mesh.
+  // Aborts all calls and refuses new ones. Returns the farewell for the node.
   std::string Shutdown(std::string_view reason);
   // Destroys the links. Needs Shutdown, and no call in flight.
   void Disconnect();
@@ -136,23 +136,23 @@ class Executor final : private Receiver {
 
   // A call that is late is neither warned of nor failed before the ranks have said where they are.
   TimePoint WarningTime(const Operation& operation) const;
-  void OnCensus(const CensusEvent& census);
+  void OnActivities(const ActivityEvent& answers);
 
-  // Fail is Doom, and telling the other ranks to do the same.
+  // Fail is FailHere, and telling the other ranks to do the same.
   void Fail(Operation& operation, const Status& cause);
   void Fail(GroupState& group, Stream& stream, std::uint64_t from, const Status& cause);
-  bool Doom(GroupState& group, Stream& stream, std::uint64_t from, const Status& cause);
+  bool FailHere(GroupState& group, Stream& stream, std::uint64_t from, const Status& cause);
   void Announce(const GroupState& group, const Stream& stream, std::uint64_t from,
                 const Status& cause);
   void OnNotice(const Notice& notice);
 
-  Mesh& mesh_;
+  Node& node_;
   const Clock& clock_;
   const std::shared_ptr<const Roster> roster_;
   const int rank_;
   const Duration stall_warning_;
   Tracer* const tracer_;
-  const std::uint64_t mesh_id_;  // For traces.
+  const std::uint64_t node_id_;  // For traces.
   PeerTable peers_;
   Blame blame_;
 
@@ -173,7 +173,7 @@ class Executor final : private Receiver {
 
   TimePoint next_deadline_ = kNever;           // No later than any call's, or than its warning.
   TimePoint last_warning_ = TimePoint::min();  // It covers all calls that were in flight.
-  std::optional<TimePoint> census_asked_;
+  std::optional<TimePoint> activities_asked_;
   TimePoint next_review_ = TimePoint::min();
   bool shut_down_ = false;
 };

@@ -62,8 +62,8 @@ std::string Executor::Shutdown(std::string_view reason) {
     const std::string text =
         fmt::format("{} left the group during {}{}{}", roster_->Describe(rank_, rank),
                     operation.Title(), reason.empty() ? "" : ": ", reason);
-    Doom(operation.group(), operation.stream(), operation.number(),
-         {Code::kCancelled, text, {rank}});
+    FailHere(operation.group(), operation.stream(), operation.number(),
+             {Code::kCancelled, text, {rank}});
     Announce(operation.group(), operation.stream(), operation.number(),
              {Code::kPeerFailed, text, {rank}});
   });
@@ -119,12 +119,12 @@ void Executor::Fail(Operation& operation, const Status& cause) {
 }
 
 void Executor::Fail(GroupState& group, Stream& stream, std::uint64_t from, const Status& cause) {
-  if (Doom(group, stream, from, cause)) Announce(group, stream, from, cause);
+  if (FailHere(group, stream, from, cause)) Announce(group, stream, from, cause);
 }
 
 void Executor::Announce(const GroupState& group, const Stream& stream, std::uint64_t from,
                         const Status& cause) {
-  mesh_.Announce(
+  node_.Announce(
       WireWriter().Put(group.id).PutString(stream.key).Put(from).PutStatus(cause).bytes());
 }
 
@@ -135,13 +135,14 @@ void Executor::OnNotice(const Notice& notice) {
   const auto from = reader.Get<std::uint64_t>();
   const Status cause = reader.GetStatus();
   if (reader.Finished() && group != nullptr && group->rank_of[notice.origin] >= 0 && !cause.ok()) {
-    Doom(*group, StreamOf(*group, key), from, cause);
+    FailHere(*group, StreamOf(*group, key), from, cause);
   }
 }
 
 // Returns whether this is news. Calls before `from` go on, since the rank that failed has done its
 // part in them. The calls of a key have no common numbers, so they all fail.
-bool Executor::Doom(GroupState& group, Stream& stream, std::uint64_t from, const Status& cause) {
+bool Executor::FailHere(GroupState& group, Stream& stream, std::uint64_t from,
+                        const Status& cause) {
   const bool keyed = !stream.key.empty();
   if (keyed) from = 0;
   if (from >= stream.fails_from) return false;

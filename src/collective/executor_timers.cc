@@ -4,7 +4,7 @@
 #include <fmt/core.h>
 
 #include "collective/executor.h"
-#include "collective/lateness.h"
+#include "collective/stall.h"
 
 namespace plait {
 namespace {
@@ -92,23 +92,23 @@ void Executor::RunTimers(TimePoint now) {
       max_age = std::min(max_age.value_or(std::chrono::seconds(1)), (now - operation.started) / 10);
     }
   });
-  if (!max_age || census_asked_) return;
-  census_asked_ = now;
-  mesh_.TakeCensus(*max_age);
+  if (!max_age || activities_asked_) return;
+  activities_asked_ = now;
+  node_.QueryActivities(*max_age);
 }
 
-void Executor::OnCensus(const CensusEvent& census) {
-  const TimePoint asked = std::exchange(census_asked_, std::nullopt).value_or(TimePoint::min());
+void Executor::OnActivities(const ActivityEvent& answers) {
+  const TimePoint asked = std::exchange(activities_asked_, std::nullopt).value_or(TimePoint::min());
   next_deadline_ = TimePoint::min();
   const Operation* stalled = nullptr;
   ForEachCall([&](Operation& operation) {
     if (operation.deadline <= asked) {
-      Lateness lateness = Lateness::Of(operation, census.activities);
+      Stall stall = Stall::Of(operation, answers.activities);
       Fail(operation, {Code::kDeadlineExceeded,
                        fmt::format("rank {} reached its timeout of {:g} s for {}, and {}",
                                    operation.group().rank, Seconds(operation.timeout),
-                                   operation.Title(), lateness.text),
-                       std::move(lateness.culprits)});
+                                   operation.Title(), stall.text),
+                       std::move(stall.culprits)});
     } else if (WarningTime(operation) <= asked &&
                (stalled == nullptr || operation.started < stalled->started)) {
       stalled = &operation;
@@ -116,9 +116,9 @@ void Executor::OnCensus(const CensusEvent& census) {
   });
   if (stalled == nullptr || stalled->aborted()) return;
   last_warning_ = clock_.Now();
-  mesh_.Warn(fmt::format("rank {} has waited {:g} s in {} on group \"{}\", and {}",
+  node_.Warn(fmt::format("rank {} has waited {:g} s in {} on group \"{}\", and {}",
                          stalled->group().rank, Seconds(stall_warning_), stalled->Title(),
-                         stalled->group().name, Lateness::Of(*stalled, census.activities).text));
+                         stalled->group().name, Stall::Of(*stalled, answers.activities).text));
 }
 
 void Executor::Report(bool own, Activity& activity) {

@@ -21,12 +21,12 @@ namespace {
 
 Status Run(const Group::Impl& group, const Call& call) {
   if (group.member->inherited()) return Inherited(group.state);
-  return group.member->driver().Run(group.state, call);
+  return group.member->engine().Run(group.state, call);
 }
 
 Future<> Start(const Group::Impl& group, const Call& call) {
   if (group.member->inherited()) return Future<>::Ready(Inherited(group.state));
-  return group.member->driver().Start(group.state, call);
+  return group.member->engine().Start(group.state, call);
 }
 
 Calls On(const Group::Impl& group, const CallOptions& options) {
@@ -48,7 +48,7 @@ std::vector<int> Group::global_ranks() const {
 }
 
 std::string Group::host() const {
-  const Roster& roster = *impl_->member->meeting().roster;
+  const Roster& roster = *impl_->member->bootstrap().roster;
   const Result<SocketAddress> own =
       SocketAddress::Parse(roster.members[impl_->state.members[rank()]].tcp_address);
   return own.ok() ? own->host() : "127.0.0.1";
@@ -56,7 +56,7 @@ std::string Group::host() const {
 
 Status Group::failure() const {
   if (impl_->member->inherited()) return Inherited(impl_->state);
-  return impl_->member->driver().FailureOf(impl_->state);
+  return impl_->member->engine().FailureOf(impl_->state);
 }
 
 Status Group::AllReduce(const Tensor& tensor, ReduceOp op, const CallOptions& options) const {
@@ -164,7 +164,7 @@ Future<> Group::SendAsync(const Tensor& tensor, int to, int tag, const CallOptio
 Result<int> Group::Recv(const Tensor& tensor, int source, int tag,
                         const CallOptions& options) const {
   if (impl_->member->inherited()) return Inherited(impl_->state);
-  PLAIT_RETURN_IF_ERROR(impl_->member->driver().Run(
+  PLAIT_RETURN_IF_ERROR(impl_->member->engine().Run(
       impl_->state, On(*impl_, options).Recv(tensor, source, tag), &source));
   return source;
 }
@@ -172,7 +172,7 @@ Result<int> Group::Recv(const Tensor& tensor, int source, int tag,
 Future<int> Group::RecvAsync(const Tensor& tensor, int source, int tag,
                              const CallOptions& options) const {
   if (impl_->member->inherited()) return Future<int>::Ready(Inherited(impl_->state));
-  return impl_->member->driver().StartReceive(impl_->state,
+  return impl_->member->engine().StartReceive(impl_->state,
                                               On(*impl_, options).Recv(tensor, source, tag));
 }
 
@@ -189,7 +189,7 @@ Result<Group> Group::Shrink(const CallOptions& options) const {
 
 Status Group::Refuse(std::string_view call, const Status& cause, std::string_view key) const {
   if (impl_->member->inherited()) return Inherited(impl_->state);
-  return impl_->member->driver().Refuse(
+  return impl_->member->engine().Refuse(
       impl_->state, call, cause.ok() ? Status(Code::kInvalidArgument, "refused") : cause, key);
 }
 

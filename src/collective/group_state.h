@@ -42,8 +42,8 @@ struct Stream {
 };
 
 struct GroupState {
-  GroupState(PeerTable& peers, const Roster& roster, int mesh_rank, std::uint64_t group_id,
-             std::string group_name, std::vector<int> mesh_ranks, Duration call_timeout);
+  GroupState(PeerTable& peers, const Roster& roster, int node_rank, std::uint64_t group_id,
+             std::string group_name, std::vector<int> node_ranks, Duration call_timeout);
 
   int size() const { return topology.size; }
   int GlobalRankOf(int other) const { return roster_.members[members[other]].global_rank; }
@@ -59,13 +59,13 @@ struct GroupState {
 
   const std::uint64_t id;
   const std::string name;
-  const std::vector<int> members;  // Their ranks in the mesh.
-  const std::vector<int> rank_of;  // By rank in the mesh; -1 for those outside the group.
+  const std::vector<int> members;  // Their ranks in the node.
+  const std::vector<int> rank_of;  // By rank in the node; -1 for those outside the group.
   const int rank;
   const Duration timeout;
   const Topology topology;
   const ExchangePattern pattern;
-  const std::size_t express_bytes;
+  const std::size_t fast_path_bytes;
 
   Stream ordered;
   std::map<std::string, Stream, std::less<>> keyed;  // Those that are in use or have failed.

@@ -2,10 +2,10 @@
 
 #include "base/try.h"
 #include "base/wording.h"
+#include "bootstrap/launcher_report.h"
+#include "bootstrap/store_location.h"
 #include "collective/member.h"
-#include "mesh/environment.h"
-#include "mesh/launcher_report.h"
-#include "mesh/venue.h"
+#include "node/environment.h"
 
 namespace plait {
 namespace {
@@ -36,17 +36,17 @@ Status Validate(int devices, const InitOptions& options) {
   return {};
 }
 
-Result<Venue> FindVenue(const InitOptions& options, const Settings& settings,
-                        const Patience& patience) {
+Result<StoreLocation> FindStore(const InitOptions& options, const Settings& settings,
+                                const Patience& patience) {
   if (options.store) {
     const std::string host =
         options.store_host.empty() ? std::string(Variable("MASTER_ADDR")) : options.store_host;
-    return Venue{options.store, options.rank, options.size, host};
+    return StoreLocation{options.store, options.rank, options.size, host};
   }
   PLAIT_TRY(const Placement placement, Placement::FromEnvironment());
-  if (placement.size == 1) return Venue{MakeMemoryStore()};
+  if (placement.size == 1) return StoreLocation{MakeMemoryStore()};
   static std::atomic<int> rounds{0};  // Publishes nothing.
-  return OpenVenue(placement, settings, rounds.fetch_add(1, std::memory_order_relaxed), patience);
+  return OpenStore(placement, settings, rounds.fetch_add(1, std::memory_order_relaxed), patience);
 }
 
 Status AwaitAll(const std::vector<Future<>>& futures, const Patience& patience) {
@@ -70,33 +70,34 @@ Status Join(std::vector<std::shared_ptr<Member>>& members, int devices, InitOpti
   SetLogLevel(settings->log_level);
   const Patience patience = {Later(SystemClock().Now(), options.timeout), options.interrupted};
   // Rank 0 keeps the store open until the barrier below, when all have read it.
-  const Result<Venue> venue = FindVenue(options, *settings, patience);
-  if (!venue.ok()) return venue.status();
-  options.store_host = venue->host;  // For the groups that are split from this one.
+  const Result<StoreLocation> location = FindStore(options, *settings, patience);
+  if (!location.ok()) return location.status();
+  options.store_host = location->host;  // For the groups that are split from this one.
 
-  std::vector<Mesh*> meshes;
+  std::vector<Node*> nodes;
   for (int device = 0; device < devices; ++device) {
     Result<std::shared_ptr<Member>> member = Member::Create();
     if (!member.ok()) return member.status();
-    meshes.push_back(&members.emplace_back(*std::move(member))->mesh());
+    nodes.push_back(&members.emplace_back(*std::move(member))->node());
   }
-  const Result<Meeting> meeting = Meet({*venue->store, venue->task, venue->tasks, patience}, meshes,
-                                       options.global_rank, venue->host, *settings);
-  if (!meeting.ok()) return meeting.status();
+  const Result<Bootstrap> bootstrap =
+      RunBootstrap({*location->store, location->task, location->tasks, patience}, nodes,
+                   options.global_rank, location->host, *settings);
+  if (!bootstrap.ok()) return bootstrap.status();
 
   const auto hub = std::make_shared<LocalHub>();
   std::vector<Future<>> futures;
   futures.reserve(members.size());
-  for (int rank = meeting->first_rank; const auto& member : members) {
-    futures.push_back(member->Start(*meeting, rank++, *settings, options, hub));
+  for (int rank = bootstrap->first_rank; const auto& member : members) {
+    futures.push_back(member->Start(*bootstrap, rank++, *settings, options, hub));
   }
   PLAIT_RETURN_IF_ERROR(AwaitAll(futures, patience));
   futures.clear();
   for (const auto& member : members) futures.push_back(member->Greet());
   PLAIT_RETURN_IF_ERROR(AwaitAll(futures, patience));
   Log(LogLevel::kInfo, "{} joined group \"{}\" of {}. To look inside, {}",
-      meeting->roster->Describe(meeting->first_rank), options.name, meeting->roster->size(),
-      meshes[0]->HowToLookInside());
+      bootstrap->roster->Describe(bootstrap->first_rank), options.name, bootstrap->roster->size(),
+      nodes[0]->HowToLookInside());
   return {};
 }
 

@@ -19,56 +19,56 @@ Member::Member(std::unique_ptr<EventLoop> loop)
     : fork_depth_(fork_depth.load(std::memory_order_relaxed)),
       machinery_(std::make_unique<Machinery>(std::move(loop))) {}
 
-Future<> Member::Start(const Meeting& meeting, int rank, const Settings& settings,
+Future<> Member::Start(const Bootstrap& bootstrap, int rank, const Settings& settings,
                        const InitOptions& options, std::shared_ptr<LocalHub> hub) {
   options_ = options;
   options_.store = nullptr;
-  options_.global_rank = meeting.roster->members[rank].global_rank;
+  options_.global_rank = bootstrap.roster->members[rank].global_rank;
   settings_ = settings;
-  meeting_ = meeting;
+  bootstrap_ = bootstrap;
   Result<Doorbell> doorbell = Doorbell::Create();
   if (!doorbell.ok()) return Future<>::Ready(doorbell.status());
   const Result<Tracer*> tracer =
       Tracer::Open(settings.trace_folder, fmt::format("rank {}", options_.global_rank));
   if (!tracer.ok()) return Future<>::Ready(tracer.status());
   auto executor =
-      std::make_unique<Executor>(mesh(), SystemClock(), meeting.roster, rank, settings, *tracer);
-  std::vector<int> everybody(meeting.roster->size());
+      std::make_unique<Executor>(node(), SystemClock(), bootstrap.roster, rank, settings, *tracer);
+  std::vector<int> everybody(bootstrap.roster->size());
   std::iota(everybody.begin(), everybody.end(), 0);
   world_ = &executor->AddGroup(0, options.name, everybody, options.timeout);
   const Topology& topology = world_->topology;
-  const Driver::Options waiting = {.may_spin = meeting.cores_suffice,
-                                   .may_hop = topology.hosts == 1 && topology.all_pairs(),
-                                   .interrupted = options.interrupted};
-  driver_ = std::make_shared<Driver>(std::move(executor), *std::move(doorbell), waiting);
+  const ProgressEngine::Options waiting = {.may_spin = bootstrap.cores_suffice,
+                                           .may_hop = topology.hosts == 1 && topology.all_pairs(),
+                                           .interrupted = options.interrupted};
+  engine_ = std::make_shared<ProgressEngine>(std::move(executor), *std::move(doorbell), waiting);
 
-  EnlistSibling(options_.global_rank, driver_);
+  EnlistSibling(options_.global_rank, engine_);
   Future<> connected =
-      mesh().Start({.roster = meeting.roster,
+      node().Start({.roster = bootstrap.roster,
                     .rank = rank,
                     .name = options.name,
                     .peer_timeout = settings.peer_timeout,
                     .hub = std::move(hub),
                     .tls = settings.tls,
                     .ports = {settings.first_port, settings.last_port},
-                    .on_event = [this](MeshEvent event) { driver_->Post(std::move(event)); },
+                    .on_event = [this](NodeEvent event) { engine_->Post(std::move(event)); },
                     .activity =
                         [this] {
                           // No heartbeat leaves meanwhile.
                           const Duration patience = std::min<Duration>(
                               std::chrono::milliseconds(100), settings_.peer_timeout / 8);
-                          return ActivityOf(options_.global_rank, *driver_, patience);
+                          return ActivityOf(options_.global_rank, *engine_, patience);
                         },
                     .warn = [](std::string_view text) { Log(LogLevel::kWarning, "{}", text); }});
-  Status started = machinery_->loop->Start("plait-mesh");
-  mesh_running_ = started.ok();
-  if (started.ok()) started = driver_->StartProgressThread();
+  Status started = machinery_->loop->Start("plait-node");
+  node_running_ = started.ok();
+  if (started.ok()) started = engine_->StartProgressThread();
   return started.ok() ? connected : Future<>::Ready(started);
 }
 
 Future<> Member::Greet() const {
   const CallOptions defaults;
-  return driver_->Start(*world_, {.kind = Collective::kBarrier, .options = &defaults});
+  return engine_->Start(*world_, {.kind = Collective::kBarrier, .options = &defaults});
 }
 
 // In this order, or it could end a shrinking that another thread has begun because of it.
@@ -77,7 +77,7 @@ void Member::Abort(std::string_view reason) {
     shrink_abort_ = {Code::kCancelled,
                      fmt::format("it was aborted{}{}", reason.empty() ? "" : ": ", reason)};
   }
-  driver_->Abort(*world_, reason);
+  engine_->Abort(*world_, reason);
 }
 
 Future<Survivors> Member::BeginShrinking(Addresses next) {
@@ -87,13 +87,13 @@ Future<Survivors> Member::BeginShrinking(Addresses next) {
         Status(Code::kFailedPrecondition,
                closing_ ? "the group is closed" : "another thread is shrinking it"));
   }
-  driver_->BeginShrinking(*world_);
-  return mesh().AgreeOnSurvivors(std::move(next));
+  engine_->BeginShrinking(*world_);
+  return node().AgreeOnSurvivors(std::move(next));
 }
 
-void Member::WithMesh(const std::function<void(Mesh&)>& use) {
+void Member::WithNode(const std::function<void(Node&)>& use) {
   const std::lock_guard lock(mutex_);
-  if (!closing_) use(mesh());
+  if (!closing_) use(node());
 }
 
 Status Member::shrink_abort() {
@@ -111,9 +111,9 @@ void Member::AwaitEnd(bool orderly) {
   if (ended_.ready()) return;
   if (!orderly) hurried_.store(true, std::memory_order_relaxed);
   // The thread that closes may be this one, or be about to join it.
-  if (Driver::InCallback()) {
-    if (orderly && mesh_running_)
-      driver_->AwaitSends(settings_.peer_timeout, [this] { return Hurried(); });
+  if (ProgressEngine::InCallback()) {
+    if (orderly && node_running_)
+      engine_->AwaitSends(settings_.peer_timeout, [this] { return Hurried(); });
     return;
   }
   while (!ended_.WaitFor(std::chrono::milliseconds(50))) Hurried();
@@ -126,22 +126,22 @@ void Member::End(std::string_view reason, bool orderly, Member* heir, bool retir
     lock.unlock();
     return AwaitEnd(orderly);
   }
-  if (mesh_running_) {
+  if (node_running_) {
     const auto hurried = [this] { return Hurried(); };
-    if (orderly) driver_->AwaitSends(settings_.peer_timeout, hurried);
+    if (orderly) engine_->AwaitSends(settings_.peer_timeout, hurried);
     // The goodbye goes before the links close, so that peers know why they did, and empty them.
     // A rank that is in a hurry, as after Ctrl-C, waits only briefly for one that is frozen.
-    std::string farewell = driver_->Shutdown(reason);
-    (retire ? mesh().Retire()
-            : mesh().Leave(std::move(farewell), milliseconds(orderly ? 1000 : 250)))
+    std::string farewell = engine_->Shutdown(reason);
+    (retire ? node().Retire()
+            : node().Leave(std::move(farewell), milliseconds(orderly ? 1000 : 250)))
         .WaitFor(Duration::max());
     if (!retire) machinery_->loop->Stop();
     constexpr Duration kLinger = milliseconds(5000);
     if (orderly) {
-      driver_->Disconnect(std::max(kLinger, settings_.peer_timeout), hurried);
+      engine_->Disconnect(std::max(kLinger, settings_.peer_timeout), hurried);
     } else {
-      driver_->Disconnect(
-          driver_->has_buffered_sends() && heir == nullptr ? kLinger : milliseconds(250),
+      engine_->Disconnect(
+          engine_->has_buffered_sends() && heir == nullptr ? kLinger : milliseconds(250),
           [] { return false; });
     }
   }

@@ -1,12 +1,12 @@
-// One member of a real job: its mesh on the liveness thread, and its executor under a driver.
+// One member of a real job: its node on the liveness thread, and its executor under a driver.
 #pragma once
 
 #include <memory>
 #include <mutex>
 #include <vector>
 
-#include "collective/driver.h"
-#include "mesh/meeting.h"
+#include "bootstrap/bootstrap.h"
+#include "collective/progress_engine.h"
 #include "plait/init.h"
 #include "transport/system_network.h"
 
@@ -18,18 +18,18 @@ class Member {
   static Result<std::shared_ptr<Member>> Create();
   ~Member() { Close(""); }
 
-  // For Meet, before Start.
-  Mesh& mesh() { return machinery_->mesh; }
+  // For RunBootstrap, before Start.
+  Node& node() { return machinery_->node; }
 
   // The future is ready when the overlay stands.
-  Future<> Start(const Meeting& meeting, int rank, const Settings& settings,
+  Future<> Start(const Bootstrap& bootstrap, int rank, const Settings& settings,
                  const InitOptions& options, std::shared_ptr<LocalHub> hub);
 
   // After Start. They outlast Close.
-  Driver& driver() const { return *driver_; }
+  ProgressEngine& engine() const { return *engine_; }
   const InitOptions& options() const { return options_; }
   const Settings& settings() const { return settings_; }
-  const Meeting& meeting() const { return meeting_; }
+  const Bootstrap& bootstrap() const { return bootstrap_; }
   GroupState& world() const { return *world_; }
 
   bool inherited() const { return fork_depth_ != fork_depth.load(std::memory_order_relaxed); }
@@ -42,8 +42,8 @@ class Member {
   void Abort(std::string_view reason);
   // Ends the group, and gives the outcome of the survivors' agreement. It fails if called again.
   Future<Survivors> BeginShrinking(Addresses next);
-  // Gives `use` the mesh, unless the member is closing.
-  void WithMesh(const std::function<void(Mesh&)>& use);
+  // Gives `use` the node, unless the member is closing.
+  void WithNode(const std::function<void(Node&)>& use);
   // Not good once Abort has been called since shrinking began.
   Status shrink_abort();
 
@@ -51,18 +51,18 @@ class Member {
   void Close(std::string_view reason, bool finish_sends = false) {
     End(reason, finish_sends || reason.empty(), nullptr, false);
   }
-  // Closes in favour of a new member, which keeps the mesh alive if it must `retire`.
+  // Closes in favour of a new member, which keeps the node alive if it must `retire`.
   void HandOver(Member& heir, bool retire) { End("it has shrunk the group", false, &heir, retire); }
 
  private:
   struct Machinery {
     explicit Machinery(std::unique_ptr<EventLoop> made)
-        : loop(std::move(made)), network(*loop), mesh({*loop, network, SystemRandom()}) {}
+        : loop(std::move(made)), network(*loop), node({*loop, network, SystemRandom()}) {}
     ~Machinery() { loop->Stop(); }
 
     std::unique_ptr<EventLoop> loop;
     SystemNetwork network;
-    Mesh mesh;
+    Node node;
   };
 
   explicit Member(std::unique_ptr<EventLoop> loop);
@@ -81,11 +81,11 @@ class Member {
   Status shrink_abort_;
   std::unique_ptr<Machinery> machinery_;
   std::vector<std::unique_ptr<Machinery>> retired_;  // Of the groups that this one has shrunk from.
-  bool mesh_running_ = false;
+  bool node_running_ = false;
   InitOptions options_;
   Settings settings_;
-  Meeting meeting_;
-  std::shared_ptr<Driver> driver_;
+  Bootstrap bootstrap_;
+  std::shared_ptr<ProgressEngine> engine_;
   GroupState* world_ = nullptr;
 };
 

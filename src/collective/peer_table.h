@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/clock.h"
-#include "mesh/mesh.h"
+#include "node/node.h"
 #include "transport/adaptive_copy.h"
 
 namespace plait {
@@ -22,8 +22,8 @@ class PeerTable {
     TimePoint link_failed_at;
   };
 
-  PeerTable(Mesh& mesh, const Clock& clock, int size)
-      : mesh_(mesh), clock_(clock), links_(size), requested_(size), cpus_(size, -1) {}
+  PeerTable(Node& node, const Clock& clock, int size)
+      : node_(node), clock_(clock), links_(size), requested_(size), cpus_(size, -1) {}
 
   // Null until the link has opened. It stays, even once closed.
   Link* link(int rank) const { return links_[rank].get(); }
@@ -31,7 +31,7 @@ class PeerTable {
   // Whether the link is there. If not, asks for it.
   bool Reach(int rank) {
     if (links_[rank] != nullptr) return true;
-    if (!requested_[rank]) mesh_.RequestLink(rank);
+    if (!requested_[rank]) node_.RequestLink(rank);
     requested_[rank] = true;
     return false;
   }
@@ -64,7 +64,7 @@ class PeerTable {
   Trouble& TroubleOf(int rank);
   void NoteLinkFailure(int rank, Status why);
 
-  Mesh& mesh_;
+  Node& node_;
   const Clock& clock_;
   std::vector<std::unique_ptr<Link>> links_;
   std::vector<bool> requested_;

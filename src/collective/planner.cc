@@ -346,7 +346,7 @@ Plan MakeGatherPlan(const Topology& topology, int rank, std::size_t bytes) {
                           {}});
 }
 
-std::size_t ExpressBytes(const Topology& topology) {
+std::size_t FastPathBytes(const Topology& topology) {
   const bool fits = topology.size > 1 && topology.shared_memory && topology.all_pairs();
   return fits ? Tuning(topology).ride : 0;
 }

@@ -27,7 +27,7 @@ Plan MakeTransferPlan(const Topology& topology, bool sends, int peer, std::size_
 Plan MakeGatherPlan(const Topology& topology, int rank, std::size_t bytes);
 
 // Up to this size an all-reduce by default is a one-shot that rides, over shared memory.
-std::size_t ExpressBytes(const Topology& topology);
+std::size_t FastPathBytes(const Topology& topology);
 
 // The steps of the exchange of signatures, which depend on nothing but the group.
 std::vector<Step> ExchangeSteps(const Topology& topology, int rank);

@@ -27,7 +27,7 @@ Status Await(const Future<T>& future, Member& old, const CallOptions& options, T
     if (interrupted && interrupted())
       return {Code::kCancelled, fmt::format("rank {} was interrupted", rank), {rank}};
     if (waited >= stall && !std::exchange(warned, true)) {
-      old.WithMesh([&](Mesh& mesh) { mesh.WarnOfWhoHasNotAgreed(stall); });
+      old.WithNode([&](Node& node) { node.WarnOfWhoHasNotAgreed(stall); });
     }
   }
   return {};
@@ -38,18 +38,18 @@ Result<std::shared_ptr<Member>> Replace(Member& old, const CallOptions& options)
   Result<std::shared_ptr<Member>> made = Member::Create();
   if (!made.ok()) return made;
   Member& heir = **made;
-  const Meeting& meeting = old.meeting();
+  const Bootstrap& bootstrap = old.bootstrap();
   const Result<Addresses> next =
-      ListenLike(meeting.roster->members[old.world().rank], heir.mesh(), old.settings());
+      ListenLike(bootstrap.roster->members[old.world().rank], heir.node(), old.settings());
   if (!next.ok()) return next.status();
 
   const Future<Survivors> agreement = old.BeginShrinking(*next);
   if (const Status why = Await(agreement, old, options, start); !why.ok()) {
-    old.WithMesh([&](Mesh& mesh) { mesh.GiveUpAgreeing(why); });
+    old.WithNode([&](Node& node) { node.GiveUpAgreeing(why); });
   }
   const Result<Survivors> survivors = agreement.Wait();
   if (!survivors.ok()) return survivors.status();
-  const Future<> started = heir.Start({survivors->roster, survivors->rank, meeting.cores_suffice},
+  const Future<> started = heir.Start({survivors->roster, survivors->rank, bootstrap.cores_suffice},
                                       survivors->rank, old.settings(), old.options(), nullptr);
   if (started.ready() && started.Wait().code() == Code::kResourceExhausted) return started.Wait();
   old.HandOver(heir, survivors->dropped_any);
@@ -62,7 +62,7 @@ Result<std::shared_ptr<Member>> Replace(Member& old, const CallOptions& options)
   }
   Log(LogLevel::kInfo, "{} goes on in group \"{}\" of {}. To look inside, {}",
       heir.world().Describe(survivors->rank), heir.world().name, heir.world().size(),
-      heir.mesh().HowToLookInside());
+      heir.node().HowToLookInside());
   return made;
 }
 

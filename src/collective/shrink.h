@@ -1,4 +1,4 @@
-// Going on with the ranks that remain. They agree on who they are over the old mesh, and each then
+// Going on with the ranks that remain. They agree on who they are over the old node, and each then
 // starts a new member, so that nothing of the old group can reach the new.
 #pragma once
 

@@ -4,12 +4,12 @@
 
 #include <memory>
 
-#include "collective/driver.h"
+#include "collective/progress_engine.h"
 
 namespace plait {
 
 // Both are thread-safe.
-void EnlistSibling(int global_rank, const std::shared_ptr<Driver>& driver);
-Activity ActivityOf(int global_rank, Driver& own, Duration patience);
+void EnlistSibling(int global_rank, const std::shared_ptr<ProgressEngine>& driver);
+Activity ActivityOf(int global_rank, ProgressEngine& own, Duration patience);
 
 }  // namespace plait

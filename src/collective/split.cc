@@ -4,7 +4,7 @@
 #include <map>
 
 #include "base/wire.h"
-#include "mesh/meeting.h"
+#include "bootstrap/bootstrap.h"
 
 namespace plait {
 namespace {
@@ -44,7 +44,7 @@ class ParentStore final : public Store {
   }
 
   Status SitOutRemainingRounds() {
-    while (rounds_ < kMeetingRounds) PLAIT_RETURN_IF_ERROR(Set("", ""));
+    while (rounds_ < kBootstrapRounds) PLAIT_RETURN_IF_ERROR(Set("", ""));
     return {};
   }
 

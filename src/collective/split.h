@@ -1,4 +1,4 @@
-// Splitting a group. Each new group has a mesh of its own, so that it fails and closes by itself.
+// Splitting a group. Each new group has a node of its own, so that it fails and closes by itself.
 #pragma once
 
 #include <optional>

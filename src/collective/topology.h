@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "mesh/roster.h"
+#include "node/roster.h"
 
 namespace plait {
 

@@ -5,7 +5,7 @@
 
 #include "graph/placement.h"
 #include "kernels/rules.h"
-#include "rendezvous/line.h"
+#include "rendezvous/channel.h"
 
 namespace plait::graph {
 namespace {

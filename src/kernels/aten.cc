@@ -13,7 +13,7 @@
 #include "base/clock.h"
 #include "base/fd.h"
 #include "kernels/invocation.h"
-#include "mesh/environment.h"
+#include "node/environment.h"
 
 namespace plait::kernels {
 namespace {

@@ -1,5 +1,5 @@
 # One libFuzzer target for each parser of what another process sends.
-file(GLOB simulator CONFIGURE_DEPENDS ../sim/world.cc ../sim/node.cc ../sim/cluster.cc)
+file(GLOB simulator CONFIGURE_DEPENDS ../sim/world.cc ../sim/runtime.cc ../sim/cluster.cc)
 add_library(plait_fuzzing OBJECT intruder.cc ${simulator})
 target_include_directories(plait_fuzzing PUBLIC ..)
 target_link_libraries(plait_fuzzing PUBLIC plait_internal)

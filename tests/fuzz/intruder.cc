@@ -12,10 +12,10 @@ Intruder::Intruder()
     : victim_(world_, "sim:0"),
       heir_(world_, "sim:heir"),
       host_(world_, [] {}),
-      gate_({host_, host_, host_}) {
+      connector_({host_, host_, host_}) {
   SetLogLevel(LogLevel::kOff);
-  gate_.Open({"", kDeadline}, nullptr);
-  (void)gate_.Listen("sim:1");
+  connector_.Open({"", kDeadline}, nullptr);
+  (void)connector_.Listen("sim:1");
   Answer(Purpose::kStore, true, "");
   const auto roster = std::make_shared<Roster>();
   for (const int rank : {0, 1}) {
@@ -36,8 +36,8 @@ void Intruder::Connect(std::optional<Purpose> purpose) {
     return;
   }
   std::unique_ptr<Socket> socket;
-  gate_.Dial("sim:0", {*purpose, 1, 0},
-             [&](Result<Connection> connection) { socket = std::move(connection->socket); });
+  connector_.Dial("sim:0", {*purpose, 1, 0},
+                  [&](Result<Connection> connection) { socket = std::move(connection->socket); });
   world_.RunUntil([&] { return socket != nullptr; }, kDeadline);
   sockets_.emplace_back(std::move(socket), "");
 }
@@ -52,7 +52,7 @@ void Intruder::Answer(Purpose purpose, bool shakes_hands, std::string bytes) {
         "sim:1", [take](std::unique_ptr<Socket> socket) { take(std::move(socket), true); });
     return;
   }
-  gate_.Open({"", kDeadline}, [take, purpose](Connection connection) {
+  connector_.Open({"", kDeadline}, [take, purpose](Connection connection) {
     take(std::move(connection.socket), connection.introduction.purpose == purpose);
   });
 }

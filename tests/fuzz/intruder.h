@@ -4,8 +4,8 @@
 #include <array>
 #include <string_view>
 
-#include "mesh/gate.h"
-#include "sim/node.h"
+#include "node/connector.h"
+#include "sim/runtime.h"
 
 namespace plait::sim {
 
@@ -30,10 +30,10 @@ class Intruder {
   World world_{1};
   std::vector<std::vector<int>> buffers_;
   int unfinished_ = 0;
-  Node victim_;
-  Node heir_;
+  Runtime victim_;
+  Runtime heir_;
   Host host_;
-  Gate gate_;
+  Connector connector_;
   std::unique_ptr<Listener> listener_;
   std::vector<std::pair<std::unique_ptr<Socket>, std::string>> sockets_;  // With what is unsent.
 };

@@ -1,4 +1,4 @@
-// Anything on an overlay connection: frames, and in them aborts, farewells, the census and votes.
+// Anything on an overlay connection: frames, and in them aborts, farewells, activities and votes.
 
 #include <fuzzer/FuzzedDataProvider.h>
 

@@ -4,8 +4,8 @@
 #include <fuzzer/FuzzedDataProvider.h>
 
 #include "base/wire.h"
+#include "bootstrap/bootstrap.h"
 #include "fuzz/intruder.h"
-#include "mesh/meeting.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   using plait::WireWriter;
@@ -19,8 +19,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
 
   plait::sim::World world(1);
   plait::sim::Host host(world, [] {});
-  plait::Mesh mesh({host, host, host});
+  plait::Node node({host, host, host});
   const plait::Patience none = {plait::TimePoint::min()};
-  (void)plait::Meet({*store, 0, 2, none}, std::array{&mesh}, -1, "", {});
+  (void)plait::Meet({*store, 0, 2, none}, std::array{&node}, -1, "", {});
   return 0;
 }

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "eager/instance.h"
 #include "graph/placement.h"
+#include "remote/client/instance.h"
 #include "status_matchers.h"
 
 namespace plait::graph {

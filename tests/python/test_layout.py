@@ -4,8 +4,10 @@ import re
 
 from jobs import ROOT
 
-LAYERS = ["base", "tensor", "cuda", "transport", "mesh", "collective"]
-LAYERS += ["rendezvous", "kernels", "graph", "executor", "eager", "rpc"]
+LAYERS = ["base", "tensor", "cuda", "transport", "node", "bootstrap", "collective"]
+LAYERS += ["rendezvous", "kernels", "graph", "dataflow"]
+LAYERS += [f"remote/{part}" for part in ("protocol", "client", "worker", "in_process", "grpc")]
+SOURCES = [path for path in (ROOT / "src").rglob("*") if path.is_file()]
 
 
 def includes(path):
@@ -13,10 +15,10 @@ def includes(path):
 
 
 def test_a_folder_includes_only_those_before_it():
-    assert sorted(folder.name for folder in (ROOT / "src").iterdir()) == sorted(LAYERS)
+    assert {str(path.parent.relative_to(ROOT / "src")) for path in SOURCES} == set(LAYERS)
     for depth, layer in enumerate(LAYERS):
         for path in (ROOT / "src" / layer).iterdir():
-            folders = {name.split("/")[0] for quote, name in includes(path) if quote == '"'}
+            folders = {name.rpartition("/")[0] for quote, name in includes(path) if quote == '"'}
             assert folders <= {"plait", *LAYERS[: depth + 1]}, path
 
 
@@ -26,7 +28,7 @@ def test_public_headers_need_only_the_standard_library():
             assert re.fullmatch(r"plait/\w+\.h|\w+", name), path
 
 
-def test_only_the_rpc_folder_sees_grpc_and_protobuf():
-    for path in [*(ROOT / "src").glob("*/*"), *(ROOT / "cli").iterdir()]:
+def test_only_the_grpc_folder_sees_grpc_and_protobuf():
+    for path in [*SOURCES, *(ROOT / "cli").iterdir()]:
         wire = [name for _, name in includes(path) if re.search(r"grpc|protobuf|\.pb\.h", name)]
-        assert path.parent.name == "rpc" or not wire, path
+        assert path.parent.name == "grpc" or not wire, path

@@ -4,19 +4,20 @@ namespace plait::sim {
 
 Process::Process(World& world, int rank) : rank_(rank), main_(world, [] {}) { AddNode(); }
 
-Node& Process::AddNode() {
-  Node& node = nodes_.emplace_back(main_.world(), fmt::format("sim:{}.{}", rank_, nodes_.size()));
+Runtime& Process::AddNode() {
+  Runtime& node =
+      nodes_.emplace_back(main_.world(), fmt::format("sim:{}.{}", rank_, nodes_.size()));
   node.host().side = main_.side;
   return node;
 }
 
 void Process::Freeze() {
   main_.Freeze();
-  for (Node& node : nodes_) node.host().Freeze();
+  for (Runtime& node : nodes_) node.host().Freeze();
 }
 
 void Process::Thaw() {
-  for (Node& node : nodes_) {
+  for (Runtime& node : nodes_) {
     if (node.started()) node.host().Thaw();
   }
   main_.Thaw();
@@ -25,12 +26,12 @@ void Process::Thaw() {
 void Process::Kill() {
   killed_ = true;
   main_.Kill();
-  for (Node& node : nodes_) node.host().Kill();
+  for (Runtime& node : nodes_) node.host().Kill();
 }
 
 void Process::SetSide(int side) {
   main_.side = side;
-  for (Node& node : nodes_) node.host().side = side;
+  for (Runtime& node : nodes_) node.host().side = side;
 }
 
 Cluster::Cluster(std::uint64_t seed, int size) : world_(seed) {
@@ -62,7 +63,7 @@ Cluster::~Cluster() {
 bool Cluster::Join(Duration deadline) {
   const auto joined = std::make_shared<int>(0);
   for (int rank = 0; rank < size(); ++rank) {
-    Node& own = node(rank);
+    Runtime& own = node(rank);
     own.Connect(roster_, rank, deadline).OnReady([&own, joined](const Status& connected) {
       if (!connected.ok()) return;
       const CallOptions options;

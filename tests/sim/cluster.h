@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "sim/node.h"
+#include "sim/runtime.h"
 
 namespace plait::sim {
 
@@ -12,8 +12,8 @@ class Process {
  public:
   Process(World& world, int rank);
 
-  Node& first() { return nodes_.front(); }
-  Node& AddNode();
+  Runtime& first() { return nodes_.front(); }
+  Runtime& AddNode();
   // Where the program runs.
   Host& main() { return main_; }
 
@@ -26,7 +26,7 @@ class Process {
  private:
   const int rank_;
   Host main_;
-  std::deque<Node> nodes_;
+  std::deque<Runtime> nodes_;
   bool killed_ = false;
 };
 
@@ -43,7 +43,7 @@ class Cluster {
 
   World& world() { return world_; }
   Process& process(int rank) { return processes_[rank]; }
-  Node& node(int rank) { return processes_[rank].first(); }
+  Runtime& node(int rank) { return processes_[rank].first(); }
   int size() const { return static_cast<int>(processes_.size()); }
   const Roster& roster() const { return *roster_; }
 

@@ -1,6 +1,6 @@
 #include "sim/fleet.h"
 
-#include "eager/pipe.h"
+#include "remote/in_process/pipe.h"
 
 namespace plait::sim {
 namespace {
@@ -15,7 +15,7 @@ void PollingHost::Wake() {
   if (std::exchange(awake_, true)) return;
   timer_.Start({}, [this] {
     awake_ = false;
-    if (courier != nullptr && courier->Poll()) Wake();
+    if (peer_pool != nullptr && peer_pool->Poll()) Wake();
   });
 }
 
@@ -24,8 +24,8 @@ SimWorker::SimWorker(World& world, std::string own_task, const std::string& name
       task(std::move(own_task)),
       worker(platform(), *this, Simulated(), {task, name, name, 1, devices, 1 << 30},
              kernels::Registry::Shared(), [this] { Wake(); }) {
-  courier = &worker.courier();
-  if (!courier->Listen(name).ok()) std::abort();
+  peer_pool = &worker.peer_pool();
+  if (!peer_pool->Listen(name).ok()) std::abort();
 }
 
 void SimWorker::Run(int device, std::uint64_t /*ticket*/, kernels::Task work, kernels::Task done) {
@@ -99,7 +99,7 @@ Fleet::Fleet(World& world, int workers, int devices)
   client_.emplace(client_host_.platform(), static_cast<Dialer&>(*this),
                   eager::Client::Terms{Simulated(), "client", 2 * kHang, kSilence},
                   [this] { client_host_.Wake(); });
-  client_host_.courier = &client_->courier();
+  client_host_.peer_pool = &client_->peer_pool();
   int joined = 0;
   for (int task = 0; task < workers; ++task) {
     Start(task);
@@ -110,7 +110,7 @@ Fleet::Fleet(World& world, int workers, int devices)
 }
 
 Fleet::~Fleet() {
-  client_host_.courier = nullptr;
+  client_host_.peer_pool = nullptr;
   client_.reset();
   client_host().Kill();
   world_.Heal();
@@ -186,7 +186,7 @@ std::string Fleet::Leftovers(bool client_too) {
     if (client_too) {
       note("the client", "ops", client_->tracker().pending());
       note("the client", "steps", client_->live_steps());
-      note("the client", "transfers", client_->courier().transfers());
+      note("the client", "transfers", client_->peer_pool().transfers());
     }
     for (int task = 0; SimWorker * each : current_) {
       if (task++ == victim_ && (fault_ == Fault::kKill || fault_ == Fault::kFreeze)) continue;
@@ -199,7 +199,7 @@ std::string Fleet::Leftovers(bool client_too) {
       note(each->task, "steps", stats.live_steps);
       note(each->task, "functions", stats.live_functions);
       note(each->task, "items", stats.queue_depth);
-      note(each->task, "transfers", each->courier->transfers());
+      note(each->task, "transfers", each->peer_pool->transfers());
     }
     return found.empty();
   };

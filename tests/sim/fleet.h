@@ -4,15 +4,15 @@
 #include <deque>
 #include <set>
 
-#include "eager/client.h"
-#include "eager/worker.h"
+#include "remote/client/client.h"
+#include "remote/worker/worker.h"
 #include "sim/world.h"
 
 namespace plait::sim {
 
 inline constexpr Duration kSilence = std::chrono::seconds(10);  // The peer timeout, and the lease.
 
-// A host that polls its courier, as a reactor would.
+// A host that polls its peer pool, as a reactor would.
 class PollingHost {
  public:
   explicit PollingHost(World& world) : host(world, [this] { Wake(); }), timer_(host) {}
@@ -21,7 +21,7 @@ class PollingHost {
   Platform platform() { return {host, host, host}; }
 
   Host host;
-  rendezvous::Courier* courier = nullptr;
+  rendezvous::PeerPool* peer_pool = nullptr;
 
  private:
   Timer timer_;

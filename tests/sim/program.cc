@@ -90,7 +90,7 @@ std::pair<std::size_t, std::size_t> Program::PartsOf(Collective kind) const {
   return {1, 0};
 }
 
-Future<> Program::Make(Node& node, int rank, std::size_t index) {
+Future<> Program::Make(Runtime& node, int rank, std::size_t index) {
   Line line = lines_[index];
   if (rank == odd_rank_ && index == odd_line_) {
     if (line.kind == Collective::kBarrier) line.kind = Collective::kAllReduce;

@@ -48,7 +48,7 @@ class Program {
 
   Line DrawLine(World& world, Collective kind) const;
   std::pair<std::size_t, std::size_t> PartsOf(Collective kind) const;
-  Future<> Make(Node& node, int rank, std::size_t index);
+  Future<> Make(Runtime& node, int rank, std::size_t index);
   int Expected(int rank, std::size_t index, std::size_t i) const;
 
   int size_ = 0;

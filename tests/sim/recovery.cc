@@ -29,8 +29,8 @@ void Recovery::Begin(Process& process, int rank) {
   Shrink(process, rank, process.first());
 }
 
-void Recovery::Shrink(Process& process, int rank, Node& old) {
-  Node& heir = process.AddNode();
+void Recovery::Shrink(Process& process, int rank, Runtime& old) {
+  Runtime& heir = process.AddNode();
   const auto go_on = [this, &process, rank, &old, &heir](const Result<Survivors>& survivors) {
     if (!survivors.ok()) {
       old.Close(survivors.status().message());
@@ -55,7 +55,7 @@ void Recovery::Shrink(Process& process, int rank, Node& old) {
   });
 }
 
-void Recovery::Sum(Process& process, int rank, Node& node) {
+void Recovery::Sum(Process& process, int rank, Runtime& node) {
   Course& course = courses_[rank];
   course.sum = {rank};
   const Tensor x = Tensor::Of(course.sum);

@@ -33,8 +33,8 @@ class Recovery {
   const std::string& violation() const { return violation_; }
 
  private:
-  void Shrink(Process& process, int rank, Node& old);
-  void Sum(Process& process, int rank, Node& node);
+  void Shrink(Process& process, int rank, Runtime& old);
+  void Sum(Process& process, int rank, Runtime& node);
   void End(Process& process, int rank, Status failure);
 
   int victim_ = -1;

@@ -1,0 +1,245 @@
+#include "bootstrap/bootstrap.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+#include <map>
+
+#include "base/cores.h"
+#include "base/wire.h"
+#include "node/host.h"
+#include "transport/socket_address.h"
+
+namespace plait {
+namespace {
+
+struct Card {
+  std::string Encode() const {
+    WireWriter writer;
+    writer.Put(kProtocolVersion)
+        .Put(tasks)
+        .Put(devices)
+        .Put(pid)
+        .Put(global_rank)
+        .Put(transport)
+        .Put(tls);
+    writer.PutString(host_name)
+        .PutString(host_id)
+        .PutString(cpus)
+        .PutString(name)
+        .PutString(salt)
+        .PutString(store_host);
+    return writer.bytes();
+  }
+
+  static Result<Card> Decode(std::string_view bytes, int task) {
+    WireReader reader(bytes);
+    const auto version = reader.Get<std::uint32_t>();
+    Card card;
+    for (int* number : {&card.tasks, &card.devices, &card.pid, &card.global_rank})
+      *number = reader.Get<int>();
+    card.transport = reader.Get<Transport>();
+    card.tls = reader.Get<bool>();
+    for (std::string* text :
+         {&card.host_name, &card.host_id, &card.cpus, &card.name, &card.salt, &card.store_host}) {
+      *text = reader.GetString();
+    }
+    if (version == kProtocolVersion && reader.Finished() && card.devices > 0 &&
+        card.devices <= kMostRanks && card.global_rank < kMostRanks &&
+        card.transport <= Transport::kUcx) {
+      return card;
+    }
+    return Status(Code::kMismatch,
+                  fmt::format("rank {} speaks another protocol (version {}, against {} here): "
+                              "install the same Plait release everywhere",
+                              task, version, kProtocolVersion),
+                  {task});
+  }
+
+  std::string UnixAddress(int device) const {
+    return fmt::format("unix:plait-{}-{}", name, device);
+  }
+
+  int tasks = 0;
+  int devices = 0;
+  int pid = 0;
+  int global_rank = -1;
+  Transport transport = Transport::kAuto;
+  std::string host_name;
+  std::string host_id;
+  std::string cpus;
+  std::string name;
+  std::string salt;        // That of task 0 goes into the secret.
+  std::string store_host;  // Numeric, as this process reaches it. Empty if that is its own host.
+  bool tls = false;
+};
+
+std::string Resolved(const std::string& host) {
+  const Result<SocketAddress> address = SocketAddress::Parse(TcpAddress(host, 0));
+  return !host.empty() && address.ok() ? address->host() : "";
+}
+
+Card OwnCard(int tasks, int devices, int global_rank, const std::string& store_host,
+             const Settings& settings) {
+  return {tasks,
+          devices,
+          getpid(),
+          global_rank,
+          settings.transport,
+          HostName(),
+          HostId(),
+          AffinityMask(),
+          Hex(SystemRandom().Bytes(12)),
+          SystemRandom().Bytes(16),
+          IsOwnHost(store_host) ? "" : store_host,
+          settings.tls != nullptr};
+}
+
+Result<Roster> DrawRoster(const std::vector<Card>& cards, const Settings& settings) {
+  Roster roster;
+  roster.secret = settings.token + cards[0].salt;
+  std::map<std::string_view, int> hosts;
+  for (const Card& card : cards) hosts.emplace(card.host_id, hosts.size());
+  for (int task = 0; const Card& card : cards) {
+    if (card.transport == Transport::kShm && hosts.size() > 1) {
+      return Status(Code::kInvalidArgument,
+                    fmt::format("rank {} has PLAIT_TRANSPORT=shm, but the job spans {} hosts",
+                                roster.size(), hosts.size()));
+    }
+    if (card.tls != cards[0].tls) {
+      return Status(Code::kMismatch,
+                    fmt::format("rank {} uses TLS and rank {} does not: set PLAIT_TLS_CA and the "
+                                "rest on all or on none",
+                                card.tls ? roster.size() : 0, card.tls ? 0 : roster.size()),
+                    {roster.size()});
+    }
+    // UCX is for between hosts. On a single one it is there to be tried out, and so takes all.
+    const bool ucx = card.transport == Transport::kUcx;
+    const Transport otherwise = hosts.size() > 1 ? Transport::kAuto : Transport::kTcp;
+    if (roster.size() + card.devices > kMostRanks) {
+      return Status(Code::kInvalidArgument,
+                    fmt::format("the job has more members than the limit of {}", kMostRanks));
+    }
+    for (int device = 0; device < card.devices; ++device) {
+      const int global_rank = card.global_rank < 0 ? roster.size() : card.global_rank + device;
+      roster.members.push_back({card.host_name, card.pid, hosts[card.host_id], task,
+                                ucx ? otherwise : card.transport, card.UnixAddress(device), "",
+                                global_rank, ucx});
+    }
+    ++task;
+  }
+  return roster;
+}
+
+// A launcher that binds each rank to a core of its own leaves them enough between them.
+bool CoresSuffice(const std::vector<Card>& cards, const Card& own, std::optional<double> quota) {
+  const auto kernel = [](const Card& card) {
+    return card.host_id.substr(0, card.host_id.find('/'));
+  };
+  std::string cpus;
+  int members = 0;
+  for (const Card& card : cards) {
+    if (kernel(card) != kernel(own)) continue;
+    members += card.devices;
+    cpus.resize(std::max(cpus.size(), card.cpus.size()));
+    for (std::size_t i = 0; i < card.cpus.size(); ++i)
+      cpus[i] = static_cast<char>(cpus[i] | card.cpus[i]);
+  }
+  int cores = 0;
+  for (const char bits : cpus) cores += std::popcount(static_cast<unsigned char>(bits));
+  return std::min<double>(cores, quota.value_or(cores)) >= members;
+}
+
+Result<std::string> ListenOnTcp(Node& node, std::string_view host, const Settings& settings) {
+  return ListenOnFreePort(host, settings, [&](std::string_view at) { return node.Listen(at); });
+}
+
+Status ShareTcpAddresses(const StoreAllGather& all_gather, std::span<Node* const> nodes,
+                         const std::string& toward, const Settings& settings, Roster& roster) {
+  const bool one_host = std::ranges::all_of(roster.members, [](auto& m) { return m.host == 0; });
+  const Result<std::string> host =
+      one_host ? Result(std::string("127.0.0.1")) : OutwardHost(settings.interfaces, toward);
+  // A failure is posted too, so that the others hear of it and need not wait.
+  Status own = host.status();
+  WireWriter addresses;
+  for (std::size_t device = 0; own.ok() && device < nodes.size(); ++device) {
+    const Result<std::string> address = ListenOnTcp(*nodes[device], *host, settings);
+    own = address.status();
+    if (own.ok()) addresses.PutString(*address);
+  }
+  const std::string post = WireWriter().PutStatus(own).PutRaw(addresses.bytes()).bytes();
+  return all_gather.Run("tcp", post, [&](int other, const std::string& value) {
+    WireReader reader(value);
+    if (const Status status = reader.GetStatus(); !status.ok()) {
+      return Status(status.code(), fmt::format("rank {}: {}", other, status.message()), {other});
+    }
+    for (Roster::Member& member :
+         std::ranges::equal_range(roster.members, other, {}, &Roster::Member::task)) {
+      member.tcp_address = reader.GetString();
+    }
+    return Status();
+  });
+}
+
+}  // namespace
+
+Result<Bootstrap> RunBootstrap(const StoreAllGather& all_gather, std::span<Node* const> nodes,
+                               int global_rank, const std::string& store_host,
+                               const Settings& settings) {
+  const int task = all_gather.task;
+  const int tasks = all_gather.tasks;
+  const std::string reached = Resolved(store_host);
+  const Card own = OwnCard(tasks, static_cast<int>(nodes.size()), global_rank, reached, settings);
+  for (int device = 0; device < own.devices; ++device) {
+    PLAIT_RETURN_IF_ERROR(nodes[device]->Listen(own.UnixAddress(device)).status());
+  }
+  std::vector<Card> cards(tasks);
+  PLAIT_RETURN_IF_ERROR(
+      all_gather.Run("card", own.Encode(), [&](int other, const std::string& value) {
+        Result<Card> card = Card::Decode(value, other);
+        if (!card.ok()) return card.status();
+        if (card->tasks != tasks) {
+          return Status(
+              Code::kMismatch,
+              fmt::format("rank {} was started for a job of {}, but rank {} for one of {}", other,
+                          card->tasks, task, tasks),
+              {other});
+        }
+        cards[other] = *std::move(card);
+        return Status();
+      }));
+
+  Result<Roster> roster = DrawRoster(cards, settings);
+  if (!roster.ok()) return roster.status();
+  // All must agree on this, and each knows only its own quota.
+  roster->crowded = !CoresSuffice(cards, cards[0], std::nullopt);
+  const auto& members = roster->members;
+  if (members.size() > 1 && std::ranges::any_of(members, [](const Roster::Member& member) {
+        return member.host != 0 || member.transport == Transport::kTcp;
+      })) {
+    // On the store's host its name may mean loopback, or nothing. The others know better.
+    const auto knows =
+        std::ranges::find_if(cards, [](const Card& it) { return !it.store_host.empty(); });
+    const std::string& toward =
+        own.store_host.empty() && knows != cards.end() ? knows->store_host : reached;
+    PLAIT_RETURN_IF_ERROR(ShareTcpAddresses(all_gather, nodes, toward, settings, *roster));
+  }
+  const auto first = std::ranges::find(members, task, &Roster::Member::task) - members.begin();
+  return Bootstrap{std::make_shared<Roster>(*std::move(roster)), static_cast<int>(first),
+                   CoresSuffice(cards, own, CpuQuota())};
+}
+
+Result<Addresses> ListenLike(const Roster::Member& member, Node& node, const Settings& settings) {
+  Addresses addresses = {Card{.name = Hex(SystemRandom().Bytes(12))}.UnixAddress(0), ""};
+  PLAIT_RETURN_IF_ERROR(node.Listen(addresses.unix_address).status());
+  if (member.tcp_address.empty()) return addresses;
+  const Result<SocketAddress> old = SocketAddress::Parse(member.tcp_address);
+  if (!old.ok()) return old.status();
+  Result<std::string> address = ListenOnTcp(node, old->host(), settings);
+  if (!address.ok()) return address.status();
+  addresses.tcp_address = *std::move(address);
+  return addresses;
+}
+
+}  // namespace plait

@@ -1,0 +1,35 @@
+// Start-up through the store: every process posts a card and reads those of the others. Only then
+// is it known whether the job spans hosts, so TCP addresses follow in a second round, if at all.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "bootstrap/store_all_gather.h"
+#include "node/node.h"
+#include "plait/store.h"
+
+namespace plait {
+
+// The most entries that a process sets, unless it runs out of patience.
+inline constexpr int kBootstrapRounds = 2;
+
+struct Bootstrap {
+  std::shared_ptr<const Roster> roster;
+  int first_rank = 0;  // Of this process's devices.
+  // Whether every member on this host has a core to itself.
+  bool cores_suffice = false;
+};
+
+// Blocks until all processes have come. `nodes`, one for each device of this process, are left
+// listening but not started. `global_rank` is that of the first, or negative if it is its rank
+// here. It advertises the address that leads to `store_host`, which may be empty.
+Result<Bootstrap> RunBootstrap(const StoreAllGather& all_gather, std::span<Node* const> nodes,
+                               int global_rank, const std::string& store_host,
+                               const Settings& settings);
+
+// Has `node` listen as `member` does, under new addresses.
+Result<Addresses> ListenLike(const Roster::Member& member, Node& node, const Settings& settings);
+
+}  // namespace plait

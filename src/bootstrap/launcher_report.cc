@@ -1,0 +1,27 @@
+#include "bootstrap/launcher_report.h"
+
+#include <sys/socket.h>
+
+#include <cstdlib>
+#include <sstream>
+
+#include "base/fd.h"
+#include "transport/socket_address.h"
+
+namespace plait {
+
+void ReportFailureOfAnotherRank() {
+  static std::atomic<bool> reported{false};  // Publishes nothing.
+  const char* variable = std::getenv(kReportVariable);
+  if (variable == nullptr || reported.exchange(true, std::memory_order_relaxed)) return;
+  std::string name;
+  std::string rank;
+  std::istringstream(variable) >> name >> rank;
+  const Result<SocketAddress> launcher = SocketAddress::Parse("unix:" + name);
+  const Result<Fd> fd = Fd::Open("cannot create a socket",
+                                 [] { return socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0); });
+  if (!launcher.ok() || !fd.ok()) return;
+  sendto(fd->get(), rank.data(), rank.size(), MSG_DONTWAIT, launcher->raw(), launcher->size);
+}
+
+}  // namespace plait

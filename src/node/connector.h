@@ -1,0 +1,66 @@
+// Listens and dials, and lets through only connections that have passed the handshake.
+#pragma once
+
+#include <list>
+#include <map>
+#include <vector>
+
+#include "node/handshake.h"
+
+namespace plait {
+
+// What a node takes from the world around it.
+struct Platform {
+  Scheduler& scheduler;
+  Network& network;
+  Random& random;
+};
+
+// Lives on the platform's scheduler.
+class Connector {
+ public:
+  using OnAccept = std::function<void(Connection)>;
+
+  explicit Connector(Platform platform) : platform_(platform) {}
+
+  // Returns the address, with its port. The scheduler must not run between this and Open.
+  Result<std::string> Listen(std::string_view address);
+  // `peers` is how many may rightly be calling at once.
+  void Open(Handshake::Terms terms, OnAccept accept, int peers = 0);
+
+  // `done` may run before this returns. The error is kPeerFailed only if the other side's system
+  // has hung up several times, and so has no such listener any more. After a failure of the network
+  // or of this host, it tries again for as long as `go_on` says so, up to about the timeout.
+  using GoOn = std::function<bool(const Status&)>;
+  void Dial(std::string_view address, Introduction introduction, Handshake::Done done,
+            GoOn go_on = nullptr);
+
+ private:
+  struct Dialing {
+    explicit Dialing(Scheduler& scheduler) : pause(scheduler) {}
+    std::string address;
+    Introduction introduction;
+    Handshake::Done done;
+    GoOn go_on;
+    int hang_ups = 0;
+    int setbacks = 0;
+    std::unique_ptr<Handshake> handshake;
+    Timer pause;
+  };
+
+  void Attempt(std::list<Dialing>::iterator dialing);
+  void Admit(std::unique_ptr<Socket> socket);
+  void NoteStranger(std::string_view address, std::string_view why);
+
+  Platform platform_;
+  Handshake::Terms terms_;
+  OnAccept accept_;
+  std::vector<std::unique_ptr<Listener>> listeners_;
+  std::uint64_t last_handshake_ = 0;
+  std::map<std::uint64_t, std::unique_ptr<Handshake>> accepting_;
+  std::size_t most_unproven_ = 0;
+  std::list<Dialing> dialing_;
+  TimePoint quiet_until_ = TimePoint::min();
+};
+
+}  // namespace plait

@@ -1,0 +1,58 @@
+// What a node tells the layer above it.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <variant>
+
+#include "node/activity.h"
+#include "transport/link.h"
+
+namespace plait {
+
+// The outcome of opening the data link to `peer`. Comes at most once for each.
+struct LinkEvent {
+  int peer = 0;
+  Result<std::unique_ptr<Link>> link;
+};
+
+// A rank is out of the job. Comes at most once for each, perhaps for the rank that is told.
+struct Departure {
+  enum class How : std::uint8_t {
+    kLeft,  // It said goodbye.
+    kDied,  // Its connections closed without a goodbye.
+    kLost,  // It went silent or cannot be reached, and may still be running.
+    kGone,  // It no longer listens. Whether it said goodbye, nobody is left to tell.
+  };
+
+  bool exited() const { return how != How::kLost; }
+
+  int rank = 0;
+  How how = How::kLeft;
+  std::string detail;  // For kLeft the rank's own farewell, which the node does not read.
+};
+
+// What a rank tells all others. A rank that has heard of something tells of its effects only to
+// those who have heard of it too. So a rank's notices arrive in order, and before its goodbye.
+struct Notice {
+  // The numbers cross the wire. Only kAbort, from Node::Announce, is seen outside the node.
+  enum class Topic : std::uint8_t { kAbort, kSilence, kActivity, kAgreement };
+
+  int origin = 0;
+  Topic topic = Topic::kAbort;
+  std::string body;
+};
+
+// The answer to Node::QueryActivities.
+struct ActivityEvent {
+  std::vector<Activity> activities;  // By rank.
+};
+
+using NodeEvent = std::variant<LinkEvent, Departure, Notice, ActivityEvent>;
+
+// Runs on the node's scheduler, and must not block.
+using OnNodeEvent = std::function<void(NodeEvent)>;
+
+}  // namespace plait

@@ -1,0 +1,22 @@
+// The machine that this process runs on.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "node/settings.h"
+
+namespace plait {
+
+std::string HostName();
+
+// Equal where Unix sockets can connect: one kernel, one network namespace and one user.
+std::string HostId();
+
+// Calls `listen` with a TCP address on `host` for each port of PLAIT_PORTS, until it succeeds.
+Result<std::string> ListenOnFreePort(
+    std::string_view host, const Settings& settings,
+    const std::function<Result<std::string>(std::string_view)>& listen);
+
+}  // namespace plait

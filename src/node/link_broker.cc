@@ -1,0 +1,92 @@
+#include "node/link_broker.h"
+
+#include "base/log.h"
+#include "transport/stream_link.h"
+
+namespace plait {
+
+LinkBroker::LinkBroker(Connector& connector, const Roster& roster, int rank,
+                       std::shared_ptr<LocalHub> hub, PortRange ports, OnNodeEvent emit)
+    : connector_(connector),
+      roster_(roster),
+      rank_(rank),
+      hub_(std::move(hub)),
+      ports_(ports),
+      emit_(std::move(emit)),
+      begun_(roster.size()) {}
+
+LinkBroker::~LinkBroker() {
+  if (hub_) hub_->Leave(rank_);
+}
+
+void LinkBroker::Request(int peer) {
+  if (begun_[peer]) return;
+  if (roster_.KindBetween(rank_, peer) == LinkKind::kInProcess) {
+    begun_[peer] = true;
+    return Settle(peer, hub_->Take(rank_, peer));
+  }
+  const std::string& address = roster_.AddressOf(peer, rank_);
+  const auto outage = [](const Status& why) { return why.code() == Code::kUnavailable; };
+  if (rank_ > peer) {
+    // If the knock fails, the peer is dead, which the overlay reports, or will dial by itself.
+    return connector_.Dial(
+        address, {Purpose::kKnock, rank_, peer}, [](const Result<Connection>&) {}, outage);
+  }
+  begun_[peer] = true;
+  connector_.Dial(
+      address, {Purpose::kLink, rank_, peer},
+      [this, peer, &address](Result<Connection> connection) {
+        if (connection.ok()) return Upgrade(peer, std::move(connection->socket));
+        Settle(peer, connection.status().WithContext(address));
+      },
+      outage);
+}
+
+void LinkBroker::Accept(Connection connection) {
+  const int peer = connection.introduction.from;
+  if (connection.introduction.purpose == Purpose::kKnock) {
+    if (rank_ < peer) Request(peer);
+  } else if (!begun_[peer]) {
+    begun_[peer] = true;
+    Upgrade(peer, std::move(connection.socket));
+  }
+}
+
+void LinkBroker::OnDeparture(int peer) {
+  if (peer == rank_ || begun_[peer]) return;
+  if (roster_.KindBetween(rank_, peer) == LinkKind::kInProcess) return;  // The hub knows.
+  begun_[peer] = true;
+  Settle(peer, Status(Code::kUnavailable, "the other side is gone"));
+}
+
+void LinkBroker::Upgrade(int peer, std::unique_ptr<Socket> socket) {
+  if (roster_.KindBetween(rank_, peer) == LinkKind::kTcp) {
+    const bool ucx = roster_.members[rank_].ucx || roster_.members[peer].ucx;
+    return Settle(peer,
+                  ucx ? MakeUcxLink(std::move(socket), ports_) : MakeStreamLink(std::move(socket)));
+  }
+  if (const Status status = OpenShm(peer, std::move(socket)); !status.ok()) Settle(peer, status);
+}
+
+Status LinkBroker::OpenShm(int peer, std::unique_ptr<Socket> socket) {
+  if (!arena_) {
+    Result<std::shared_ptr<shm::Arena>> arena = shm::Arena::Create();
+    if (!arena.ok()) return arena.status();
+    arena_ = *std::move(arena);
+  }
+  Result<std::unique_ptr<shm::Opening>> opening = shm::Opening::Start(
+      arena_, std::move(socket), [this, peer](Result<std::unique_ptr<Link>> link) {
+        openings_.erase(peer);
+        Settle(peer, std::move(link));
+      });
+  if (!opening.ok()) return opening.status();
+  openings_[peer] = *std::move(opening);
+  return {};
+}
+
+void LinkBroker::Settle(int peer, Result<std::unique_ptr<Link>> link) {
+  if (link.ok()) Log(LogLevel::kDebug, "rank {}: {} link to rank {}", rank_, (*link)->kind(), peer);
+  emit_(LinkEvent{peer, std::move(link)});
+}
+
+}  // namespace plait

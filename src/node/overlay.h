@@ -1,0 +1,105 @@
+// Liveness and fan-out, peer to peer.
+//
+// Rank r keeps a connection to each of r + 1, r + 2, r + 4, ... and gets one from each of r - 1,
+// r - 2, r - 4, ... So no rank is special, and news reaches all in O(log N) hops by many paths. A
+// neighbour that goes is replaced by the next rank after it, so those who remain stay connected.
+//
+// Neighbours exchange heartbeats, and only a neighbour ever blames a rank, on what its own
+// connection shows. Everyone passes on what is new to them, in the order in which they learnt it;
+// that keeps a cause ahead of its effects everywhere.
+#pragma once
+
+#include <list>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "node/connector.h"
+#include "node/events.h"
+#include "node/frame_socket.h"
+#include "node/news_log.h"
+#include "node/roster.h"
+
+namespace plait {
+
+// Lives on the scheduler.
+class Overlay {
+ public:
+  struct Listeners {
+    OnNodeEvent emit;
+    std::function<void(std::string_view)> warn;
+  };
+
+  Overlay(Scheduler& scheduler, Connector& connector, const Roster& roster, int rank,
+          Duration peer_timeout, Listeners listeners);
+
+  // Dials the neighbours. `connected` is kept when all have answered, or fails with the first
+  // departure.
+  void Start(Promise<> connected);
+  void Accept(Connection connection);
+  void Announce(Notice::Topic topic, std::string_view body);
+
+  // Says goodbye. `heard` is kept when the neighbours have hung up, or after `patience`.
+  void Leave(std::string farewell, Duration patience, Promise<> heard);
+  // Instead of leaving: stops watching and emitting, but still tells the news to whoever connects.
+  void Retire();
+
+  // Null unless the rank has departed. The first word on that stands.
+  const Departure* DepartureOf(int rank) const {
+    const auto found = departures_.find(rank);
+    return found == departures_.end() ? nullptr : &found->second;
+  }
+
+ private:
+  struct Neighbour {
+    int rank = 0;
+    bool dialing = false;
+    bool was_connected = false;
+    bool ended = false;
+    std::string setback;  // Why the last dial got nowhere.
+    std::unique_ptr<FrameSocket> frames;
+    Duration silence{};
+  };
+
+  bool departed(int rank) const { return departures_.contains(rank); }
+  bool Watched(const Neighbour& neighbour) const {
+    return !neighbour.ended && !departed(neighbour.rank);
+  }
+  void Connect();
+  void Dial(Neighbour& neighbour);
+  void Attach(Neighbour& neighbour, std::unique_ptr<Socket> socket);
+  void OnClosed(Neighbour& neighbour, const Status& why);
+  void OnFailure(Neighbour& neighbour, const Status& why);
+  void OnFrame(Neighbour& from, std::string_view frame);
+  void Flood(std::string_view frame, bool lasting, const Neighbour* except);
+  void Depart(Departure departure, const Neighbour* from);
+  void End(Neighbour& neighbour);
+  void CheckHeard();
+  void Tick();
+  void ReportSilence(int rank, bool silent);
+  void NoteSilence(int witness, int rank, bool silent);
+
+  Connector& connector_;
+  const Roster& roster_;
+  const int rank_;
+  const Duration peer_timeout_;
+  const Duration tick_;
+  const Listeners listeners_;
+
+  std::list<Neighbour> neighbours_;
+  std::map<int, Departure> departures_;
+  std::vector<bool> silent_;                // By rank: there has been a warning, and no word since.
+  std::vector<std::uint64_t> last_notice_;  // By origin.
+  NewsLog news_;
+  std::optional<Promise<>> connected_;
+  std::optional<Promise<>> heard_;
+  bool ending_ = false;  // It has left or retired.
+  bool write_due_ = false;
+  bool repair_due_ = false;
+  Timer timer_;
+  Timer write_timer_;
+  Timer repair_timer_;
+};
+
+}  // namespace plait

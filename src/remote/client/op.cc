@@ -1,0 +1,49 @@
+#include "remote/client/op.h"
+
+#include "base/log.h"
+
+namespace plait::eager {
+
+Op::~Op() {
+  if (!has_effect || observed || error.ok() || error.code() == Code::kCancelled) return;
+  static std::atomic<TimePoint> quiet_until{};  // Publishes nothing.
+  const TimePoint now = SystemClock().Now();
+  if (now < quiet_until.load(std::memory_order_relaxed)) return;
+  quiet_until.store(now + std::chrono::seconds(1), std::memory_order_relaxed);
+  Log(LogLevel::kWarning, "an update has failed, and nothing has read its result: {}",
+      error.message());
+}
+
+void DeferredReleases::Add(const Release& release) {
+  if (fork_depth_ != fork_depth.load(std::memory_order_relaxed)) return;
+  const std::lock_guard lock(mutex_);
+  if (!summon_) return;
+  releases_.push_back(release);
+  any_.store(true, std::memory_order_relaxed);
+  if (!std::exchange(summoned_, true)) summon_();
+}
+
+std::vector<DeferredReleases::Release> DeferredReleases::Collect() {
+  const std::lock_guard lock(mutex_);
+  any_.store(false, std::memory_order_relaxed);
+  return std::exchange(releases_, {});
+}
+
+bool DeferredReleases::Rest() {
+  const std::lock_guard lock(mutex_);
+  summoned_ = !releases_.empty();
+  return !summoned_;
+}
+
+bool DeferredReleases::closed() {
+  const std::lock_guard lock(mutex_);
+  return !summon_;
+}
+
+void DeferredReleases::Close() {
+  const std::lock_guard lock(mutex_);
+  summon_ = nullptr;
+  releases_.clear();
+}
+
+}  // namespace plait::eager

@@ -1,0 +1,120 @@
+#include "remote/worker/worker.h"
+
+#include <algorithm>
+
+namespace plait::eager {
+namespace {
+
+Status Stopping() { return {Code::kUnavailable, "the worker was stopped"}; }
+
+}  // namespace
+
+Worker::Worker(Platform platform, kernels::Compute& compute, const Settings& settings,
+               Identity identity, std::shared_ptr<const kernels::Registry> registry,
+               const std::function<void()>& wake)
+    : scheduler_(platform.scheduler),
+      compute_(compute),
+      identity_(std::move(identity)),
+      registry_(std::move(registry)),
+      ledger_(std::make_shared<Ledger>(identity_.memory_limit)),
+      gpu_ledger_(std::make_shared<Ledger>(SIZE_MAX)),
+      peer_pool_(platform, settings, identity_.host_id,
+                 {ledger_,
+                  [this](rendezvous::StepId id) {
+                    const auto context = contexts_.find(id.context);
+                    return context == contexts_.end() ? nullptr
+                                                      : context->second->FindTable(id.step);
+                  },
+                  wake, [post = compute.Poster(), wake] { post(wake); }},
+                 [this](std::uint64_t peer, const Status& cause) {
+                   for (const auto& [id, context] : contexts_) context->OnBrokenLink(peer, cause);
+                 }) {
+  for (int index = 0; index < identity_.devices; ++index) {
+    devices_.push_back(
+        {fmt::format("{}/device:CPU:{}", identity_.task, index), index, {ledger_}, {ledger_}});
+  }
+  for (int index = 0; Accelerator * gpu : identity_.gpus) {
+    devices_.push_back({fmt::format("{}/device:GPU:{}", identity_.task, index++),
+                        static_cast<int>(devices_.size()),
+                        {gpu_ledger_, gpu},
+                        {ledger_}});
+  }
+}
+
+std::shared_ptr<Context> Worker::Accept(Outlet& outlet) {
+  return std::make_shared<Context>(*this, outlet);
+}
+
+Status Worker::Enrol(const Opening& opening, const std::shared_ptr<Context>& context) {
+  if (stopped_) return Stopping();
+  if (const auto old = contexts_.find(opening.context); old != contexts_.end()) {
+    if (opening.view < old->second->view()) {
+      return Invalid("the context exists with view {}, which is newer than {}", old->second->view(),
+                     opening.view);
+    }
+    old->second->End({Code::kFailedPrecondition, "the context was replaced"});
+  }
+  contexts_[opening.context] = context;
+  return {};
+}
+
+void Worker::Strike(std::uint64_t id, const Context& context) {
+  const auto known = contexts_.find(id);
+  if (known != contexts_.end() && known->second.get() == &context) contexts_.erase(known);
+}
+
+Welcome Worker::Greeting() const {
+  return {identity_.task,
+          identity_.host,
+          identity_.pid,
+          identity_.devices,
+          peer_pool_.endpoint(),
+          registry_->Added(),
+          static_cast<int>(identity_.gpus.size()),
+          identity_.no_gpus};
+}
+
+std::size_t Worker::Leeway() const {
+  const std::size_t limit = ledger_->limit();
+  return std::min((limit - std::min(limit, ledger_->pinned())) / 4,
+                  std::max(kWindowBytes, limit / 16));
+}
+
+bool Worker::Crowded() const {
+  const std::size_t leeway = Leeway();
+  return ledger_->bytes() > ledger_->pinned() + leeway ||
+         gpu_ledger_->bytes() > gpu_ledger_->pinned() + leeway;
+}
+
+std::size_t Worker::Window() const {
+  return std::clamp<std::size_t>(Leeway() / std::max<std::size_t>(contexts_.size(), 1), 1,
+                                 kWindowBytes);
+}
+
+Result<std::uint64_t> Worker::KeepAlive(std::uint64_t context) {
+  const auto known = contexts_.find(context);
+  if (known == contexts_.end()) {
+    return Status(Code::kFailedPrecondition, "the context expired, or the worker restarted");
+  }
+  known->second->Renew();
+  return known->second->view();
+}
+
+WorkerStats Worker::Stats() const {
+  WorkerStats stats = {.task = identity_.task,
+                       .host = identity_.host,
+                       .pid = identity_.pid,
+                       .live_bytes = ledger_->bytes() + gpu_ledger_->bytes(),
+                       .contexts = contexts_.size(),
+                       .messages_sent = peer_pool_.bundles_sent(),
+                       .memory_limit = ledger_->limit()};
+  for (const auto& [id, context] : contexts_) context->Count(stats);
+  return stats;
+}
+
+void Worker::Stop() {
+  stopped_ = true;
+  while (!contexts_.empty()) contexts_.begin()->second->End(Stopping());
+}
+
+}  // namespace plait::eager

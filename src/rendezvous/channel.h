@@ -1,0 +1,117 @@
+// The rendezvous with one other task, over one link. See docs/wire.md for the messages.
+//
+// A small bundle in host memory is pushed, as long as the receiver has given credit for it. Any
+// other is offered, and stays with the sender until its receiver pulls it. So what waits for a
+// receiver is bounded.
+#pragma once
+
+#include <deque>
+#include <string>
+
+#include "rendezvous/pieces.h"
+#include "transport/link.h"
+
+namespace plait::rendezvous {
+
+// A step in a cluster that has many clients.
+struct StepId {
+  auto operator<=>(const StepId&) const = default;
+
+  std::uint64_t context = 0;
+  std::uint64_t step = 0;
+};
+
+inline constexpr std::size_t kLargestPush = 256 << 10;
+inline constexpr std::size_t kPushWindow = 8 << 20;
+
+// Runs once the bundle has left, or has been declined; with an error if the link broke first.
+using OnLeft = std::function<void(const Status&)>;
+
+class Channel final : public std::enable_shared_from_this<Channel>, Receiver, Client {
+ public:
+  // What the channels of a task share.
+  struct Home {
+    std::shared_ptr<Ledger> ledger;
+    std::function<std::shared_ptr<Table>(StepId)> find_table;
+    std::function<void()> wake;  // Asks for a Poll.
+    Bell bell;                   // The same from any thread, for a task that has accelerators.
+    std::uint64_t bundles_sent = 0;
+  };
+
+  Channel(Home& home, std::uint64_t peer) : home_(home), peer_(peer) {}
+
+  // Until then, what is sent waits.
+  void Attach(std::unique_ptr<Link> link);
+  // The bundle must hold no variable.
+  void Send(StepId step, const Key& key, Bundle bundle, OnLeft done);
+  // Forgets the step's offers, without a word to their senders.
+  void Withdraw(StepId step);
+
+  bool Poll();
+  // Sends a heartbeat, and returns for how many calls in a row nothing had been heard.
+  int Tick();
+  // Has the channel closed by its owner, which then calls Close.
+  void Break(const Status& why);
+  void Close();
+
+  // Whether it leaves the link alone until a device has caught up, and so sleeps on the bell.
+  bool Paused();
+  Link* link() const { return link_.get(); }
+  std::uint64_t peer() const { return peer_; }
+  const Status& broken() const { return broken_; }
+  std::size_t transfers() const { return offers_.size() + streams_.size() + pulls_.size(); }
+
+ private:
+  class Pushed;
+  class Offered;
+  enum class Type : std::uint8_t { kPush, kOffer, kPull, kDecline, kPiece, kGone, kCredit };
+
+  struct Letter {
+    Header header;
+    std::string text;
+    Piece piece;  // Instead of the text.
+  };
+  struct Offer {
+    std::uint64_t id;
+    StepId step;
+    Source source;
+    OnLeft done;
+  };
+  struct Pull {
+    Sink sink;
+    OnBundle done;
+  };
+
+  void OnMessage(Message* message) override { arrived_.push_back(message); }
+  Place PlaceFor(const Header& header, std::string_view key) override;
+  void OnSent(std::uint32_t /*cookie*/) override { letters_.pop_front(); }
+
+  void Post(Letter letter);
+  void Tell(Type type, std::uint64_t number);
+  bool Stream();
+  bool Land();
+  // Returns false for a message that breaks the protocol.
+  bool Handle(const Message& message);
+  bool TakeBundle(const Message& message);
+  bool TakePiece(const Message& message);
+  void Refund(std::size_t bytes);
+
+  Home& home_;
+  const std::uint64_t peer_;
+  std::unique_ptr<Link> link_;
+  Status broken_;
+  int silent_ticks_ = 0;
+
+  std::deque<Letter> letters_;  // Those that the link has not finished with, in order.
+  std::size_t credit_ = kPushWindow;
+  std::uint64_t last_offer_ = 0;
+  std::map<std::uint64_t, Offer> offers_;
+  std::deque<Offer> streams_;  // Offers that have been pulled.
+
+  std::vector<Message*> arrived_;
+  std::map<std::uint64_t, Pull> pulls_;
+  std::size_t held_ = 0;  // The credit that pushed bundles take, until they are collected.
+  std::size_t owed_ = 0;
+};
+
+}  // namespace plait::rendezvous

@@ -1,0 +1,209 @@
+#include "rendezvous/peer_pool.h"
+
+#include <algorithm>
+
+#include "base/try.h"
+#include "base/wire.h"
+#include "base/wording.h"
+#include "node/host.h"
+#include "transport/stream_link.h"
+#include "transport/ucx.h"
+
+namespace plait::rendezvous {
+namespace {
+
+constexpr int kTicksPerTimeout = 4;
+
+}  // namespace
+
+std::uint64_t DrawId(Random& random) {
+  return WireReader(random.Bytes(8)).Get<std::uint64_t>() | 1;
+}
+
+PeerPool::PeerPool(Platform platform, const Settings& settings, std::string host_id,
+                   Channel::Home home, OnBroken on_broken)
+    : settings_(settings),
+      own_{DrawId(platform.random), std::move(host_id)},
+      home_(std::move(home)),
+      on_broken_(std::move(on_broken)),
+      connector_(platform),
+      ticker_(platform.scheduler) {
+  connector_.Open(
+      {"courier " + settings.token, settings.peer_timeout, kProtocolVersion, settings.tls},
+      [this](Connection connection) { Accept(std::move(connection)); });
+}
+
+PeerPool::~PeerPool() {
+  for (const Entry& entry : entries_)
+    entry.channel->Break({Code::kCancelled, "this task has ended"});
+}
+
+Status PeerPool::Listen(std::string_view host) {
+  if (settings_.transport != Transport::kTcp) {
+    PLAIT_TRY(own_.unix_address,
+              connector_.Listen(fmt::format("unix:plait-{:x}", own_.incarnation)));
+  }
+  if (host.empty()) return {};
+  PLAIT_TRY(own_.tcp_address, ListenOnFreePort(host, settings_, [&](std::string_view address) {
+              return connector_.Listen(address);
+            }));
+  return {};
+}
+
+PeerPool::Entry& PeerPool::Add(std::uint64_t peer) {
+  Entry& entry = entries_.emplace_back(Entry{std::make_shared<Channel>(home_, peer)});
+  preferred_[peer] = &entry;
+  if (!std::exchange(ticking_, true)) {
+    ticker_.Start(settings_.peer_timeout / kTicksPerTimeout, [this] { Tick(); });
+  }
+  return entry;
+}
+
+PeerPool::Entry* PeerPool::Find(const Channel* channel) {
+  const auto entry =
+      std::ranges::find_if(entries_, [&](const Entry& it) { return it.channel.get() == channel; });
+  return entry == entries_.end() ? nullptr : &*entry;
+}
+
+Channel& PeerPool::ChannelTo(const Endpoint& peer) {
+  if (const auto known = preferred_.find(peer.incarnation); known != preferred_.end()) {
+    return *known->second->channel;
+  }
+  Entry& entry = Add(peer.incarnation);
+  // UCX is for between hosts. A cluster on loopback uses it too, so that it can be tried out.
+  const bool ucx = settings_.transport == Transport::kUcx;
+  const bool near = peer.host_id == own_.host_id && !peer.unix_address.empty() &&
+                    settings_.transport != Transport::kTcp &&
+                    !(ucx && peer.tcp_address.starts_with("tcp:127."));
+  const std::string address = near ? peer.unix_address : peer.tcp_address;
+  entry.awaits_caller = address.empty();
+  if (entry.awaits_caller) return *entry.channel;
+  if (!near && settings_.transport == Transport::kShm) {
+    entry.channel->Break(Invalid("PLAIT_TRANSPORT is shm, but the two cannot share memory"));
+    return *entry.channel;
+  }
+  const Introduction introduction = {ucx && !near ? Purpose::kUcxRendezvous : Purpose::kRendezvous,
+                                     static_cast<int>(own_.incarnation >> 32),
+                                     static_cast<int>(own_.incarnation)};
+  connector_.Dial(
+      address, introduction,
+      [this, weak = std::weak_ptr(entry.channel), address](Result<Connection> connection) {
+        Entry* dialled = Find(weak.lock().get());
+        if (dialled == nullptr) return;
+        const Status status =
+            connection.ok() ? Upgrade(*dialled, *std::move(connection)) : connection.status();
+        if (!status.ok()) dialled->channel->Break(status.WithContext(address));
+      });
+  return *entry.channel;
+}
+
+void PeerPool::Accept(Connection connection) {
+  const Introduction& caller = connection.introduction;
+  if (caller.purpose != Purpose::kRendezvous && caller.purpose != Purpose::kUcxRendezvous) return;
+  const std::uint64_t peer =
+      static_cast<std::uint64_t>(caller.from) << 32 | static_cast<std::uint32_t>(caller.to);
+  const auto known = preferred_.find(peer);
+  const bool awaited =
+      known != preferred_.end() && std::exchange(known->second->awaits_caller, false);
+  Entry& entry = awaited ? *known->second : Add(peer);
+  const Status status = Upgrade(entry, std::move(connection));
+  if (!status.ok()) entry.channel->Break(status);
+}
+
+Status PeerPool::Upgrade(Entry& entry, Connection connection) {
+  std::unique_ptr<Socket>& socket = connection.socket;
+  const auto attach = [&entry](Result<std::unique_ptr<Link>> link) {
+    Channel& channel = *entry.channel;
+    if (link.ok()) Log(LogLevel::kDebug, "{} link to task {:x}", (*link)->kind(), channel.peer());
+    link.ok() ? channel.Attach(*std::move(link)) : channel.Break(link.status());
+    entry.opening.reset();
+  };
+  if (!socket->remote().starts_with("unix:")) {
+    const bool ucx = connection.introduction.purpose == Purpose::kUcxRendezvous;
+    if (ucx && settings_.tls) return Invalid("links over UCX cannot be encrypted");
+    attach(ucx ? MakeUcxLink(std::move(socket), {settings_.first_port, settings_.last_port})
+               : MakeStreamLink(std::move(socket)));
+    return {};
+  }
+  // An arena of its own, which goes with the link: a worker outlives many clients.
+  PLAIT_TRY(std::shared_ptr<shm::Arena> arena, shm::Arena::Create());
+  PLAIT_TRY(entry.opening, shm::Opening::Start(std::move(arena), std::move(socket), attach));
+  return {};
+}
+
+void PeerPool::Send(const Endpoint& peer, StepId step, const Key& key, Bundle bundle, OnLeft done) {
+  ChannelTo(peer).Send(step, key, std::move(bundle), std::move(done));
+}
+
+void PeerPool::Withdraw(StepId step) {
+  for (const Entry& entry : entries_) entry.channel->Withdraw(step);
+}
+
+void PeerPool::Forget(std::uint64_t incarnation) {
+  preferred_.erase(incarnation);
+  for (Entry& entry : entries_) {
+    if (entry.channel->peer() != incarnation) continue;
+    entry.forgotten = true;
+    entry.channel->Break({Code::kUnavailable, "the other side is lost"});
+  }
+}
+
+// Counting ticks, not time, spares the peers when it is this process that was suspended.
+void PeerPool::Tick() {
+  for (const Entry& entry : entries_) {
+    if (entry.channel->Tick() < kTicksPerTimeout) continue;
+    entry.channel->Break({Code::kPeerFailed, fmt::format("nothing came on it for {:g} s",
+                                                         Seconds(settings_.peer_timeout))});
+  }
+  ticking_ = !entries_.empty();
+  if (ticking_) ticker_.Start(settings_.peer_timeout / kTicksPerTimeout, [this] { Tick(); });
+}
+
+bool PeerPool::Poll() {
+  bool moved = false;
+  for (auto entry = entries_.begin(); entry != entries_.end();) {
+    moved |= entry->channel->Poll();
+    const std::shared_ptr<Channel> channel = entry->channel;
+    if (channel->broken().ok()) {
+      ++entry;
+      continue;
+    }
+    const auto known = preferred_.find(channel->peer());
+    if (known != preferred_.end() && known->second == &*entry) preferred_.erase(known);
+    const bool news = !entry->forgotten;
+    entry = entries_.erase(entry);
+    if (news) on_broken_(channel->peer(), channel->broken());
+    channel->Close();
+    moved = true;
+  }
+  return moved;
+}
+
+bool PeerPool::Arm(std::vector<pollfd>& watches) {
+  bool quiet = true;
+  for (Entry& entry : entries_) {
+    Link* link = entry.channel->link();
+    entry.armed = link != nullptr && !entry.channel->Paused();
+    quiet &= entry.channel->broken().ok();
+    if (!entry.armed) continue;
+    watches.resize(watches.size() + 2, {-1, 0, 0});
+    quiet &= link->Arm(std::span(watches).last<2>());
+  }
+  return quiet;
+}
+
+void PeerPool::Disarm(std::span<pollfd> watches) {
+  for (Entry& entry : entries_) {
+    if (!std::exchange(entry.armed, false)) continue;
+    entry.channel->link()->Disarm(watches.first<2>());
+    watches = watches.subspan(2);
+  }
+}
+
+std::size_t PeerPool::transfers() const {
+  std::size_t count = 0;
+  for (const Entry& entry : entries_) count += entry.channel->transfers();
+  return count;
+}
+
+}  // namespace plait::rendezvous

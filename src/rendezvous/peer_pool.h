@@ -1,0 +1,81 @@
+// Carries a task's bundles to other tasks. It opens a channel when one is first needed, of the best
+// kind for the pair, and says when one has broken.
+#pragma once
+
+#include <list>
+
+#include "base/reactor.h"
+#include "node/connector.h"
+#include "node/settings.h"
+#include "rendezvous/channel.h"
+#include "transport/shm_opening.h"
+
+namespace plait::rendezvous {
+
+// Where a task takes links. One without addresses, a client, must dial by itself.
+struct Endpoint {
+  std::uint64_t incarnation = 0;
+  std::string host_id;
+  std::string unix_address;  // Empty if it wants TCP.
+  std::string tcp_address;
+};
+
+// Lives on the platform's scheduler.
+class PeerPool final : public Poller {
+ public:
+  // What was sent to or by that incarnation may be lost. It runs before those sends fail.
+  using OnBroken = std::function<void(std::uint64_t, const Status&)>;
+
+  PeerPool(Platform platform, const Settings& settings, std::string host_id, Channel::Home home,
+           OnBroken on_broken);
+  ~PeerPool();
+
+  // On a Unix socket unless TCP is forced, and with TCP on `host` if there is one.
+  Status Listen(std::string_view host);
+  const Endpoint& endpoint() const { return own_; }
+
+  // Dials unless there is a channel.
+  void Reach(const Endpoint& peer) { ChannelTo(peer); }
+  void Send(const Endpoint& peer, StepId step, const Key& key, Bundle bundle, OnLeft done);
+  void Withdraw(StepId step);
+  // For a peer that is known to be lost. Nothing is reported.
+  void Forget(std::uint64_t incarnation);
+
+  bool Poll() override;
+  bool Arm(std::vector<pollfd>& watches) override;
+  void Disarm(std::span<pollfd> watches) override;
+
+  std::uint64_t bundles_sent() const { return home_.bundles_sent; }
+  std::size_t transfers() const;
+
+ private:
+  struct Entry {
+    std::shared_ptr<Channel> channel;
+    std::unique_ptr<shm::Opening> opening;
+    bool awaits_caller = false;
+    bool forgotten = false;
+    bool armed = false;
+  };
+
+  Channel& ChannelTo(const Endpoint& peer);
+  Entry& Add(std::uint64_t peer);
+  Entry* Find(const Channel* channel);
+  void Accept(Connection connection);
+  Status Upgrade(Entry& entry, Connection connection);
+  void Tick();
+
+  const Settings settings_;
+  Endpoint own_;
+  Channel::Home home_;
+  const OnBroken on_broken_;
+  Connector connector_;
+  Timer ticker_;
+  bool ticking_ = false;
+  std::list<Entry> entries_;                   // They leave only in Poll, and so never while armed.
+  std::map<std::uint64_t, Entry*> preferred_;  // Both ends may have dialled.
+};
+
+// For an incarnation or a context. Never 0.
+std::uint64_t DrawId(Random& random);
+
+}  // namespace plait::rendezvous

@@ -1,0 +1,117 @@
+#include "sim/runtime.h"
+
+#include <numeric>
+
+namespace plait::sim {
+
+Runtime::Runtime(World& world, std::string address)
+    : address_(std::move(address)),
+      host_(world, [this] { Wake(); }),
+      node_({host_, host_, host_}),
+      step_(host_),
+      alarm_(host_) {
+  host_.Freeze();  // A loop runs only once its node has started.
+  (void)node_.Listen(address_);
+}
+
+Runtime::~Runtime() {
+  host_.Kill();
+  if (executor_ && !closed_) Shutdown("");
+}
+
+Future<> Runtime::Connect(const std::shared_ptr<const Roster>& roster, int rank,
+                          Duration deadline) {
+  executor_.emplace(node_, host_, roster, rank,
+                    Settings{.peer_timeout = kPeerTimeout, .stall_warning = kStallWarning});
+  executor_->SetBell([this] {
+    host_.Post([this] {
+      executor_->OnBell();
+      Wake();
+    });
+  });
+  std::vector<int> everybody(roster->size());
+  std::iota(everybody.begin(), everybody.end(), 0);
+  group_ = &executor_->AddGroup(0, "world", everybody, deadline);
+  Future<> connected =
+      node_.Start({.roster = roster,
+                   .rank = rank,
+                   .peer_timeout = kPeerTimeout,
+                   .on_event =
+                       [this](NodeEvent event) {
+                         executor_->Handle(std::move(event));
+                         Wake();
+                       },
+                   .activity =
+                       [this] {
+                         Activity activity;
+                         executor_->Report(true, activity);
+                         return activity;
+                       },
+                   .warn = [this](std::string_view text) { warnings_.emplace_back(text); }});
+  host_.Thaw();
+  return connected;
+}
+
+Future<> Runtime::Start(const Call& call) {
+  auto detached = std::make_unique<Operation::Detached>();
+  Future<> future = detached->promise.emplace().future();
+  const Result<Operation*> submitted = executor_->Submit(*group_, call, std::move(detached));
+  Wake();
+  return submitted.ok() ? future : Future<>::Ready(submitted.status());
+}
+
+void Runtime::Abort(std::string_view reason) {
+  executor_->Abort(*group_, reason);
+  Wake();
+}
+
+Future<Survivors> Runtime::Shrink(const Runtime& heir) {
+  executor_->BeginShrinking(*group_);
+  Wake();
+  return node_.AgreeOnSurvivors({heir.address_, heir.address_});
+}
+
+std::string Runtime::Shutdown(std::string_view reason) {
+  std::string farewell = executor_->Shutdown(reason);
+  while (executor_->in_flight() > 0) executor_->Poll();
+  Deliver();
+  return farewell;
+}
+
+void Runtime::Close(std::string_view reason, bool retire) {
+  if (!executor_) return host_.Kill();
+  if (std::exchange(closed_, true)) return;
+  std::string farewell = Shutdown(reason);
+  leftovers_ = executor_->leftovers();
+  (retire ? node_.Retire() : node_.Leave(std::move(farewell), std::chrono::seconds(1)))
+      .OnReady([this, retire](const Status& /*status*/) {
+        host_.Post([this, retire] { retire ? executor_->Disconnect() : host_.Kill(); });
+      });
+}
+
+void Runtime::Wake() {
+  if (!std::exchange(awake_, true)) step_.Start(host_.world().Delay() / 10, [this] { Step(); });
+}
+
+void Runtime::Step() {
+  awake_ = false;
+  executor_->RunTimers(host_.Now());
+  const bool moved = executor_->Poll();
+  if (Deliver() || moved) return Wake();
+  const TimePoint next = std::max(executor_->next_timer(), host_.Now());
+  next == kNever ? alarm_.Stop() : alarm_.Start(next - host_.Now(), [this] { Wake(); });
+}
+
+bool Runtime::Deliver() {
+  bool any = false;
+  while (Operation* operation = executor_->TakeFinished()) {
+    const std::unique_ptr<Operation::Detached> detached = operation->TakeDetached();
+    const Status outcome = std::move(operation->outcome);
+    executor_->Recycle(operation);
+    if (auto& promise = detached->promise) promise->Set(outcome);
+    any = true;
+  }
+  return any;
+}
+
+}  // namespace plait::sim
