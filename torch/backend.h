@@ -88,6 +88,10 @@ class Backend final : public c10d::Backend {
 
   // Its life, in membership.cc.
   void Join(const std::string& label);
+  // The same without the store, as these ranks of `parent`, whose links and threads it shares.
+  void JoinWithin(const Backend& parent, const std::vector<int>& ranks);
+  // Whether its ranks are still those with which it was made.
+  bool keeps_its_ranks() const { return current() != nullptr && !reconfigured_; }
   // Group::Shrink. For a `world`, the process's other groups are closed first, as ranks may be
   // waiting in them.
   c10::intrusive_ptr<Backend> CarryOn(std::optional<std::chrono::milliseconds> timeout, bool world);
@@ -129,7 +133,8 @@ class Backend final : public c10d::Backend {
   std::shared_ptr<Session> session() const;
   Group group() const { return session()->group(); }
   void Adopt(const Group& group);
-  Ptr Offspring(const StorePtr& store, const std::string& label, int rank, int size,
+  // It has yet to join.
+  c10::intrusive_ptr<Backend> Offspring(const StorePtr& store, const std::string& label, int rank, int size,
                 const c10::intrusive_ptr<Options>& options) const;
 
   template <typename TorchOptions>
@@ -143,6 +148,7 @@ class Backend final : public c10d::Backend {
   Origin origin_;
   const std::string handle_;  // Tells this backend from any other, in any process.
   const std::shared_ptr<AbortHooks> abort_hooks_ = std::make_shared<AbortHooks>();
+  std::atomic<bool> reconfigured_{false};  // Publishes nothing.
   mutable std::mutex mutex_;  // Guards session_.
   std::shared_ptr<Session> session_;
   const c10::intrusive_ptr<Options> options_;

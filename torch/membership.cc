@@ -45,6 +45,15 @@ void Backend::Join(const std::string& label) {
                      .global_rank = origin_.global_rank}));
 }
 
+void Backend::JoinWithin(const Backend& parent, const std::vector<int>& ranks) {
+  const python::WithoutGil released;
+  const python::Joining joining;
+  const Result<Group> subgroup =
+      parent.group().Subgroup(ranks, {origin_.name, ToDuration(options_->timeout)});
+  ThrowIfFailed(subgroup.status());
+  Adopt(*subgroup);
+}
+
 void Backend::Adopt(const Group& group) {
   auto opened = Session::Open(group, origin_.alias, [hooks = abort_hooks_] {
     std::unique_lock lock(hooks->mutex);
@@ -58,7 +67,8 @@ void Backend::Adopt(const Group& group) {
       }
     }
   });
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_, abort_hooks_->mutex);
+  if (!abort_hooks_->by_id.empty()) opened->Watch();
   session_.swap(opened);
 }
 
@@ -106,31 +116,32 @@ c10d::ErrorType Backend::getError() {
   return code == Code::kDeadlineExceeded ? c10d::ErrorType::TIMEOUT : c10d::ErrorType::COMM_ERROR;
 }
 
-Backend::Ptr Backend::Offspring(const StorePtr& store, const std::string& label, int rank, int size,
+c10::intrusive_ptr<Backend> Backend::Offspring(const StorePtr& store, const std::string& label, int rank, int size,
                                 const c10::intrusive_ptr<Options>& options) const {
   Origin origin = origin_;
   origin.store = c10::make_intrusive<c10d::PrefixStore>(label, store);
   if (options && !options->group_name.empty()) origin.name = options->group_name;
-  auto backend =
-      c10::make_intrusive<Backend>(origin, rank, size, (options ? options : options_)->timeout);
-  backend->Join("offspring");
-  return backend;
+  return c10::make_intrusive<Backend>(origin, rank, size, (options ? options : options_)->timeout);
 }
 
 Backend::Ptr Backend::split(const StorePtr& store, const std::vector<int>& ranks,
                             const c10::intrusive_ptr<Options>& options) {
   const auto own = std::ranges::find(ranks, rank_);
   if (own == ranks.end()) return nullptr;
-  return Offspring(store, c10::str("split/", ranks[0], "/", ranks.size()),
+  auto backend = Offspring(store, c10::str("split/", ranks[0], "/", ranks.size()),
                    static_cast<int>(own - ranks.begin()), static_cast<int>(ranks.size()), options);
+  backend->JoinWithin(*this, ranks);
+  return backend;
 }
 
 Backend::Ptr Backend::merge(const StorePtr& store, const c10::intrusive_ptr<Options>& options,
                             const int& rank, const int& size) {
-  return Offspring(store, "merge", rank, size, options);
+  auto backend = Offspring(store, "merge", rank, size, options);
+  backend->Join("offspring");
+  return backend;
 }
 
-// Unlike in CarryOn, the caller says who stays, and they meet through the store.
+// Unlike in CarryOn, the caller says who stays, and they meet through the store, for new links.
 Backend::Ptr Backend::shrink(const std::vector<std::int64_t>& excluded, int /*flags*/,
                              const c10::intrusive_ptr<Options>& options) {
   std::vector<int> ranks;
@@ -139,8 +150,10 @@ Backend::Ptr Backend::shrink(const std::vector<std::int64_t>& excluded, int /*fl
   }
   const auto own = std::ranges::find(ranks, rank_);
   if (own == ranks.end()) ThrowInvalid("a rank that is excluded must not shrink the group");
-  return Offspring(origin_.store, c10::str("shrink/", c10::Join(",", excluded)),
+  auto backend = Offspring(origin_.store, c10::str("shrink/", c10::Join(",", excluded)),
                    static_cast<int>(own - ranks.begin()), static_cast<int>(ranks.size()), options);
+  backend->Join("offspring");
+  return backend;
 }
 
 #ifdef C10D_BACKEND_HAS_RECONFIGURE
@@ -152,6 +165,7 @@ Backend::WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& options) {
     ThrowInvalid("the handles must have this rank's own, and only once");
   }
   if (const auto live = current()) live->Close("it has reconfigured the group");
+  reconfigured_ = true;
   rank_ = static_cast<int>(std::ranges::find(handles, handle_) - handles.begin());
   size_ = static_cast<int>(handles.size());
   Adopt(JoinThrough(origin_.store, c10::str("reconfigure/", options.uuid),
@@ -169,8 +183,9 @@ Backend::WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& options) {
 
 #ifdef C10D_BACKEND_HAS_HOOKS
 void Backend::registerAbortHook(std::int64_t id, c10d::AbortHook hook) {
-  const std::lock_guard lock(abort_hooks_->mutex);
+  const std::scoped_lock lock(mutex_, abort_hooks_->mutex);
   abort_hooks_->by_id[id] = std::move(hook);
+  if (session_) session_->Watch();
 }
 
 void Backend::unregisterAbortHook(std::int64_t id) {

@@ -15,13 +15,10 @@ namespace {
 
 c10::intrusive_ptr<Backend> Make(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
                                  std::chrono::milliseconds timeout, std::string name,
-                                 std::string alias, int global_rank,
-                                 const std::optional<std::string>& label) {
-  auto backend = c10::make_intrusive<Backend>(
+                                 std::string alias, int global_rank) {
+  return c10::make_intrusive<Backend>(
       Backend::Origin{std::move(store), std::move(name), std::move(alias), global_rank}, rank, size,
       timeout);
-  if (label) backend->Join(*label);
-  return backend;
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature.
@@ -54,6 +51,9 @@ PYBIND11_MODULE(plait_torch_adapter, module) {
       .def("get_error", &Backend::getError)  // Older releases lack it on the base class.
       // PyTorch asks this of the ranks outside a new group, once the world is bound to a device.
       .def("perform_nocolor_split", [](Backend& /*self*/, const py::object& /*device*/) {})
+      .def_property_readonly("keeps_its_ranks", &Backend::keeps_its_ranks)
+      .def("join", &Backend::Join)
+      .def("join_within", &Backend::JoinWithin)
       .def("use_store", &Backend::UseStore)
       .def("carry_on", &Backend::CarryOn);
   module.def("make", Make);

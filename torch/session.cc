@@ -31,7 +31,10 @@ std::shared_ptr<Session> Session::Open(Group group, std::string alias,
       std::make_shared<Session>(std::move(group), std::move(alias), std::move(on_failure));
   OpenSessions& open = OpenSessions::Get();
   const std::lock_guard lock(open.mutex);
-  std::erase_if(open.sessions, [](const auto& other) { return other.expired(); });
+  if (open.sessions.size() == open.sessions.capacity()) {
+    std::erase_if(open.sessions, [](const auto& other) { return other.expired(); });
+    open.sessions.reserve(2 * open.sessions.size());
+  }
   open.sessions.push_back(session);
   return session;
 }
@@ -84,7 +87,7 @@ void Session::NoteFailure() {
 
 void Session::Close(const std::string& reason, bool orderly) {
   if (getpid() != pid_) return;
-  // The progress thread may need the GIL to finish a callback.
+  // The library's threads may need the GIL, for a callback or to drop a tensor.
   const python::WithoutGil released;
   const std::optional<Future<>> last = reason.empty() || orderly ? latest() : std::nullopt;
   const bool interrupted =

@@ -37,6 +37,9 @@ class Session : public std::enable_shared_from_this<Session> {
   // Those, and the latest collective. Some may have ended.
   std::vector<Future<>> awaited();
   void NoteFailure();
+  // Whether `on_failure` must run even for a call that nobody asks about.
+  bool watched() const { return watched_; }
+  void Watch() { watched_ = true; }
   // Without a reason, or if `orderly`, calls in flight get time to finish first.
   void Close(const std::string& reason, bool orderly = false);
 
@@ -47,6 +50,7 @@ class Session : public std::enable_shared_from_this<Session> {
   const int pid_;
   std::atomic<std::uint64_t> calls_{0};  // Publishes nothing.
   std::atomic<bool> failed_{false};      // Publishes nothing.
+  std::atomic<bool> watched_{false};     // Publishes nothing.
   std::mutex mutex_;                     // Guards the rest.
   std::optional<Future<>> latest_;
   std::vector<Future<>> transfers_;

@@ -13,9 +13,8 @@ namespace {
 
 using Self = c10::intrusive_ptr<Work>;
 
-void ThrowIfInvalid(const Status& status) {
-  if (status.code() == Code::kInvalidArgument) throw StatusError(status);
-}
+Status StatusOf(const Status& outcome) { return outcome; }
+Status StatusOf(const Result<int>& outcome) { return outcome.status(); }
 
 }  // namespace
 
@@ -38,18 +37,34 @@ Work::Work(Session& session, c10d::OpType type, const char* name,
       number_(session.NextNumber()),
       outputs_(std::move(outputs)) {}
 
-void Work::Follow(const Future<>& future) {
-  if (future.ready()) ThrowIfInvalid(future.Wait());
+template <typename T>
+void Work::FollowAny(const Future<T>& future) {
+  if (future.ready() && StatusOf(future.Wait()).code() == Code::kInvalidArgument)
+    throw StatusError(StatusOf(future.Wait()));
   pending_ = future;
-  future.OnReady([self = Self::reclaim_copy(this)](const Status& status) { self->Settle(status); });
+  const auto session = session_.lock();
+  if (recordFunctionEndCallback_ || (session && session->watched())) SettleWhenEnded({});
 }
 
-void Work::Follow(const Future<int>& receive) {
-  if (receive.ready()) ThrowIfInvalid(receive.Wait().status());
-  pending_ = receive;
-  receive.OnReady([self = Self::reclaim_copy(this)](const Result<int>& source) {
-    self->Settle(source.status());
-  });
+void Work::Follow(const Future<>& future) { FollowAny(future); }
+
+void Work::Follow(const Future<int>& receive) { FollowAny(receive); }
+
+void Work::SettleIfEnded() {
+  if (const auto* call = std::get_if<Future<>>(&pending_); call != nullptr && call->ready())
+    Settle(call->Wait());
+  if (const auto* receive = std::get_if<Future<int>>(&pending_); receive != nullptr && receive->ready())
+    Settle(receive->Wait().status());
+}
+
+void Work::SettleWhenEnded(c10::intrusive_ptr<c10::ivalue::Future> future) {
+  const auto settle = [self = Self::reclaim_copy(this), future = std::move(future)](const auto& outcome) {
+    self->Settle(StatusOf(outcome));
+    if (future) self->Publish(*future);
+  };
+  if (const auto* call = std::get_if<Future<>>(&pending_)) return call->OnReady(settle);
+  if (const auto* receive = std::get_if<Future<int>>(&pending_)) return receive->OnReady(settle);
+  settle(Status());
 }
 
 int Work::sourceRank() const {
@@ -59,13 +74,16 @@ int Work::sourceRank() const {
   return *receive->Wait();
 }
 
+// It may be called again, from any thread, and then returns when the first call has settled it.
 void Work::Settle(const Status& status) {
-  if (const auto session = status.ok() ? nullptr : session_.lock()) session->NoteFailure();
+  if (settling_.exchange(true, std::memory_order_relaxed)) {
+    if (c10d::Work::isCompleted()) return;
+    const python::WithoutGil released;
+    std::unique_lock lock(mutex_);
+    return cv_.wait(lock, [&] { return completed_; });
+  }
   finish(status.ok() ? nullptr : std::make_exception_ptr(StatusError(status)));
-  std::unique_lock lock(mutex_);
-  const auto future = std::exchange(unpublished_, false) ? torch_future_ : nullptr;
-  lock.unlock();
-  if (future) Publish(*future);
+  if (const auto session = status.ok() ? nullptr : session_.lock()) session->NoteFailure();
 }
 
 void Work::Publish(c10::ivalue::Future& future) const {
@@ -92,19 +110,18 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
     if (const auto* future = std::get_if<Future<>>(&pending_)) future->OnReady(end);
     if (const auto* receive = std::get_if<Future<int>>(&pending_)) receive->OnReady(end);
   }
-  const std::lock_guard lock(mutex_);
-  if (!torch_future_) {
-    // PyTorch then orders the streams of callbacks, and of whoever waits for what they give.
-    std::vector<c10::Device> devices;
-    for (const at::Tensor& output : outputs_) {
-      if (output.is_cuda()) devices.push_back(output.device());
-    }
-    torch_future_ =
-        c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
-    unpublished_ = !completed_;
-    if (completed_) Publish(*torch_future_);  // It has no callbacks yet.
+  std::unique_lock lock(mutex_);
+  if (torch_future_) return torch_future_;
+  // PyTorch then orders the streams of callbacks, and of whoever waits for what they give.
+  std::vector<c10::Device> devices;
+  for (const at::Tensor& output : outputs_) {
+    if (output.is_cuda()) devices.push_back(output.device());
   }
-  return torch_future_;
+  auto future = torch_future_ =
+      c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::move(devices));
+  lock.unlock();
+  SettleWhenEnded(future);
+  return future;
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFutureResult() {
@@ -127,10 +144,17 @@ bool Work::isCompleted() {
   const python::WithoutGil released;
   if (const auto* future = std::get_if<Future<>>(&pending_)) future->WaitFor({});
   if (const auto* receive = std::get_if<Future<int>>(&pending_)) receive->WaitFor({});
+  SettleIfEnded();
   return c10d::Work::isCompleted();
 }
 
+std::exception_ptr Work::exception() const {
+  const_cast<Work*>(this)->SettleIfEnded();
+  return c10d::Work::exception();
+}
+
 bool Work::wait(std::chrono::milliseconds timeout) {
+  SettleIfEnded();
   if (!c10d::Work::isCompleted()) {
     const python::WithoutGil released;
     const Duration limit = timeout > kNoTimeout ? ToDuration(timeout) : Duration::max();
@@ -145,8 +169,7 @@ bool Work::wait(std::chrono::milliseconds timeout) {
           {Code::kDeadlineExceeded, c10::str("Operation timed out! The call has not ended in ",
                                              timeout.count(), " ms, and goes on")});
     }
-    std::unique_lock lock(mutex_);
-    cv_.wait(lock, [&] { return completed_; });  // Another thread may still be in Settle.
+    SettleIfEnded();
   }
   // Its future is complete by the time that this returns, though its callbacks need not be.
   std::unique_lock lock(mutex_);

@@ -25,6 +25,8 @@ class Work final : public c10d::Work {
   void Settle(const Status& status);
 
   bool isCompleted() override;
+  bool isSuccess() const override { return exception() == nullptr; }
+  std::exception_ptr exception() const override;
   bool wait(std::chrono::milliseconds timeout) override;
   void abort() override;
   int sourceRank() const override;
@@ -34,6 +36,12 @@ class Work final : public c10d::Work {
   std::uint64_t getSequencenumber() const override { return number_; }
 
  private:
+  // Waking a callback's thread costs more than a small call. So unless somebody needs to be told, a
+  // call that has ended is settled only when it is asked about.
+  void SettleIfEnded();
+  void SettleWhenEnded(c10::intrusive_ptr<c10::ivalue::Future> future);
+  template <typename T>
+  void FollowAny(const Future<T>& future);
   void Publish(c10::ivalue::Future& future) const;
   void ExpireAfter(Duration timeout) const;
 
@@ -42,9 +50,8 @@ class Work final : public c10d::Work {
   const std::vector<at::Tensor> outputs_;
   std::variant<std::monostate, Future<>, Future<int>> pending_;
   std::optional<Duration> wait_timeout_;
-  // mutex_ guards these. The future is made on demand, and then Settle may have to complete it.
-  c10::intrusive_ptr<c10::ivalue::Future> torch_future_;
-  bool unpublished_ = false;
+  std::atomic<bool> settling_{false};                      // Publishes nothing.
+  c10::intrusive_ptr<c10::ivalue::Future> torch_future_;  // Made on demand. mutex_ guards it.
 };
 
 // Throws the Python exception that a signal handler has left on this thread.

@@ -30,12 +30,21 @@ class Producer {
   virtual void ExpireAfter(std::uint64_t /*ticket*/, Duration /*timeout*/) {}
 };
 
+// Runs a future's callbacks elsewhere than on the thread that keeps its promise.
+class CallbackRunner {
+ public:
+  virtual ~CallbackRunner() = default;
+  // Gives what sends `callback` on its way. That must be called exactly once.
+  virtual std::function<void()> Wrap(std::function<void()> callback) = 0;
+};
+
 namespace internal {
 
 class FutureState {
  public:
-  FutureState(std::weak_ptr<Producer> producer, std::uint64_t ticket)
-      : producer_(std::move(producer)), ticket_(ticket) {}
+  FutureState(std::weak_ptr<Producer> producer, std::uint64_t ticket,
+              std::shared_ptr<CallbackRunner> runner)
+      : producer_(std::move(producer)), ticket_(ticket), runner_(std::move(runner)) {}
 
   bool ready() const { return ready_.load(std::memory_order_acquire); }
   bool WaitFor(Duration timeout);
@@ -47,6 +56,7 @@ class FutureState {
  private:
   const std::weak_ptr<Producer> producer_;
   const std::uint64_t ticket_;
+  const std::shared_ptr<CallbackRunner> runner_;
   std::atomic<bool> ready_{false};  // Publishes the outcome.
   std::mutex mutex_;                // Guards callbacks_ and the change of ready_.
   std::condition_variable became_ready_;
@@ -85,12 +95,15 @@ class [[nodiscard]] Future {
   // Returns whether the outcome came in time. If not, the work goes on and keeps its buffers.
   bool WaitFor(Duration timeout) const { return state_->WaitFor(timeout); }
 
-  // Runs `callback` once with the outcome: at once if it exists, else on the thread that ends the
-  // work, under no lock. The callback must not throw. While one of a group's blocks, later ones may
-  // run beside it.
+  // Runs `callback` once with the outcome, under no lock: at once if that exists, and else on the
+  // thread that ends the work. The callback must not throw.
+  //
+  // For a group's call that is a thread of the library's, and never one that starts or waits for a
+  // call. Such callbacks run one at a time, in the order in which their calls ended, except that one
+  // which takes more than 0.1 s, or has added another, lets those run beside it.
   void OnReady(std::function<void(const Outcome&)> callback) const {
     state_->OnReady(
-        [state = state_.get(), callback = std::move(callback)] { callback(*state->outcome); });
+        [state = state_, callback = std::move(callback)] { callback(*state->outcome); });
   }
 
   // Asks for the work to be given up. The outcome is then kCancelled, unless it was there first.
@@ -112,8 +125,10 @@ class Promise {
  public:
   using Outcome = typename Future<T>::Outcome;
 
-  explicit Promise(std::weak_ptr<Producer> producer = {}, std::uint64_t ticket = 0)
-      : state_(std::make_shared<typename Future<T>::State>(std::move(producer), ticket)) {}
+  explicit Promise(std::weak_ptr<Producer> producer = {}, std::uint64_t ticket = 0,
+                   std::shared_ptr<CallbackRunner> runner = nullptr)
+      : state_(std::make_shared<typename Future<T>::State>(std::move(producer), ticket,
+                                                           std::move(runner))) {}
   Promise(Promise&&) noexcept = default;
   Promise& operator=(Promise&&) = delete;
   ~Promise() {
@@ -123,7 +138,7 @@ class Promise {
   // Valid until Set.
   Future<T> future() const { return Future<T>(state_); }
 
-  // Call at most once. Callbacks run inside it, and may destroy this promise.
+  // Call at most once. Without a runner, callbacks run inside it, and may destroy this promise.
   void Set(Outcome outcome) {
     const auto state = std::move(state_);
     state->outcome.emplace(std::move(outcome));

@@ -18,6 +18,12 @@ namespace plait {
 // For Recv: whichever rank sends first.
 inline constexpr int kAnySource = -1;
 
+struct SubgroupOptions {
+  std::string name;  // For messages.
+  // The deadline of making the group, and the default one of its calls. By default the parent's.
+  std::optional<Duration> timeout;
+};
+
 // One rank's handle on a group. Copies name the same group, and the last one closes it. Every
 // method is thread-safe, though calls without a key need the same order on every rank.
 //
@@ -104,8 +110,12 @@ class Group {
                         const CallOptions& options = {}) const;
 
   // A collective. Gives each rank the group of all that passed its `color`, ranked by `order` and
-  // then as here; or nothing, if that is negative. The new group fails and closes by itself.
+  // then as here; or nothing, if that is negative. The new group shares this one's links and
+  // threads, but fails and closes by itself.
   Result<std::optional<Group>> Split(int color, int order = 0) const;
+  // The same for ranks that know each other already: only they call it, and they are ranked as
+  // listed. It works even if this group has failed. Calls with equal ranks and name match by order.
+  Result<Group> Subgroup(const std::vector<int>& ranks, const SubgroupOptions& options = {}) const;
 
   // Ends once every rank has called it.
   Status Barrier(const CallOptions& options = {}) const;
@@ -126,8 +136,9 @@ class Group {
 
   // Without a `reason`, or with `finish_sends`, waits for sends in flight, at most for
   // PLAIT_PEER_TIMEOUT. Then it aborts the calls in flight, tells the other ranks that this one has
-  // left and, if given, why, and frees all threads and descriptors. Later calls fail. If another
-  // thread is closing the group, this returns when that has finished.
+  // left and, if given, why, and waits for the calls' callbacks. Later calls fail. The last
+  // group of a job to close frees all threads and descriptors. If another thread is closing the
+  // group, this returns when that has finished.
   void Close(std::string_view reason = {}, bool finish_sends = false) const;
 
   struct Impl;

@@ -18,6 +18,7 @@ def _create_backend(options: Any, backend_options: Any) -> Any:
         options.timeout,
         options.group_id,
         join=not getattr(options, "enable_reconfigure", False),
+        ranks=options.global_ranks_in_group,
     )
 
 

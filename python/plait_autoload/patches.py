@@ -1,8 +1,10 @@
 """Every change that Plait makes to PyTorch's Python code, each for the releases that need it."""
 
 import functools
+import inspect
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -191,6 +193,19 @@ def _record_flights_only_if_asked(names: list[str]) -> None:
 def _replace_gloo() -> None:
     """Registering the name "gloo" is ignored in some releases, but all call this class."""
     gloo = c10d.ProcessGroupGloo
+    original: Callable[..., Any] = c10d._new_process_group_helper
+    signature = inspect.signature(original)
+    # The class is told neither the group's name nor its ranks.
+    making = threading.local()
+
+    @functools.wraps(original)
+    def helper(*arguments: Any, **options: Any) -> Any:
+        given = signature.bind(*arguments, **options).arguments
+        making.group = (given["group_name"], given["global_ranks_in_group"])
+        try:
+            return original(*arguments, **options)
+        finally:
+            del making.group
 
     class StandIn(type):
         announced = False
@@ -212,6 +227,8 @@ def _replace_gloo() -> None:
                 print('plait: the backend "gloo" is Plait, since PLAIT_AS_GLOO=1', file=sys.stderr)
             StandIn.announced = True
             join = not options.get("enable_reconfigure", False)
-            return create_backend(store, rank, size, timeout, "subgroup", "gloo", join)
+            name, ranks = getattr(making, "group", ("subgroup", ()))
+            return create_backend(store, rank, size, timeout, name, "gloo", join, ranks)
 
+    c10d._new_process_group_helper = helper
     c10d.ProcessGroupGloo = StandIn("ProcessGroupGloo", (), {})

@@ -17,7 +17,7 @@ void FutureState::OnReady(std::function<void()> callback) {
   {
     const std::lock_guard lock(mutex_);
     if (!ready()) {
-      callbacks_.push_back(std::move(callback));
+      callbacks_.push_back(runner_ ? runner_->Wrap(std::move(callback)) : std::move(callback));
       return;
     }
   }

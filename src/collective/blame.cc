@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "base/wire.h"
-
 namespace plait {
 namespace {
 
@@ -12,17 +10,33 @@ constexpr Duration kVerdictTime = std::chrono::seconds(1);
 // If a dead rank finished a call, all others had begun it, and its exchange ends within moments.
 constexpr Duration kExchangeTime = std::chrono::milliseconds(150);
 
-std::string WordFarewell(const Farewell& farewell, const GroupState& group) {
+std::string WordFarewell(const Trouble& trouble) {
   std::string text = "left the group";
   // Call #0 is the barrier of start-up.
-  if (const auto ended = farewell.ended.find(group.id); ended != farewell.ended.end()) {
-    text +=
-        ended->second > 1 ? fmt::format(" after call #{}", ended->second - 1) : " before call #1";
+  if (const auto ended = trouble.calls_ended) {
+    text += *ended > 1 ? fmt::format(" after call #{}", *ended - 1) : " before call #1";
   }
-  return farewell.reason.empty() ? text : fmt::format("{}: {}", text, farewell.reason);
+  const std::string& reason = trouble.departure->detail;
+  return reason.empty() ? text : fmt::format("{}: {}", text, reason);
 }
 
-Status Word(const PeerTable::Trouble& trouble, const GroupState& group) {
+Status WordVerdict(const LinkFailure& failure, const GroupState& group) {
+  const int rank = group.rank_of[failure.rank];
+  const int other = group.rank_of[failure.other];
+  if (failure.why.code() == Code::kResourceExhausted) {
+    return {Code::kResourceExhausted,
+            fmt::format("{} has no room for its link to rank {}: {}", group.Describe(rank), other,
+                        failure.why.message()),
+            {rank}};
+  }
+  return {Code::kPeerFailed,
+          fmt::format("{} has no working link to {}: {}", group.Describe(rank),
+                      group.Describe(other), failure.why.message()),
+          {std::min(rank, other), std::max(rank, other)}};
+}
+
+Status Word(const Trouble& trouble, const GroupState& group) {
+  if (trouble.verdict) return WordVerdict(*trouble.verdict, group);
   const int rank = group.rank_of[trouble.rank];
   const std::string who = group.Describe(rank);
   std::string text;
@@ -30,8 +44,7 @@ Status Word(const PeerTable::Trouble& trouble, const GroupState& group) {
     text = fmt::format("{} has no working link to rank {}: {}", who, group.rank,
                        trouble.link_failure.message());
   } else if (trouble.departure->how == Departure::How::kLeft) {
-    text =
-        fmt::format("{} {}", who, WordFarewell(Farewell::Decode(trouble.departure->detail), group));
+    text = fmt::format("{} {}", who, WordFarewell(trouble));
   } else if (rank == group.rank) {
     text = fmt::format("this rank was dropped: {} {}", who, trouble.departure->detail);
   } else {
@@ -47,71 +60,60 @@ Status Word(const PeerTable::Trouble& trouble, const GroupState& group) {
   return {Code::kPeerFailed, std::move(text), {rank}};
 }
 
+// A transfer concerns two ranks. A receive from any is lost with a rank that failed, since that may
+// be the one that it is waiting for, and with the last that could have sent.
+bool LosesTransfer(const Trouble& trouble, const Operation& operation) {
+  const GroupState& group = operation.group();
+  const int peer = operation.transfer().peer();
+  const Departure::How how = trouble.departure->how;
+  if (how == Departure::How::kLost) return peer < 0 || group.members[peer] == trouble.rank;
+  if (peer >= 0 || trouble.link_failure.ok()) return false;
+  const auto gone = std::ranges::count_if(group.troubles, [&](const Trouble& other) {
+    return !other.link_failure.ok();
+  });
+  return how == Departure::How::kDied || gone == group.size() - 1;
+}
+
 }  // namespace
 
-std::string Farewell::Encode() const {
-  constexpr std::size_t kLongestReason = 4096;
-  constexpr std::size_t kMostGroups = 16384;  // Calls in the others fail through their links.
-  WireWriter writer;
-  writer.PutString(std::string_view(reason).substr(0, kLongestReason));
-  const auto count = static_cast<std::uint32_t>(std::min(ended.size(), kMostGroups));
-  writer.Put(count);
-  for (auto group = ended.begin(); group != std::next(ended.begin(), count); ++group) {
-    writer.Put(group->first).Put(group->second);
-  }
-  return writer.bytes();
-}
-
-Farewell Farewell::Decode(std::string_view bytes) {
-  WireReader reader(bytes);
-  Farewell farewell = {std::string(reader.GetString()), {}};
-  for (auto count = std::min<std::size_t>(reader.Get<std::uint32_t>(), bytes.size()); count > 0;
-       --count) {
-    const auto group = reader.Get<std::uint64_t>();
-    farewell.ended[group] = reader.Get<std::uint64_t>();
-  }
-  return reader.Finished() ? farewell : Farewell();
-}
-
-Status Blame::AtStart(const Operation& operation) const {
+Status Blame::AtStart(const Operation& operation) {
   const GroupState& group = operation.group();
   const Call& call = operation.call();
   if (call.kind == Collective::kRecv) return {};  // The message may have been sent in time.
-  for (const PeerTable::Trouble& trouble : peers_.troubles()) {
+  for (const Trouble& trouble : group.troubles) {
     const int rank = group.rank_of[trouble.rank];
     const bool concerned =
         call.kind != Collective::kSend || rank == call.root || rank == group.rank;
-    if (trouble.departure && rank >= 0 && concerned) return Word(trouble, group);
+    // A send that fits a link's buffer would not notice that the link gets nowhere.
+    const bool hopeless = trouble.departure || (trouble.verdict && call.kind == Collective::kSend);
+    if (hopeless && concerned) return Word(trouble, group);
   }
   return {};
 }
 
 Status Blame::WhileRunning(const Operation& operation, TimePoint now) const {
-  for (const PeerTable::Trouble& trouble : peers_.troubles()) {
+  for (const Trouble& trouble : operation.group().troubles) {
     if (Loses(trouble, operation, now)) return Word(trouble, operation.group());
   }
   return {};
 }
 
-bool Blame::Loses(const PeerTable::Trouble& trouble, const Operation& operation,
+bool Blame::Loses(const Trouble& trouble, const Operation& operation,
                   TimePoint now) const {
   const GroupState& group = operation.group();
   const int rank = group.rank_of[trouble.rank];
-  if (rank < 0) return false;
   const bool cut_off = !trouble.link_failure.ok() && operation.Needs(rank);
-  if (!trouble.departure) return cut_off && now - trouble.link_failed_at >= kVerdictTime;
+  if (!trouble.departure)
+    return cut_off && (trouble.verdict || now - trouble.link_failed_at >= kVerdictTime);
   if (cut_off || rank == group.rank) return true;
 
   const Duration since = now - trouble.departed_at;
   if (since >= peer_timeout_ && operation.Needs(rank)) return true;
   if (IsTransfer(operation.call().kind)) return LosesTransfer(trouble, operation);
   switch (trouble.departure->how) {
-    case Departure::How::kLeft: {
-      const Farewell farewell = Farewell::Decode(trouble.departure->detail);
-      const auto ended = farewell.ended.find(group.id);
-      return operation.stream().key.empty() && ended != farewell.ended.end() &&
-             operation.number() >= ended->second;
-    }
+    case Departure::How::kLeft:
+      return operation.stream().key.empty() && trouble.calls_ended &&
+             operation.number() >= *trouble.calls_ended;
     case Departure::How::kDied:
       return operation.phase() == Operation::Phase::kExchanging && since >= kExchangeTime;
     case Departure::How::kGone:
@@ -122,23 +124,9 @@ bool Blame::Loses(const PeerTable::Trouble& trouble, const Operation& operation,
   return true;
 }
 
-// A transfer concerns two ranks. A receive from any is lost with a rank that failed, since that may
-// be the one that it is waiting for, and with the last that could have sent.
-bool Blame::LosesTransfer(const PeerTable::Trouble& trouble, const Operation& operation) const {
-  const GroupState& group = operation.group();
-  const int peer = operation.transfer().peer();
-  const Departure::How how = trouble.departure->how;
-  if (how == Departure::How::kLost) return peer < 0 || group.members[peer] == trouble.rank;
-  if (peer >= 0 || trouble.link_failure.ok()) return false;
-  const auto gone = std::ranges::count_if(peers_.troubles(), [&](const PeerTable::Trouble& other) {
-    return !other.link_failure.ok() && group.rank_of[other.rank] >= 0;
-  });
-  return how == Departure::How::kDied || gone == group.size() - 1;
-}
-
-Status Blame::InGroup(const GroupState& group) const {
-  for (const PeerTable::Trouble& trouble : peers_.troubles()) {
-    if (trouble.departure && group.rank_of[trouble.rank] >= 0) return Word(trouble, group);
+Status Blame::InGroup(const GroupState& group) {
+  for (const Trouble& trouble : group.troubles) {
+    if (trouble.departure) return Word(trouble, group);
   }
   return {};
 }

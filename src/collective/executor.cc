@@ -55,21 +55,10 @@ Executor::Executor(Node& node, const Clock& clock, std::shared_ptr<const Roster>
       stall_warning_(settings.stall_warning),
       tracer_(tracer),
       node_id_(Hash().AddAll(roster_->members[0].unix_address).value()),
-      peers_(node, clock, roster_->size()),
-      blame_(peers_, settings.peer_timeout) {}
+      peers_(node, roster_->size()),
+      blame_(settings.peer_timeout) {}
 
 Executor::~Executor() { Disconnect(); }
-
-GroupState& Executor::AddGroup(std::uint64_t id, const std::string& name,
-                               const std::vector<int>& members, Duration timeout) {
-  return groups_.try_emplace(id, peers_, *roster_, rank_, id, name, members, timeout).first->second;
-}
-
-GroupState* Executor::GroupOf(std::uint64_t id) {
-  if (last_group_ != nullptr && last_group_->id == id) return last_group_;
-  const auto found = groups_.find(id);
-  return found == groups_.end() ? nullptr : last_group_ = &found->second;
-}
 
 Stream& Executor::StreamOf(GroupState& group, std::string_view key) {
   if (Stream* stream = FindStream(group, key)) return *stream;
@@ -83,7 +72,7 @@ Result<Operation*> Executor::Submit(GroupState& group, const Call& call,
   const Status invalid = Validate(call, group.rank, group.size());
   if (IsTransfer(call.kind)) {
     // Only one other rank is concerned, and an invalid transfer may not even say which.
-    const Status& obstacle = shut_down_ ? Closed() : invalid.ok() ? group.ordered.failure : invalid;
+    const Status& obstacle = group.closed ? Closed() : invalid.ok() ? group.ordered.failure : invalid;
     if (!obstacle.ok()) return InCall(obstacle, TitleOf(call), group);
     Stream& stream = group.transfers[++group.transfers_made];
     stream.submitted = group.transfers_made;
@@ -91,7 +80,7 @@ Result<Operation*> Executor::Submit(GroupState& group, const Call& call,
   }
   const std::string& key = call.options->key;
   Stream* stream = FindStream(group, key);
-  if (!invalid.ok() || shut_down_ || key.size() > kLongestKey ||
+  if (!invalid.ok() || group.closed || key.size() > kLongestKey ||
       Obstacle(group, stream) != nullptr) {
     return Refuse(group, Name(call.kind), invalid, key);
   }
@@ -108,7 +97,7 @@ Status Executor::Refuse(GroupState& group, std::string_view kind, const Status& 
   }
   Stream* stream = FindStream(group, key);
   const std::string title = TitleOf(kind, key, group.ordered.submitted);
-  if (shut_down_) return InCall(Closed(), title, group);
+  if (group.closed) return InCall(Closed(), title, group);
   if (const Status* obstacle = Obstacle(group, stream)) {
     if (stream != nullptr) ++stream->submitted;
     return InCall(cause.ok() ? *obstacle : cause, title, group);
@@ -128,6 +117,9 @@ Operation* Executor::Enqueue(GroupState& group, Stream& stream, const Call& call
   operation->Prepare(group, stream, call, std::move(detached));
   if (operation->device() != nullptr) on_devices_.insert(operation);
   ++in_flight_;
+  ++group.in_flight;
+  latest_group_ = &group;
+  if (&stream == &group.ordered) group.last_used = ++uses_;
   if (operation->detached() != nullptr) ++detached_in_flight_;
   stream.calls.Push(operation);
   JoinQueue(*operation);
@@ -137,7 +129,7 @@ Operation* Executor::Enqueue(GroupState& group, Stream& stream, const Call& call
 
 void Executor::Start(Operation& operation) {
   if (tracer_ != nullptr) operation.span = BeginSpan(*tracer_, node_id_, operation);
-  if (!peers_.troubles().empty()) Fail(operation, blame_.AtStart(operation));
+  if (!operation.group().troubles.empty()) Fail(operation, Blame::AtStart(operation));
   if (operation.phase() == Phase::kQueued) operation.Start();
 }
 
@@ -151,25 +143,13 @@ Operation* Executor::Find(std::uint64_t ticket) const {
   return found == tickets_.end() ? nullptr : found->second;
 }
 
-void Executor::Handle(NodeEvent event) {
-  if (const auto* notice = std::get_if<Notice>(&event)) return OnNotice(*notice);
-  if (const auto* answers = std::get_if<ActivityEvent>(&event)) return OnActivities(*answers);
-  if (auto* departure = std::get_if<Departure>(&event)) {
-    peers_.OnDeparture(std::move(*departure));
-    next_review_ = TimePoint::min();
-  } else {
-    peers_.OnLink(std::get<LinkEvent>(std::move(event)));
-  }
-  ForEachCall([](Operation& operation) { operation.Wake(); });
-}
-
 void Executor::OnBell() {
   for (Operation* operation : on_devices_) {
     if (operation->phase() != Phase::kQueued) operation->Wake();
   }
 }
 
-bool Executor::Poll() {
+bool Executor::Poll(bool glance) {
   bool moved = false;
   // What is ready goes first, so that a new call's signature is on its way before any wait.
   const auto run_ready = [&] {
@@ -179,23 +159,23 @@ bool Executor::Poll() {
     }
   };
   run_ready();
-  moved |= PollLinks();
+  const bool one_group = latest_group_ != nullptr && latest_group_->in_flight == in_flight_;
+  moved |= PollLinks(glance && one_group ? latest_group_ : nullptr);
   run_ready();
   FlushLinks();
   return moved;
 }
 
-bool Executor::PollLinks() {
+bool Executor::PollLinks(const GroupState* only) {
   bool moved = false;
   const std::vector<int>& open = peers_.open();
   for (std::size_t i = open.size(); i-- > 0;) {
     polled_peer_ = open[i];
+    if (only != nullptr && only->rank_of[polled_peer_] < 0) continue;
     Link& link = *peers_.link(polled_peer_);
     if (!link.Poll(*this)) continue;
     moved = true;
-    if (link.closed().ok()) continue;
-    peers_.OnLinkClosed(polled_peer_);
-    ForEachCall([](Operation& operation) { operation.Wake(); });
+    if (!link.closed().ok()) OnLinkDown(polled_peer_, link.closed());
   }
   return moved;
 }
@@ -206,10 +186,18 @@ void Executor::FlushLinks() {
 
 void Executor::OnMessage(Message* message) {
   peers_.cpus()[polled_peer_] = message->header.cpu;
-  GroupState* group = GroupOf(message->header.group);
+  GroupState* group = groups_.Find(message->header.group);
   const int rank = group == nullptr ? -1 : group->rank_of[polled_peer_];
+  if (message->header.type == kCloseMessage) {
+    peers_.CountCloses(polled_peer_, -1);
+    if (rank >= 0) OnCutOff(group, polled_peer_, {Code::kUnavailable, "it has closed the group"});
+    return Release(message);
+  }
+  if (group == nullptr && (message->header.flags & kGreeting) != 0)
+    return groups_.Keep(polled_peer_, message);
   const bool ordered = message->key.empty() && !BelongsToTransfer(message->header);
-  if (rank < 0 || shut_down_ || (!ordered && !group->ordered.failure.ok())) return Release(message);
+  if (rank < 0 || group->closed || (!ordered && !group->ordered.failure.ok()))
+    return Release(message);
   if (BelongsToTransfer(message->header)) return group->mailbox.OnMessage(rank, message);
   Stream& stream = StreamOf(*group, message->key);
   if (stream.over()) return Release(message);
@@ -219,7 +207,7 @@ void Executor::OnMessage(Message* message) {
 }
 
 Receiver::Place Executor::PlaceFor(const Header& header, std::string_view key) {
-  GroupState* group = GroupOf(header.group);
+  GroupState* group = groups_.Find(header.group);
   if (group == nullptr || header.type != kPieceMessage) return {};
   const int rank = group->rank_of[polled_peer_];
   Operation* operation = nullptr;
@@ -241,8 +229,8 @@ void Executor::Run(Operation& operation) {
     Fail(operation, failure.ranks().empty() ? own : failure);
   } else if (operation.phase() == Phase::kDone) {
     Finish(operation);
-  } else if (!peers_.troubles().empty() && operation.running()) {
-    Fail(operation, blame_.WhileRunning(operation, clock_.Now()));
+  } else if (operation.blocked() || (!operation.group().troubles.empty() && operation.running())) {
+    PlanReview(operation);
   }
 }
 
@@ -255,6 +243,7 @@ void Executor::Finish(Operation& operation) {
   on_devices_.erase(&operation);
   if (operation.span != 0) EndSpan(*tracer_, node_id_, operation);
   --in_flight_;
+  if (--group.in_flight == 0 && latest_group_ == &group) latest_group_ = nullptr;
   ++finished_count_;
   if (operation.detached() != nullptr) finished_.Push(&operation);
   if (!operation.aborted()) {
@@ -285,9 +274,9 @@ void Executor::Recycle(Operation* operation) {
 
 std::size_t Executor::leftovers() const {
   std::size_t count = tickets_.size() + ready_.size() + finished_.size();
-  for (const auto& [id, group] : groups_) {
-    count += group.ordered.early.size() + group.transfers.size() + group.mailbox.unmatched();
-    for (const auto& [key, stream] : group.keyed) {
+  for (const auto& [id, group] : groups_.all()) {
+    count += group->ordered.early.size() + group->transfers.size() + group->mailbox.unmatched();
+    for (const auto& [key, stream] : group->keyed) {
       count += stream.early.size() + (stream.failure.ok() ? 1 : 0);
     }
   }

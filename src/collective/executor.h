@@ -1,11 +1,12 @@
-// One member's collectives: it matches messages to calls, moves the calls on, and aborts them on
+// One rank's collectives, in all its groups: it matches messages to calls, moves the calls on, and aborts them on
 // every rank when one fails.
 //
 // It is passive and single-threaded. It never waits and runs no callback of a user's, so the same
 // code runs under ProgressEngine's threads and in the simulator.
 //
 // executor.cc has the way of a call that succeeds, executor_failures.cc that of one that does not,
-// and executor_timers.cc what happens when one is late.
+// executor_timers.cc what happens when one is late, and executor_groups.cc the making and closing of
+// groups and the fate of their members.
 #pragma once
 
 #include <map>
@@ -17,6 +18,7 @@
 #include "base/tracer.h"
 #include "collective/blame.h"
 #include "collective/fast_path.h"
+#include "collective/group_table.h"
 #include "collective/operation.h"
 
 namespace plait {
@@ -27,9 +29,17 @@ class Executor final : private Receiver {
            const Settings& settings, Tracer* tracer = nullptr);
   ~Executor();
 
-  // Before any other member can send in it. Ids must differ from group to group.
-  GroupState& AddGroup(std::uint64_t id, const std::string& name, const std::vector<int>& members,
-                       Duration timeout);
+  // The group of all the node's ranks, before any other.
+  std::shared_ptr<GroupState> AddWorld(const std::string& name, Duration timeout);
+  // `ranks` are the parent's, and have this one's. All of them must add the groups that have this
+  // name and these ranks in one order. The first call must be a barrier.
+  std::shared_ptr<GroupState> AddSubgroup(GroupState& parent, const std::string& name,
+                                          std::span<const int> ranks, Duration timeout);
+  // Aborts the group's calls, refuses new ones, and tells the other ranks. After the `last` group,
+  // the links themselves are about to close.
+  void Close(GroupState& group, std::string_view reason, bool last);
+  // Needs Close, and none of its calls in flight or waiting to be taken.
+  void Remove(const GroupState& group) { groups_.Remove(group); }
 
   // Queues a call, or returns why it cannot be made. With `detached`, it comes out of
   // TakeFinished. Without, the caller watches its phase and calls StartClock.
@@ -39,15 +49,16 @@ class Executor final : private Receiver {
   // fails the call must be submitted next, with nothing in between.
   template <typename Wait>
   bool TryFastPath(GroupState& group, Call& call, Wait wait) {
-    if (in_flight_ > 0 || shut_down_ || tracer_ != nullptr || !peers_.troubles().empty() ||
+    if (in_flight_ > 0 || group.closed || tracer_ != nullptr || !group.troubles.empty() ||
         !FastPath::Fits(group, call)) {
       return false;
     }
+    group.last_used = ++uses_;
     FastPath fast_path(group, call);
     call.signatures_sent = fast_path.Send(peers_);
     if (call.signatures_sent < group.pattern.peers.size()) return false;
     while (!fast_path.Arrived()) {
-      if (PollLinks()) continue;
+      if (PollLinks(&group)) continue;
       FlushLinks();
       if (!wait(fast_path)) return false;
     }
@@ -63,6 +74,8 @@ class Executor final : private Receiver {
   void StartClock(Operation& operation, TimePoint now);
   // See Future::ExpireAfter.
   void SetDeadline(Operation& operation, TimePoint now, Duration timeout);
+  // A thread waits for the call, and so cannot come to shrink another group.
+  void NoteAwaited(const Operation& operation);
 
   // A name for the operation that is safe to use after it has been recycled.
   std::uint64_t Ticket(Operation& operation);
@@ -72,8 +85,9 @@ class Executor final : private Receiver {
   // Accelerators ring `bell` from any thread, and OnBell must then follow. Set it before any call.
   void SetBell(std::function<void()> bell) { bell_ = std::move(bell); }
   void OnBell();
-  // Does a bounded amount of work, and returns whether there was any.
-  bool Poll();
+  // Does a bounded amount of work, and returns whether there was any. If all calls in flight are
+  // of one group, a `glance` looks only at that group's links.
+  bool Poll(bool glance = false);
   // Due at next_timer(); harmless earlier.
   void RunTimers(TimePoint now);
   TimePoint next_timer() const;
@@ -83,32 +97,28 @@ class Executor final : private Receiver {
     --detached_in_flight_;
     return finished_.Pop();
   }
+  bool has_finished() const { return !finished_.empty(); }
   // Once it is done, and its outcome and Detached have been taken.
   void Recycle(Operation* operation);
 
   void Cancel(Operation& operation, std::string_view verb);
   void Abort(GroupState& group, std::string_view reason);
-  // Ends the group, with the departure that gives reason to shrink it if there is one.
-  void BeginShrinking(GroupState& group);
+  // Ends the group, with the departure that gives reason to shrink it if there is one, and joins
+  // the agreement of its survivors.
+  Future<Survivors> BeginShrinking(GroupState& group, Addresses next);
   // See Group::failure.
-  Status FailureOf(const GroupState& group) const;
-  // `own` says whether the activity is for this member's group, or for another of its rank's.
+  static Status FailureOf(const GroupState& group);
+  // `own` says whether the activity is for this node, or for another of its rank's.
   void Report(bool own, Activity& activity);
   // For a member that is about to leave, and waits for its sends: tells those who do the same that
   // it will receive no more. Returns whether it still has sends in flight.
-  bool DeclineOffers();
-  // Aborts all calls and refuses new ones. Returns the farewell for the node.
-  std::string Shutdown(std::string_view reason);
-  // Destroys the links. Needs Shutdown, and no call in flight.
+  bool DeclineOffers(GroupState& group);
+  // Destroys the links. Needs every group closed, and no call in flight.
   void Disconnect();
 
   int rank() const { return rank_; }
   PeerTable& peers() { return peers_; }
   std::size_t in_flight() const { return in_flight_; }
-  // Whether a rank that has gone may have left something unread in its link.
-  bool has_remains() const;
-  // Whether a send of this member's has ended that may not have been received.
-  bool has_buffered_sends() const;
   // Until they have been taken.
   std::size_t detached_in_flight() const { return detached_in_flight_; }
   std::uint64_t finished_count() const { return finished_count_; }
@@ -119,9 +129,8 @@ class Executor final : private Receiver {
   void OnMessage(Message* message) override;
   Place PlaceFor(const Header& header, std::string_view key) override;
 
-  bool PollLinks();
+  bool PollLinks(const GroupState* only);
   void FlushLinks();
-  GroupState* GroupOf(std::uint64_t id);
   Stream& StreamOf(GroupState& group, std::string_view key);
   Operation* Enqueue(GroupState& group, Stream& stream, const Call& call,
                      std::unique_ptr<Operation::Detached> detached);
@@ -131,12 +140,28 @@ class Executor final : private Receiver {
   void LeaveQueue(const Operation& operation);
   void Run(Operation& operation);
   void Finish(Operation& operation);
+  // The calls that have not been aborted: of one group, or of all.
   template <typename Visit>
-  void ForEachCall(Visit visit);
+  void ForEachCall(const GroupState* only, Visit visit);
 
   // A call that is late is neither warned of nor failed before the ranks have said where they are.
   TimePoint WarningTime(const Operation& operation) const;
+  TimePoint SummonsTime(const Operation& operation) const;
+  Status CheckSummons(const Operation& operation, std::span<const Activity> activities) const;
   void OnActivities(const ActivityEvent& answers);
+  // Has RunTimers look at a call again that is in trouble, or blocked.
+  void PlanReview(Operation& operation);
+
+  // All ranks are the node's. Without a group, the news goes to each that the rank is in.
+  template <typename Change>
+  void AddTrouble(GroupState* only, int rank, Change change);
+  void OnDeparture(GroupState* only, const Departure& departure);
+  void OnCutOff(GroupState* only, int rank, const Status& why);
+  void OnLinkDown(int rank, const Status& why);
+  void OnLinkFailure(const LinkFailure& failure);
+  void ReportLinkFailure(const LinkFailure& failure);
+  void OnFarewell(int origin, const Farewell& farewell);
+  void OnVote(const Notice& notice);
 
   // Fail is FailHere, and telling the other ranks to do the same.
   void Fail(Operation& operation, const Status& cause);
@@ -144,7 +169,8 @@ class Executor final : private Receiver {
   bool FailHere(GroupState& group, Stream& stream, std::uint64_t from, const Status& cause);
   void Announce(const GroupState& group, const Stream& stream, std::uint64_t from,
                 const Status& cause);
-  void OnNotice(const Notice& notice);
+  void OnAbort(const Notice& notice);
+  void AbortForClosing(GroupState& group, std::string_view reason);
 
   Node& node_;
   const Clock& clock_;
@@ -156,8 +182,17 @@ class Executor final : private Receiver {
   PeerTable peers_;
   Blame blame_;
 
-  std::map<std::uint64_t, GroupState> groups_;
-  GroupState* last_group_ = nullptr;
+  // A rank waits for this one to shrink a group.
+  struct Summons {
+    const GroupState* group;
+    int rank;  // In the node.
+  };
+
+  GroupTable groups_;
+  const GroupState* latest_group_ = nullptr;  // Of the latest call, while it has any in flight.
+  std::uint64_t uses_ = 0;
+  std::vector<Summons> summons_;
+  TimePoint summons_checked_;
   int polled_peer_ = 0;
 
   std::function<void()> bell_;
@@ -174,21 +209,26 @@ class Executor final : private Receiver {
   TimePoint next_deadline_ = kNever;           // No later than any call's, or than its warning.
   TimePoint last_warning_ = TimePoint::min();  // It covers all calls that were in flight.
   std::optional<TimePoint> activities_asked_;
-  TimePoint next_review_ = TimePoint::min();
-  bool shut_down_ = false;
+  TimePoint next_review_ = kNever;
 };
 
 template <typename Visit>
-void Executor::ForEachCall(Visit visit) {
+void Executor::ForEachCall(const GroupState* only, Visit visit) {
   // A visit may abort calls and forget keys, but no call leaves its stream before the next Poll.
   std::vector<Operation*> calls;
   const auto collect = [&](const Stream& stream) {
     for (std::size_t i = 0; i < stream.calls.size(); ++i) calls.push_back(stream.calls[i]);
   };
-  for (const auto& [id, group] : groups_) {
+  const auto collect_group = [&](const GroupState& group) {
+    if (group.in_flight == 0) return;
     collect(group.ordered);
     for (const auto& [key, stream] : group.keyed) collect(stream);
     for (const auto& [number, stream] : group.transfers) collect(stream);
+  };
+  if (only != nullptr) {
+    collect_group(*only);
+  } else {
+    for (const auto& [id, group] : groups_.all()) collect_group(*group);
   }
   for (Operation* operation : calls) {
     if (!operation->aborted()) visit(*operation);

@@ -1,4 +1,4 @@
-// The executor's part in ending calls early: cancelling, aborting on every rank, and leaving.
+// The executor's part in ending calls early: cancelling, and aborting on every rank.
 
 #include <fmt/core.h>
 
@@ -25,7 +25,7 @@ void Executor::Cancel(Operation& operation, std::string_view verb) {
 }
 
 void Executor::Abort(GroupState& group, std::string_view reason) {
-  if (shut_down_) return;
+  if (group.closed) return;
   Fail(
       group, group.ordered, group.ordered.ended,
       {Code::kCancelled,
@@ -33,23 +33,13 @@ void Executor::Abort(GroupState& group, std::string_view reason) {
        {group.rank}});
 }
 
-void Executor::BeginShrinking(GroupState& group) {
-  if (shut_down_) return;
-  group.shrinking_since = clock_.Now();
-  const Status departure = blame_.InGroup(group);
-  const Status own(Code::kCancelled, fmt::format("rank {} is shrinking the group", group.rank),
-                   {group.rank});
-  if (group.ordered.failure.ok())
-    Fail(group, group.ordered, group.ordered.ended, departure.ok() ? own : departure);
+Status Executor::FailureOf(const GroupState& group) {
+  return group.ordered.failure.ok() ? Blame::InGroup(group) : group.ordered.failure;
 }
 
-Status Executor::FailureOf(const GroupState& group) const {
-  return group.ordered.failure.ok() ? blame_.InGroup(group) : group.ordered.failure;
-}
-
-std::string Executor::Shutdown(std::string_view reason) {
-  ForEachCall([&](Operation& operation) {
-    const int rank = operation.group().rank;
+void Executor::AbortForClosing(GroupState& group, std::string_view reason) {
+  ForEachCall(&group, [&](Operation& operation) {
+    const int rank = group.rank;
     if (operation.call().kind == Collective::kRefused) {
       return Fail(operation, {Code::kMismatch,
                               fmt::format("rank {} made an invalid call: {}", rank,
@@ -60,49 +50,13 @@ std::string Executor::Shutdown(std::string_view reason) {
       return operation.Abort({Code::kCancelled, "the group was closed", {rank}});
     }
     const std::string text =
-        fmt::format("{} left the group during {}{}{}", roster_->Describe(rank_, rank),
+        fmt::format("{} left the group during {}{}{}", group.Describe(rank),
                     operation.Title(), reason.empty() ? "" : ": ", reason);
-    FailHere(operation.group(), operation.stream(), operation.number(),
+    FailHere(group, operation.stream(), operation.number(),
              {Code::kCancelled, text, {rank}});
-    Announce(operation.group(), operation.stream(), operation.number(),
+    Announce(group, operation.stream(), operation.number(),
              {Code::kPeerFailed, text, {rank}});
   });
-  shut_down_ = true;
-  Farewell farewell = {std::string(reason), {}};
-  for (const auto& [id, group] : groups_) farewell.ended[id] = group.ordered.ended;
-  return farewell.Encode();
-}
-
-bool Executor::DeclineOffers() {
-  bool sending = false;
-  for (auto& [id, group] : groups_) {
-    group.mailbox.Decline();
-    sending |= group.mailbox.has_sends();
-  }
-  FlushLinks();
-  return sending;
-}
-
-bool Executor::has_remains() const {
-  return !shut_down_ &&
-         std::ranges::any_of(peers_.troubles(), [&](const PeerTable::Trouble& trouble) {
-           return trouble.departure && trouble.departure->how != Departure::How::kLost &&
-                  trouble.link_failure.ok() && peers_.link(trouble.rank) != nullptr;
-         });
-}
-
-bool Executor::has_buffered_sends() const {
-  return std::ranges::any_of(groups_,
-                             [](const auto& it) { return it.second.mailbox.has_buffered(); });
-}
-
-void Executor::Disconnect() {
-  for (auto& [id, group] : groups_) {
-    group.mailbox.Drop();
-    group.ordered.DropEarlyMessages();
-    for (auto& [key, stream] : group.keyed) stream.DropEarlyMessages();
-  }
-  peers_.Clear();
 }
 
 void Executor::Fail(Operation& operation, const Status& cause) {
@@ -124,17 +78,20 @@ void Executor::Fail(GroupState& group, Stream& stream, std::uint64_t from, const
 
 void Executor::Announce(const GroupState& group, const Stream& stream, std::uint64_t from,
                         const Status& cause) {
-  node_.Announce(
+  node_.Announce(Notice::Topic::kAbort,
       WireWriter().Put(group.id).PutString(stream.key).Put(from).PutStatus(cause).bytes());
 }
 
-void Executor::OnNotice(const Notice& notice) {
+void Executor::OnAbort(const Notice& notice) {
   WireReader reader(notice.body);
-  GroupState* group = GroupOf(reader.Get<std::uint64_t>());
+  const auto id = reader.Get<std::uint64_t>();
   const std::string_view key = reader.GetString();
   const auto from = reader.Get<std::uint64_t>();
   const Status cause = reader.GetStatus();
-  if (reader.Finished() && group != nullptr && group->rank_of[notice.origin] >= 0 && !cause.ok()) {
+  if (!reader.Finished() || cause.ok()) return;
+  if (GroupState* group = groups_.Find(id); group == nullptr) {
+    if (key.empty() && from == 0) groups_.Keep(id, {notice.origin, cause});
+  } else if (group->rank_of[notice.origin] >= 0) {
     FailHere(*group, StreamOf(*group, key), from, cause);
   }
 }

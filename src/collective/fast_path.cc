@@ -9,7 +9,8 @@ namespace plait {
 
 bool FastPath::Fits(const GroupState& group, const Call& call) {
   const CallOptions& options = *call.options;
-  if (group.fast_path_bytes == 0 || !group.ordered.failure.ok() || !options.key.empty() ||
+  if (group.fast_path_bytes == 0 || !group.ordered.failure.ok() || group.ordered.submitted == 0 ||
+      !options.key.empty() ||
       options.algorithm != Algorithm::kAuto || Subdivided(options) || options.cancellation) {
     return false;
   }

@@ -2,10 +2,11 @@
 
 #include <unistd.h>
 
+#include "base/try.h"
 #include "collective/calls.h"
 #include "collective/member.h"
 #include "collective/shrink.h"
-#include "collective/split.h"
+#include "collective/subgroup.h"
 #include "transport/socket_address.h"
 
 namespace plait {
@@ -19,44 +20,45 @@ namespace {
                   group.name, getpid())};
 }
 
-Status Run(const Group::Impl& group, const Call& call) {
-  if (group.member->inherited()) return Inherited(group.state);
-  return group.member->engine().Run(group.state, call);
+Status Run(const Member& member, const Call& call, int* source = nullptr) {
+  if (member.runtime().inherited()) return Inherited(member.group());
+  return member.engine().Run(member.group(), call, source);
 }
 
-Future<> Start(const Group::Impl& group, const Call& call) {
-  if (group.member->inherited()) return Future<>::Ready(Inherited(group.state));
-  return group.member->engine().Start(group.state, call);
+template <typename T = void>
+Future<T> Start(const Member& member, const Call& call) {
+  if (member.runtime().inherited()) return Future<T>::Ready(Inherited(member.group()));
+  return member.Start<T>(call);
 }
 
-Calls On(const Group::Impl& group, const CallOptions& options) {
-  return {group.state.rank, group.state.size(), options};
+Calls On(const Member& member, const CallOptions& options) {
+  return {member.group().rank, member.group().size(), options};
 }
 
 }  // namespace
 
-int Group::rank() const { return impl_->state.rank; }
+int Group::rank() const { return impl_->group().rank; }
 
-int Group::size() const { return impl_->state.size(); }
+int Group::size() const { return impl_->group().size(); }
 
-const std::string& Group::name() const { return impl_->state.name; }
+const std::string& Group::name() const { return impl_->group().name; }
 
 std::vector<int> Group::global_ranks() const {
   std::vector<int> ranks(size());
-  for (int rank = 0; rank < size(); ++rank) ranks[rank] = impl_->state.GlobalRankOf(rank);
+  for (int rank = 0; rank < size(); ++rank) ranks[rank] = impl_->group().GlobalRankOf(rank);
   return ranks;
 }
 
 std::string Group::host() const {
-  const Roster& roster = *impl_->member->bootstrap().roster;
+  const Roster& roster = *impl_->runtime().bootstrap().roster;
   const Result<SocketAddress> own =
-      SocketAddress::Parse(roster.members[impl_->state.members[rank()]].tcp_address);
+      SocketAddress::Parse(roster.members[impl_->group().members[rank()]].tcp_address);
   return own.ok() ? own->host() : "127.0.0.1";
 }
 
 Status Group::failure() const {
-  if (impl_->member->inherited()) return Inherited(impl_->state);
-  return impl_->member->engine().FailureOf(impl_->state);
+  if (impl_->runtime().inherited()) return Inherited(impl_->group());
+  return impl_->engine().FailureOf(impl_->group());
 }
 
 Status Group::AllReduce(const Tensor& tensor, ReduceOp op, const CallOptions& options) const {
@@ -163,42 +165,42 @@ Future<> Group::SendAsync(const Tensor& tensor, int to, int tag, const CallOptio
 
 Result<int> Group::Recv(const Tensor& tensor, int source, int tag,
                         const CallOptions& options) const {
-  if (impl_->member->inherited()) return Inherited(impl_->state);
-  PLAIT_RETURN_IF_ERROR(impl_->member->engine().Run(
-      impl_->state, On(*impl_, options).Recv(tensor, source, tag), &source));
+  PLAIT_RETURN_IF_ERROR(Run(*impl_, On(*impl_, options).Recv(tensor, source, tag), &source));
   return source;
 }
 
 Future<int> Group::RecvAsync(const Tensor& tensor, int source, int tag,
                              const CallOptions& options) const {
-  if (impl_->member->inherited()) return Future<int>::Ready(Inherited(impl_->state));
-  return impl_->member->engine().StartReceive(impl_->state,
-                                              On(*impl_, options).Recv(tensor, source, tag));
+  return Start<int>(*impl_, On(*impl_, options).Recv(tensor, source, tag));
 }
 
 Result<std::optional<Group>> Group::Split(int color, int order) const {
-  return SplitGroup(*this, impl_->member->options(), color, order);
+  return SplitGroup(*this, *impl_, color, order);
+}
+
+Result<Group> Group::Subgroup(const std::vector<int>& ranks, const SubgroupOptions& options) const {
+  if (impl_->runtime().inherited()) return Inherited(impl_->group());
+  return MakeSubgroup(*impl_, ranks, options);
 }
 
 Result<Group> Group::Shrink(const CallOptions& options) const {
-  if (impl_->member->inherited()) return Inherited(impl_->state);
-  const Result<std::shared_ptr<Member>> heir = ShrinkMember(*impl_->member, options);
-  if (!heir.ok()) return heir.status();
-  return Group(std::make_shared<Impl>(Impl{*heir, (*heir)->world()}));
+  if (impl_->runtime().inherited()) return Inherited(impl_->group());
+  PLAIT_TRY(std::shared_ptr<Impl> heir, ShrinkMember(*impl_, options));
+  return Group(std::move(heir));
 }
 
 Status Group::Refuse(std::string_view call, const Status& cause, std::string_view key) const {
-  if (impl_->member->inherited()) return Inherited(impl_->state);
-  return impl_->member->engine().Refuse(
-      impl_->state, call, cause.ok() ? Status(Code::kInvalidArgument, "refused") : cause, key);
+  if (impl_->runtime().inherited()) return Inherited(impl_->group());
+  return impl_->engine().Refuse(
+      impl_->group(), call, cause.ok() ? Status(Code::kInvalidArgument, "refused") : cause, key);
 }
 
 void Group::Abort(std::string_view reason) const {
-  if (!impl_->member->inherited()) impl_->member->Abort(reason);
+  if (!impl_->runtime().inherited()) impl_->Abort(reason);
 }
 
 void Group::Close(std::string_view reason, bool finish_sends) const {
-  impl_->member->Close(reason, finish_sends);
+  impl_->Close(reason, finish_sends);
 }
 
 }  // namespace plait

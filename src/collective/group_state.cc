@@ -1,8 +1,8 @@
 #include "collective/group_state.h"
 
 #include <numeric>
-#include "base/log.h"
 
+#include "base/log.h"
 #include "collective/operation.h"
 #include "collective/planner.h"
 
@@ -44,6 +44,12 @@ GroupState::GroupState(PeerTable& peers, const Roster& roster, int node_rank,
 std::string GroupState::LastCall() const {
   if (ordered.ended <= 1) return "start-up (#0)";
   return fmt::format("{} #{}", Name(ordered.last_ended), ordered.ended - 1);
+}
+
+void GroupState::DropMessages() {
+  mailbox.Drop();
+  ordered.DropEarlyMessages();
+  for (auto& [key, stream] : keyed) stream.DropEarlyMessages();
 }
 
 std::shared_ptr<const Plan> GroupState::PlanFor(const Signature& signature, const Call& call,

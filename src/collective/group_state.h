@@ -11,6 +11,7 @@
 #include "collective/exchange.h"
 #include "collective/mailbox.h"
 #include "collective/topology.h"
+#include "collective/trouble.h"
 
 namespace plait {
 
@@ -36,6 +37,7 @@ struct Stream {
   // Calls are numbered from 0. For a key the numbers are this member's alone.
   std::uint64_t submitted = 0;
   std::uint64_t ended = 0;  // Calls that ran their course, be it to a mismatch.
+  std::uint64_t awaited = 0;  // A thread has been seen waiting for the calls before this one.
   Collective last_ended = Collective::kBarrier;
   std::uint64_t fails_from = kNoFailure;
   Status failure;
@@ -55,6 +57,8 @@ struct GroupState {
     return other != rank &&
            roster_.members[members[other]].task == roster_.members[members[rank]].task;
   }
+  // Gives back the messages that no call has wanted.
+  void DropMessages();
   std::shared_ptr<const Plan> PlanFor(const Signature& signature, const Call& call, bool on_device);
 
   const std::uint64_t id;
@@ -76,7 +80,14 @@ struct GroupState {
   std::uint64_t transfers_made = 0;
   // The same in their queues, which have one kind, one other rank and one tag; and then by number.
   std::map<std::tuple<Collective, int, int, std::uint64_t>, Operation*> transfer_queues;
+
+  Troubles troubles;
+  std::size_t in_flight = 0;
+  std::uint64_t last_used = 0;  // Rises among a rank's groups with each call without a key.
   TimePoint shrinking_since = kNever;
+  bool closed = false;
+  // How often a subgroup has been made, by a hash of its name and members.
+  std::map<std::uint64_t, std::uint64_t> subgroups_made;
 
  private:
   const Roster& roster_;

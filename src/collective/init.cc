@@ -63,7 +63,8 @@ Status AwaitAll(const std::vector<Future<>>& futures, const Patience& patience) 
   return {};
 }
 
-Status Join(std::vector<std::shared_ptr<Member>>& members, int devices, InitOptions options) {
+Status Join(std::vector<std::shared_ptr<Group::Impl>>& members, int devices,
+ const InitOptions& options) {
   PLAIT_RETURN_IF_ERROR(Validate(devices, options));
   const Result<Settings> settings = Settings::FromEnvironment(options.transport);
   if (!settings.ok()) return settings.status();
@@ -72,13 +73,12 @@ Status Join(std::vector<std::shared_ptr<Member>>& members, int devices, InitOpti
   // Rank 0 keeps the store open until the barrier below, when all have read it.
   const Result<StoreLocation> location = FindStore(options, *settings, patience);
   if (!location.ok()) return location.status();
-  options.store_host = location->host;  // For the groups that are split from this one.
 
+  std::vector<std::shared_ptr<Runtime>> runtimes;
   std::vector<Node*> nodes;
   for (int device = 0; device < devices; ++device) {
-    Result<std::shared_ptr<Member>> member = Member::Create();
-    if (!member.ok()) return member.status();
-    nodes.push_back(&members.emplace_back(*std::move(member))->node());
+    PLAIT_TRY(std::shared_ptr<Runtime> runtime, Runtime::Create());
+    nodes.push_back(&runtimes.emplace_back(std::move(runtime))->node());
   }
   const Result<Bootstrap> bootstrap =
       RunBootstrap({*location->store, location->task, location->tasks, patience}, nodes,
@@ -87,9 +87,12 @@ Status Join(std::vector<std::shared_ptr<Member>>& members, int devices, InitOpti
 
   const auto hub = std::make_shared<LocalHub>();
   std::vector<Future<>> futures;
-  futures.reserve(members.size());
-  for (int rank = bootstrap->first_rank; const auto& member : members) {
-    futures.push_back(member->Start(*bootstrap, rank++, *settings, options, hub));
+  futures.reserve(runtimes.size());
+  for (int rank = bootstrap->first_rank; const auto& runtime : runtimes) {
+    PLAIT_TRY(const Runtime::Started started,
+              runtime->Start(*bootstrap, rank++, *settings, options, hub));
+    members.push_back(std::make_shared<Group::Impl>(runtime, started.world));
+    futures.push_back(started.connected);
   }
   PLAIT_RETURN_IF_ERROR(AwaitAll(futures, patience));
   futures.clear();
@@ -104,18 +107,13 @@ Status Join(std::vector<std::shared_ptr<Member>>& members, int devices, InitOpti
 }  // namespace
 
 Result<std::vector<Group>> InitDevices(int devices, const InitOptions& options) {
-  std::vector<std::shared_ptr<Member>> members;
+  std::vector<std::shared_ptr<Group::Impl>> members;
   if (const Status status = Join(members, devices, options); !status.ok()) {
     if (status.code() == Code::kPeerFailed) ReportFailureOfAnotherRank();
     for (const auto& member : members) member->Close(status.message());
     return status.WithContext(fmt::format("joining group \"{}\" failed", options.name));
   }
-  std::vector<Group> groups;
-  groups.reserve(members.size());
-  for (const auto& member : members) {
-    groups.emplace_back(std::make_shared<Group::Impl>(Group::Impl{member, member->world()}));
-  }
-  return groups;
+  return std::vector<Group>(members.begin(), members.end());
 }
 
 Result<Group> Init(const InitOptions& options) {

@@ -49,8 +49,15 @@ bool Mailbox::TakeRoom(int rank, std::size_t bytes) {
 void Mailbox::GiveRoom(int rank, std::size_t bytes) {
   std::uint64_t& freed = room_freed_[rank] += kRoomForAnOffer + bytes;
   if (freed < kRoomWorthTelling) return;
-  Outgoing answer = {.header = {.type = kAnswerMessage, .words = {0, std::exchange(freed, 0), 0}}};
-  port_.Send(rank, answer);
+  peers_.Post(members_[rank],
+              {.group = group_, .type = kAnswerMessage, .words = {0, std::exchange(freed, 0), 0}});
+}
+
+std::vector<int> Mailbox::BufferedTo() const {
+  std::vector<int> ranks;
+  ranks.reserve(room_taken_.size());
+  for (const auto& [rank, bytes] : room_taken_) ranks.push_back(members_[rank]);
+  return ranks;
 }
 
 void Mailbox::AddReceive(Operation& receive) {
@@ -68,9 +75,8 @@ void Mailbox::AddReceive(Operation& receive) {
 
 void Mailbox::Answer(int rank, std::uint64_t transfer, Operation* receive) {
   if (receive != nullptr) answered_[{rank, transfer}] = receive;
-  Outgoing answer = {
-      .header = {.type = kAnswerMessage, .words = {receive != nullptr, 0, transfer}}};
-  port_.Send(rank, answer);
+  peers_.Post(members_[rank],
+              {.group = group_, .type = kAnswerMessage, .words = {receive != nullptr, 0, transfer}});
 }
 
 void Mailbox::OnMessage(int rank, Message* message) {

@@ -27,11 +27,10 @@ struct Offer {
   std::uint64_t transfer = 0;  // The sender's number for it, from 1. Answers and pieces repeat it.
 };
 
-class Mailbox final : private Client {
+class Mailbox {
  public:
-  Mailbox(PeerTable& peers, std::uint64_t group, std::span<const int> members) {
-    port_ = {.peers = &peers, .members = members, .group = group, .client = this};
-  }
+  Mailbox(PeerTable& peers, std::uint64_t group, std::span<const int> members)
+      : peers_(peers), group_(group), members_(members) {}
 
   std::uint64_t NextTransfer() { return ++last_transfer_; }
 
@@ -59,17 +58,19 @@ class Mailbox final : private Client {
   void Decline();
 
   bool has_sends() const { return !sends_.empty(); }
-  bool has_buffered() const { return !room_taken_.empty(); }
+  // By their ranks in the node: those to which a send has ended that may not have been received.
+  std::vector<int> BufferedTo() const;
   std::size_t unmatched() const { return offers_.size() / 2; }
 
  private:
   // The tag, the source, and a number that rises with time.
   using Place = std::tuple<int, int, std::uint64_t>;
 
-  void OnSent(std::uint32_t /*cookie*/) override {}
   void OnOffer(int rank, Message* message);
 
-  Port port_;
+  PeerTable& peers_;
+  const std::uint64_t group_;
+  const std::span<const int> members_;
   std::map<int, std::uint64_t> room_taken_;  // At each rank, by this one's sends.
   std::map<int, std::uint64_t> room_freed_;  // Here, of which that rank has yet to hear.
   std::uint64_t last_transfer_ = 0;

@@ -1,43 +1,35 @@
-// One member of a real job: its node on the liveness thread, and its executor under a driver.
+// One rank's membership of one group, which is what a Group is a handle on.
 #pragma once
 
 #include <memory>
 #include <mutex>
-#include <vector>
 
-#include "bootstrap/bootstrap.h"
-#include "collective/progress_engine.h"
-#include "plait/init.h"
-#include "transport/system_network.h"
+#include "collective/runtime.h"
 
 namespace plait {
 
+// Thread-safe.
 class Member {
  public:
-  // In a forked child the member is never destroyed: its threads did not come along.
-  static Result<std::shared_ptr<Member>> Create();
+  Member(std::shared_ptr<Runtime> runtime, std::shared_ptr<GroupState> group);
   ~Member() { Close(""); }
 
-  // For RunBootstrap, before Start.
-  Node& node() { return machinery_->node; }
+  // They outlast Close.
+  Runtime& runtime() const { return *runtime_; }
+  ProgressEngine& engine() const { return runtime_->engine(); }
+  GroupState& group() const { return *group_; }
 
-  // The future is ready when the overlay stands.
-  Future<> Start(const Bootstrap& bootstrap, int rank, const Settings& settings,
-                 const InitOptions& options, std::shared_ptr<LocalHub> hub);
-
-  // After Start. They outlast Close.
-  ProgressEngine& engine() const { return *engine_; }
-  const InitOptions& options() const { return options_; }
-  const Settings& settings() const { return settings_; }
-  const Bootstrap& bootstrap() const { return bootstrap_; }
-  GroupState& world() const { return *world_; }
-
-  bool inherited() const { return fork_depth_ != fork_depth.load(std::memory_order_relaxed); }
-
+  // See ProgressEngine.
+  template <typename T>
+  Future<T> Start(const Call& call) const {
+    return engine().Start<T>(*group_, call, callbacks_);
+  }
   // The barrier that is every group's call #0.
   Future<> Greet() const;
 
-  // The rest is thread-safe.
+  // The group has yet to greet.
+  Result<std::shared_ptr<Group::Impl>> AddSubgroup(const std::string& name,
+                                                   std::span<const int> ranks, Duration timeout);
 
   void Abort(std::string_view reason);
   // Ends the group, and gives the outcome of the survivors' agreement. It fails if called again.
@@ -49,49 +41,32 @@ class Member {
 
   // Of these two only the first call does anything, and later ones wait for it.
   void Close(std::string_view reason, bool finish_sends = false) {
-    End(reason, finish_sends || reason.empty(), nullptr, false);
+    End(reason, finish_sends || reason.empty() ? Ending::kOrderly : Ending::kHurried);
   }
-  // Closes in favour of a new member, which keeps the node alive if it must `retire`.
-  void HandOver(Member& heir, bool retire) { End("it has shrunk the group", false, &heir, retire); }
+  void CloseAfterShrinking() { End("it has shrunk the group", Ending::kSuperseded); }
 
  private:
-  struct Machinery {
-    explicit Machinery(std::unique_ptr<EventLoop> made)
-        : loop(std::move(made)), network(*loop), node({*loop, network, SystemRandom()}) {}
-    ~Machinery() { loop->Stop(); }
+  enum class Ending : std::uint8_t { kOrderly, kHurried, kSuperseded };
 
-    std::unique_ptr<EventLoop> loop;
-    SystemNetwork network;
-    Node node;
-  };
-
-  explicit Member(std::unique_ptr<EventLoop> loop);
-  void End(std::string_view reason, bool orderly, Member* heir, bool retire);
-  void AwaitEnd(bool orderly);
+  void End(std::string_view reason, Ending ending);
+  void AwaitEnd(Ending ending);
   // Whether to stop waiting for other ranks in closing. Once it is true, it stays so.
   bool Hurried();
 
-  const std::uint32_t fork_depth_;
+  const std::shared_ptr<Runtime> runtime_;
+  const std::shared_ptr<GroupState> group_;
+  const std::shared_ptr<CompletionExecutor::Queue> callbacks_;
   std::atomic<bool> hurried_{false};  // Publishes nothing.
   Promise<> ending_;
   const Future<> ended_ = ending_.future();
-  std::mutex mutex_;  // Guards these three. The thread that sets closing_ then owns the machinery.
+  std::mutex mutex_;  // Guards the rest.
   bool closing_ = false;
   bool shrinking_ = false;
   Status shrink_abort_;
-  std::unique_ptr<Machinery> machinery_;
-  std::vector<std::unique_ptr<Machinery>> retired_;  // Of the groups that this one has shrunk from.
-  bool node_running_ = false;
-  InitOptions options_;
-  Settings settings_;
-  Bootstrap bootstrap_;
-  std::shared_ptr<ProgressEngine> engine_;
-  GroupState* world_ = nullptr;
 };
 
-struct Group::Impl {
-  std::shared_ptr<Member> member;
-  GroupState& state;
+struct Group::Impl : Member {
+  using Member::Member;
 };
 
 }  // namespace plait

@@ -68,13 +68,14 @@ void Operation::Prepare(GroupState& group, Stream& stream, const Call& call,
   phase_ = Phase::kQueued;
   aborted_ = false;
   if (!cause_.ok()) cause_ = {};
-  started = deadline = kNever;
+  started = deadline = blocked_since = kNever;
   first_in_queue = false;
   span = 0;
   port_.members = group.members;
   port_.group = group.id;
   port_.key = call_.options->key;
   port_.transfer = 0;
+  port_.greets = &stream == &group.ordered && number_ == 0;
   buffers_.reduction = {signature_.dtype, call.op, call.op == ReduceOp::kMean ? group.size() : 1};
   buffers_.mapped = false;
   if (IsTransfer(call.kind)) transfer_.Start(call_, group.mailbox);

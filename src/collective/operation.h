@@ -96,6 +96,8 @@ class Operation final : public Client {
   DeviceRun* device() const { return device_.get(); }
   // Whether this rank's own device is what it waits for.
   bool AwaitsDevice() const { return device_ && (!device_->CallerReady() || !device_->Idle()); }
+  // Whether it is a send whose offer waits for room in the link.
+  bool blocked() const { return phase_ == Phase::kMatching && port_.unfinished_sends > 0; }
   // For a send or a receive.
   const Transfer& transfer() const { return transfer_; }
   const Detached* detached() const { return detached_.get(); }
@@ -107,6 +109,7 @@ class Operation final : public Client {
   TimePoint started = kNever;
   Duration timeout{};
   TimePoint deadline = kNever;
+  TimePoint blocked_since = kNever;
   bool first_in_queue = false;
   std::uint64_t ticket = 0;
   Status outcome;

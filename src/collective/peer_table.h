@@ -1,29 +1,17 @@
-// One member's data links, and what it knows of each peer's fate.
+// One rank's data links, which all its groups share.
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <vector>
 
-#include "base/clock.h"
 #include "node/node.h"
 #include "transport/adaptive_copy.h"
 
 namespace plait {
 
-class PeerTable {
+class PeerTable final : private Client {
  public:
-  // A peer that has departed, or whose link is down, or both.
-  struct Trouble {
-    int rank = 0;
-    std::optional<Departure> departure;
-    TimePoint departed_at;
-    Status link_failure;
-    TimePoint link_failed_at;
-  };
-
-  PeerTable(Node& node, const Clock& clock, int size)
-      : node_(node), clock_(clock), links_(size), requested_(size), cpus_(size, -1) {}
+  PeerTable(Node& node, int size) : node_(node), links_(size), peers_(size), cpus_(size, -1) {}
 
   // Null until the link has opened. It stays, even once closed.
   Link* link(int rank) const { return links_[rank].get(); }
@@ -31,10 +19,16 @@ class PeerTable {
   // Whether the link is there. If not, asks for it.
   bool Reach(int rank) {
     if (links_[rank] != nullptr) return true;
-    if (!requested_[rank]) node_.RequestLink(rank);
-    requested_[rank] = true;
+    if (!std::exchange(peers_[rank].requested, true)) node_.RequestLink(rank);
     return false;
   }
+  // Whether the link has been asked for, and may still come.
+  bool Opening(int rank) const {
+    return peers_[rank].requested && links_[rank] == nullptr && !peers_[rank].down;
+  }
+
+  // Sends a bare header, for which no call waits. Needs the link.
+  void Post(int rank, const Header& header);
 
   // A fresh number for Outgoing::content.
   std::uint64_t NewContent() { return ++last_content_; }
@@ -47,9 +41,21 @@ class PeerTable {
   // Where each peer ran when it last sent, or -1.
   std::span<int> cpus() { return cpus_; }
 
-  void OnLink(LinkEvent event);
-  void OnLinkClosed(int rank);
-  void OnDeparture(Departure departure);
+  void OnLink(int rank, std::unique_ptr<Link> link);
+  // The link has closed, cannot be opened, or has been given up.
+  void OnLinkDown(int rank);
+  void OnDeparture(const Departure& departure);
+  // Counts the peer's closes of groups: 1 when one is announced, and -1 when it has come.
+  void CountCloses(int rank, int change);
+
+  // Whether a link needs polling even with no call in flight: something that was posted waits in
+  // it, or a rank that leaves a group or the job waits for it to be read.
+  bool has_chores() const { return chores_ > 0; }
+  // Whether destroying the link now could lose a send that the peer still wants.
+  bool Draining(int rank) const;
+  void MakeRoom();
+  // Looks for the links of ranks that have departed having closed.
+  void CheckDeparted();
 
   void Withdraw(Client* client) const;
   // Destroys the links.
@@ -57,20 +63,27 @@ class PeerTable {
 
   // The ranks whose links are open.
   const std::vector<int>& open() const { return open_; }
-  // In the order in which they came to light.
-  const std::vector<Trouble>& troubles() const { return troubles_; }
 
  private:
-  Trouble& TroubleOf(int rank);
-  void NoteLinkFailure(int rank, Status why);
+  struct Peer {
+    bool requested = false;
+    bool down = false;
+    bool exited = false;
+    bool lost = false;
+    bool chore = false;
+    int closes_due = 0;
+    int unsent = 0;  // Of what was posted.
+  };
+
+  void OnSent(std::uint32_t rank) override;
+  void ReviewChore(int rank);
 
   Node& node_;
-  const Clock& clock_;
   std::vector<std::unique_ptr<Link>> links_;
-  std::vector<bool> requested_;
+  std::vector<Peer> peers_;
   std::vector<int> cpus_;
   std::vector<int> open_;
-  std::vector<Trouble> troubles_;
+  int chores_ = 0;
   std::uint64_t last_content_ = 0;
   AdaptiveCopy copier_;
   AdaptiveCopy output_copier_{FetchingCopy};

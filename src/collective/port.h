@@ -18,6 +18,10 @@ inline constexpr std::uint8_t kSignatureMessage = 1;  // The words are a Signatu
 inline constexpr std::uint8_t kPieceMessage = 2;      // A tag, a piece's number and Port::transfer.
 inline constexpr std::uint8_t kOfferMessage = 3;      // An Offer.
 inline constexpr std::uint8_t kAnswerMessage = 4;     // Yes or no, room freed, and the transfer.
+inline constexpr std::uint8_t kCloseMessage = 5;      // The sender's last in this group.
+
+// In Header::flags: of a group's call #0, which may come before the receiver has made the group.
+inline constexpr std::uint8_t kGreeting = 8;
 
 struct Port {
   bool Reach(int rank) const { return peers->Reach(members[rank]); }
@@ -27,6 +31,7 @@ struct Port {
   bool Send(int rank, Outgoing& outgoing) { return Send(rank, outgoing, key); }
   bool Send(int rank, Outgoing& outgoing, std::string_view own_key) {
     outgoing.header.group = group;
+    if (greets) outgoing.header.flags |= kGreeting;
     outgoing.header.key_bytes = static_cast<std::uint16_t>(own_key.size());
     outgoing.header.cpu = CurrentCpu();
     outgoing.key = own_key.data();
@@ -42,6 +47,7 @@ struct Port {
   std::string_view key;
   Client* client = nullptr;
   std::uint64_t transfer = 0;  // 0 for a collective.
+  bool greets = false;
   std::size_t unfinished_sends = 0;
 };
 

@@ -24,17 +24,12 @@ constexpr unsigned kStepsPerClockRead = 32;
 
 constexpr Duration kInterruptPeriod = milliseconds(50);
 
-// How long a callback has before it counts as blocked. Later ones then overlap it, which one that
-// only waits its turn for Python's lock should be spared.
-constexpr Duration kCallbackTime = milliseconds(100);
-constexpr Duration kHurriedCallbackTime = microseconds(200);
+// Of the steps of a driver whose calls are all in one group, one in so many looks at every link.
+constexpr unsigned kStepsPerFullPoll = 16;
+// How long all links are read and kept free after a DrainRequest.
+constexpr Duration kDrainTime = milliseconds(20);
 
-struct Callback {
-  const ProgressEngine* driver;
-  bool hurried = false;
-};
-
-thread_local Callback* innermost_callback = nullptr;
+thread_local int completions = 0;
 
 // Waking then takes an idle core if there is one, and otherwise preempts nobody: neither the
 // program's own work, nor a caller that is about to wait and so to do this thread's.
@@ -74,15 +69,31 @@ Status ProgressEngine::StartProgressThread() {
   return {};
 }
 
-ProgressEngine::Lock ProgressEngine::Enter() {
+ProgressEngine::Lock ProgressEngine::Enter(bool background) {
   Lock lock(mutex_, std::try_to_lock);
   if (!lock.owns_lock()) {
     contenders_.fetch_add(1, std::memory_order_relaxed);
+    if (!background) callers_.fetch_add(1, std::memory_order_relaxed);
     lock.lock();
     contenders_.fetch_sub(1, std::memory_order_relaxed);
+    if (!background) {
+      callers_.fetch_sub(1, std::memory_order_relaxed);
+      callers_let_in_.fetch_add(1, std::memory_order_relaxed);
+    }
   }
   TakeMail();
   return lock;
+}
+
+// The mutex is not fair: whoever has just released it takes it again before a waiter has woken.
+void ProgressEngine::GiveWay(Lock& lock, bool background) {
+  constexpr Duration kLongestWake = microseconds(500);
+  const unsigned let_in = callers_let_in_.load(std::memory_order_relaxed);
+  lock.unlock();
+  const TimePoint until = SystemClock().Now() + kLongestWake;
+  while (callers_let_in_.load(std::memory_order_relaxed) == let_in && SystemClock().Now() < until)
+    sched_yield();
+  lock = Enter(background);
 }
 
 // After changing the executor: sees to it that somebody acts on that.
@@ -90,7 +101,6 @@ void ProgressEngine::Leave() {
   WakeSleeper();
   if (followers_ > 0) changed_.notify_all();
   if (Unattended()) RouseProgressThread();
-  AlertRelief();
 }
 
 void ProgressEngine::WakeSleeper() {
@@ -133,16 +143,23 @@ void ProgressEngine::TakeMail() {
     has_mail_.store(false, std::memory_order_relaxed);
   }
   if (rung) executor_->OnBell();
-  for (NodeEvent& event : mail) executor_->Handle(std::move(event));
+  for (NodeEvent& event : mail) {
+    if (std::holds_alternative<DrainRequest>(event)) drain_until_ = SystemClock().Now() + kDrainTime;
+    executor_->Handle(std::move(event));
+  }
 }
 
-bool ProgressEngine::Step(Lock& lock) {
+bool ProgressEngine::Step(Lock& lock, bool may_glance) {
   TakeMail();
   const std::uint64_t finished = executor_->finished_count();
-  bool moved = executor_->Poll();
+  if (draining()) {
+    executor_->peers().MakeRoom();
+    may_glance = false;
+    if (SystemClock().Now() >= drain_until_) drain_until_ = kNever;
+  }
+  bool moved = executor_->Poll(may_glance && ++steps_ % kStepsPerFullPoll != 0);
   if (moved) WakeSleeper();
   if (followers_ > 0 && executor_->finished_count() != finished) changed_.notify_all();
-  // One at a time, since a callback may wait for the next.
   while (Operation* operation = executor_->TakeFinished()) {
     Complete(lock, operation);
     moved = true;
@@ -155,10 +172,7 @@ void ProgressEngine::Complete(Lock& lock, Operation* operation) {
   Status outcome = TakeOutcome(*operation);
   const int source = operation->transfer().peer();
   executor_->Recycle(operation);
-  Callback callback = {this};
-  Callback* const outer = std::exchange(innermost_callback, &callback);
-  ++in_callbacks_;
-  AlertRelief();
+  ++completions;
   lock.unlock();
   if (detached->watch) detached->options.cancellation->TryDeregister(*detached->watch);
   std::optional<Promise<>> promise = std::move(detached->promise);
@@ -166,11 +180,8 @@ void ProgressEngine::Complete(Lock& lock, Operation* operation) {
   detached.reset();
   if (source_promise) source_promise->Set(outcome.ok() ? Result(source) : Result<int>(outcome));
   if (promise) promise->Set(std::move(outcome));
+  --completions;
   lock.lock();
-  innermost_callback = outer;
-  if (callback.hurried) --hurried_;
-  --in_callbacks_;
-  ++promises_kept_;
 }
 
 template <typename Done>
@@ -181,6 +192,7 @@ TimePoint ProgressEngine::Drive(Lock& lock, Waiter waiter, Done done) {
     const bool moved_now = Step(lock);
     if (done()) break;
     moved |= moved_now;
+    if (moved_now && callers_.load(std::memory_order_relaxed) > 0) GiveWay(lock, waiter.background);
     const bool go_on = moved_now || options_.may_spin;
     if (go_on && steps % kStepsPerClockRead != 0) {
       if (!moved_now) RelaxCpu();
@@ -188,8 +200,8 @@ TimePoint ProgressEngine::Drive(Lock& lock, Waiter waiter, Done done) {
       break;
     } else if (waiter.sleep_until != TimePoint::min()) {
       // The lock has been free, so look once more before sleeping.
-      moved = Step(lock);
-      if (!moved && !done()) Sleep(lock, waiter.sleep_until);
+      moved = Step(lock, false);
+      if (!moved && !done()) Sleep(lock, waiter);
       if (moved) waiter.idle_since = kNever;
       steps = kStepsPerClockRead - 1;
     }
@@ -204,6 +216,8 @@ bool ProgressEngine::Pause(Lock& lock, Waiter& waiter, bool moved) {
   const TimePoint now = SystemClock().Now();
   if (now >= waiter.until) return false;
   if (waiter.blocking_call != nullptr) AttendCall(lock, waiter, now);
+  if (const Operation* helped = executor_->Find(std::exchange(waiter.helped_ticket, 0)))
+    executor_->NoteAwaited(*helped);
   executor_->RunTimers(now);
 
   if (moved || waiter.idle_since == kNever) waiter.idle_since = now;
@@ -219,13 +233,14 @@ bool ProgressEngine::Pause(Lock& lock, Waiter& waiter, bool moved) {
   if (yields || contenders_.load(std::memory_order_relaxed) > 0) {
     lock.unlock();
     sched_yield();
-    lock.lock();
+    lock = Enter(waiter.background);
   }
   return true;
 }
 
 void ProgressEngine::AttendCall(Lock& lock, Waiter& waiter, TimePoint now) {
   if (!std::exchange(waiter.clock_started, true)) {
+    executor_->NoteAwaited(*waiter.blocking_call);
     executor_->StartClock(*waiter.blocking_call, now);
     WakeSleeper();
     if (options_.interrupted) waiter.next_interrupt_check = now + kInterruptPeriod;
@@ -238,7 +253,8 @@ void ProgressEngine::AttendCall(Lock& lock, Waiter& waiter, TimePoint now) {
   if (interrupted) executor_->Cancel(*waiter.blocking_call, "was interrupted in");
 }
 
-void ProgressEngine::Sleep(Lock& lock, TimePoint until) {
+void ProgressEngine::Sleep(Lock& lock, const Waiter& waiter) {
+  TimePoint until = std::min(waiter.sleep_until, drain_until_);
   if (sleeping_) {
     ++followers_;
     if (until == kNever) {
@@ -265,7 +281,7 @@ void ProgressEngine::Sleep(Lock& lock, TimePoint until) {
     const timespec timeout = ToTimespec(std::max(until, now) - now);
     ppoll(watches_.data(), watches_.size(), until == kNever ? nullptr : &timeout, nullptr);
     if (watches_.back().revents != 0) doorbell_.Clear();
-    lock = Enter();
+    lock = Enter(waiter.background);
     sleeping_ = false;
     if (stopping_) changed_.notify_all();
   }
@@ -283,40 +299,6 @@ void ProgressEngine::RunInBackground() {
     if (stopping_) return;
     TakeMail();
     if (Unattended()) Drive(lock, {.background = true}, [&] { return !Unattended(); });
-  }
-}
-
-void ProgressEngine::AlertRelief() {
-  if (!Exposed() || stopping_) return;
-  if (relief_at_hand_ > 0) {
-    if (relief_watching_ == 0) alerted_.notify_one();
-  } else if (relief_threads_.size() < in_callbacks_) {
-    Result<std::thread> thread =
-        StartThread("plait-relief", [self = shared_from_this()] { self->Relieve(); });
-    if (!thread.ok()) return;  // The next alert tries again.
-    relief_threads_.push_back(*std::move(thread));
-    ++relief_at_hand_;
-  }
-}
-
-void ProgressEngine::Relieve() {
-  NeverPreempt();
-  Lock lock(mutex_);
-  while (!stopping_) {
-    if (!Exposed()) {
-      alerted_.wait(lock);
-      continue;
-    }
-    const std::uint64_t kept = promises_kept_;
-    const bool hurried = hurried_ > 0;
-    ++relief_watching_;
-    const bool woken = alerted_.wait_for(lock, hurried ? kHurriedCallbackTime : kCallbackTime,
-                                         [&] { return stopping_ || (hurried_ > 0) != hurried; });
-    --relief_watching_;
-    if (woken || promises_kept_ != kept) continue;
-    --relief_at_hand_;
-    Drive(lock, {.background = true}, [&] { return !Exposed(); });
-    ++relief_at_hand_;
   }
 }
 
@@ -354,7 +336,7 @@ bool ProgressEngine::RunFastPath(GroupState& group, Call& call) {
 
 Status ProgressEngine::Run(GroupState& group, Call call, int* source) {
   Lock lock = Enter();
-  if (RunFastPath(group, call)) return {};
+  if (!draining() && RunFastPath(group, call)) return {};
   const Result<Operation*> submitted = executor_->Submit(group, call, nullptr);
   if (!submitted.ok()) return Refused(lock, group, submitted.status());
   Operation* operation = *submitted;
@@ -370,7 +352,8 @@ Status ProgressEngine::Run(GroupState& group, Call call, int* source) {
 }
 
 template <typename T>
-Future<T> ProgressEngine::Launch(GroupState& group, const Call& call) {
+Future<T> ProgressEngine::Start(GroupState& group, const Call& call,
+ std::shared_ptr<CallbackRunner> runner) {
   auto made = std::make_unique<Operation::Detached>();
   Operation::Detached& detached = *made;
   Lock lock = Enter();
@@ -378,26 +361,17 @@ Future<T> ProgressEngine::Launch(GroupState& group, const Call& call) {
   if (!submitted.ok()) return Future<T>::Ready(Refused(lock, group, submitted.status()));
   auto& promise =
       std::get<std::optional<Promise<T>>&>(std::tie(detached.promise, detached.source_promise));
-  Future<T> future = promise.emplace(weak_from_this(), executor_->Ticket(**submitted)).future();
+  Future<T> future = promise.emplace(weak_from_this(), executor_->Ticket(**submitted), std::move(runner)).future();
   if (call.options->cancellation) detached.watch = WatchScope(**submitted);
   // The signature leaves at once, and a small call whose peers are there ends without a thread hop.
   Step(lock);
-  if (Callback* in = innermost_callback; in != nullptr && in->driver == this && !in->hurried) {
-    in->hurried = true;
-    ++hurried_;
-    alerted_.notify_all();
-  }
   Leave();
   return future;
 }
 
-Future<> ProgressEngine::Start(GroupState& group, const Call& call) {
-  return Launch<void>(group, call);
-}
-
-Future<int> ProgressEngine::StartReceive(GroupState& group, const Call& call) {
-  return Launch<int>(group, call);
-}
+template Future<> ProgressEngine::Start(GroupState&, const Call&, std::shared_ptr<CallbackRunner>);
+template Future<int> ProgressEngine::Start(GroupState&, const Call&,
+                                           std::shared_ptr<CallbackRunner>);
 
 Status ProgressEngine::Refuse(GroupState& group, std::string_view kind, const Status& cause,
                               std::string_view key) {
@@ -418,16 +392,25 @@ void ProgressEngine::Abort(GroupState& group, std::string_view reason) {
   Leave();
 }
 
-void ProgressEngine::BeginShrinking(GroupState& group) {
+std::shared_ptr<GroupState> ProgressEngine::AddSubgroup(GroupState& parent, const std::string& name,
+                                                        std::span<const int> ranks,
+                                                        Duration timeout) {
   const Lock lock = Enter();
-  executor_->BeginShrinking(group);
   Leave();
+  return executor_->AddSubgroup(parent, name, ranks, timeout);
+}
+
+Future<Survivors> ProgressEngine::BeginShrinking(GroupState& group, Addresses next) {
+  const Lock lock = Enter();
+  Future<Survivors> survivors = executor_->BeginShrinking(group, std::move(next));
+  Leave();
+  return survivors;
 }
 
 Status ProgressEngine::FailureOf(const GroupState& group) {
   const Lock lock = Enter();
   Leave();
-  return executor_->FailureOf(group);
+  return Executor::FailureOf(group);
 }
 
 void ProgressEngine::Report(bool own, Duration patience, Activity& activity) {
@@ -445,7 +428,7 @@ void ProgressEngine::Help(std::uint64_t ticket, TimePoint until) {
   if (fork_depth_ != fork_depth.load(std::memory_order_relaxed)) return;
   Lock lock = Enter();
   const TimePoint idle_since = ticket == helped_ticket_ ? helped_idle_since_ : kNever;
-  helped_idle_since_ = Drive(lock, {.until = until, .idle_since = idle_since},
+  helped_idle_since_ = Drive(lock, {.until = until, .helped_ticket = ticket, .idle_since = idle_since},
                              [&] { return executor_->Find(ticket) == nullptr; });
   helped_ticket_ = ticket;
 }
@@ -466,65 +449,61 @@ void ProgressEngine::ExpireAfter(std::uint64_t ticket, Duration timeout) {
   Leave();
 }
 
-bool ProgressEngine::InCallback() { return innermost_callback != nullptr; }
+bool ProgressEngine::Completing() { return completions > 0; }
 
-void ProgressEngine::AwaitSends(Duration timeout, const std::function<bool()>& give_up) {
-  Lock lock = Enter();
-  const TimePoint until = Later(SystemClock().Now(), timeout);
-  const auto sent = [&] { return !executor_->DeclineOffers(); };
-  for (TimePoint now = {}; !sent() && (now = SystemClock().Now()) < until;) {
-    Drive(lock, {.until = std::min(until, now + kInterruptPeriod)}, sent);
-    if (sent()) return;
-    lock.unlock();
-    if (give_up()) return;
-    lock = Enter();
+template <typename Done>
+void ProgressEngine::DriveWith(Lock& lock, const Patience& patience, Duration slice, Done done) {
+  if (done()) return;
+  TimePoint now = SystemClock().Now();
+  const TimePoint until = Later(now, patience.limit);
+  TimePoint next_check = now + kInterruptPeriod;
+  for (TimePoint idle_since = kNever; !done() && now < until; now = SystemClock().Now()) {
+    if (now >= next_check) {
+      next_check = now + kInterruptPeriod;
+      lock.unlock();
+      const bool given_up = patience.give_up && patience.give_up();
+      lock = Enter();
+      if (given_up) return;
+    }
+    idle_since = Drive(lock, {.until = std::min(until, now + slice), .idle_since = idle_since}, done);
   }
 }
 
-bool ProgressEngine::has_buffered_sends() {
-  const std::lock_guard lock(mutex_);
-  return executor_->has_buffered_sends();
+void ProgressEngine::AwaitSends(GroupState& group, const Patience& patience) {
+  Lock lock = Enter();
+  DriveWith(lock, patience, kInterruptPeriod, [&] { return !executor_->DeclineOffers(group); });
 }
 
-std::string ProgressEngine::Shutdown(std::string_view reason) {
+std::vector<int> ProgressEngine::Close(GroupState& group, std::string_view reason, bool last) {
   Lock lock = Enter();
-  std::string farewell = executor_->Shutdown(reason);
-  Drive(lock, {}, [&] { return executor_->in_flight() + executor_->detached_in_flight() == 0; });
+  executor_->Close(group, reason, last);
+  Drive(lock, {}, [&] { return group.in_flight == 0 && !executor_->has_finished(); });
+  executor_->Remove(group);
+  return group.mailbox.BufferedTo();
+}
+
+// Closing a socket that has unread data resets it, and drops what the system has yet to send.
+void ProgressEngine::AwaitDelivery(const std::vector<int>& peers, const Patience& patience) {
+  Lock lock = Enter();
+  DriveWith(lock, patience, microseconds(200), [&] {
+    return std::ranges::none_of(peers, [&](int peer) { return executor_->peers().Draining(peer); });
+  });
+}
+
+void ProgressEngine::Disconnect(const Patience& patience) {
+  Lock lock = Enter();
   stopping_ = true;
-  RouseProgressThread();
-  alerted_.notify_all();
-  std::vector<std::thread> threads = std::move(relief_threads_);
-  threads.push_back(std::move(progress_thread_));
+  const std::vector<int> open = executor_->peers().open();
+  Leave();
   lock.unlock();
-  for (std::thread& thread : threads) {
-    // A callback that closes the group may be on any of them, or be what one of them waits for.
-    if (thread.joinable() && innermost_callback != nullptr) thread.detach();
-    if (thread.joinable()) thread.join();
-  }
-  return farewell;
-}
+  RouseProgressThread();
+  // The owner of a tensor that closes the group may be running on that thread, or holding it up.
+  if (progress_thread_.joinable()) Completing() ? progress_thread_.detach() : progress_thread_.join();
+  AwaitDelivery(open, patience);
 
-void ProgressEngine::Disconnect(Duration linger, const std::function<bool()>& give_up) {
-  Lock lock = Enter();
+  lock = Enter();
   WakeSleeper();
   changed_.wait(lock, [&] { return !sleeping_; });
-  // Closing a socket that has unread data resets it, and drops what the system has yet to send.
-  const PeerTable& peers = executor_->peers();
-  const TimePoint until = Later(SystemClock().Now(), linger);
-  TimePoint next_check = SystemClock().Now() + kInterruptPeriod;
-  const auto draining = [&](int peer) {
-    return std::ranges::count(peers.troubles(), peer, &PeerTable::Trouble::rank) == 0 &&
-           peers.link(peer)->Draining();
-  };
-  while (std::ranges::any_of(peers.open(), draining) && SystemClock().Now() < until) {
-    if (!executor_->Poll()) std::this_thread::sleep_for(microseconds(200));
-    if (SystemClock().Now() < next_check) continue;
-    next_check += kInterruptPeriod;
-    lock.unlock();
-    const bool given_up = give_up();
-    lock.lock();
-    if (given_up) break;
-  }
   executor_->Disconnect();
   const std::lock_guard mail_lock(mail_mutex_);
   disconnected_ = true;

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "base/log.h"
+#include "base/try.h"
 
 namespace plait {
 namespace {
@@ -10,10 +11,11 @@ namespace {
 // Waits for `future`. Returns early only with a reason not to wait any longer.
 template <typename T>
 Status Await(const Future<T>& future, Member& old, const CallOptions& options, TimePoint start) {
-  const Duration timeout = options.timeout.value_or(old.options().timeout);
-  const Duration stall = old.settings().stall_warning;
-  const auto& interrupted = old.options().interrupted;
-  const int rank = old.world().rank;
+  const GroupState& group = old.group();
+  const Duration timeout = options.timeout.value_or(group.timeout);
+  const Duration stall = old.runtime().settings().stall_warning;
+  const auto& interrupted = old.runtime().options().interrupted;
+  const int rank = group.rank;
   for (bool warned = false; !future.WaitFor(std::chrono::milliseconds(20));) {
     const Duration waited = SystemClock().Now() - start;
     PLAIT_RETURN_IF_ERROR(old.shrink_abort());
@@ -27,53 +29,61 @@ Status Await(const Future<T>& future, Member& old, const CallOptions& options, T
     if (interrupted && interrupted())
       return {Code::kCancelled, fmt::format("rank {} was interrupted", rank), {rank}};
     if (waited >= stall && !std::exchange(warned, true)) {
-      old.WithNode([&](Node& node) { node.WarnOfWhoHasNotAgreed(stall); });
+      old.WithNode([&](Node& node) {
+        node.WarnOfWhoHasNotAgreed(group.id, fmt::format("rank {} has waited {:g} s to shrink group \"{}\"",
+                                                       rank, Seconds(stall), group.name));
+      });
     }
   }
   return {};
 }
 
-Result<std::shared_ptr<Member>> Replace(Member& old, const CallOptions& options) {
+Result<std::shared_ptr<Group::Impl>> Replace(Member& old, const CallOptions& options) {
   const TimePoint start = SystemClock().Now();
-  Result<std::shared_ptr<Member>> made = Member::Create();
-  if (!made.ok()) return made;
-  Member& heir = **made;
-  const Bootstrap& bootstrap = old.bootstrap();
-  const Result<Addresses> next =
-      ListenLike(bootstrap.roster->members[old.world().rank], heir.node(), old.settings());
-  if (!next.ok()) return next.status();
+  const GroupState& group = old.group();
+  const Bootstrap& bootstrap = old.runtime().bootstrap();
+  const Settings& settings = old.runtime().settings();
+  PLAIT_TRY(const std::shared_ptr<Runtime> runtime, Runtime::Create());
+  PLAIT_TRY(const Addresses next, ListenLike(bootstrap.roster->members[group.members[group.rank]],
+                                             runtime->node(), settings));
 
-  const Future<Survivors> agreement = old.BeginShrinking(*next);
+  const Future<Survivors> agreement = old.BeginShrinking(next);
   if (const Status why = Await(agreement, old, options, start); !why.ok()) {
-    old.WithNode([&](Node& node) { node.GiveUpAgreeing(why); });
+    old.WithNode([&](Node& node) { node.GiveUpAgreeing(group.id, why); });
   }
-  const Result<Survivors> survivors = agreement.Wait();
-  if (!survivors.ok()) return survivors.status();
-  const Future<> started = heir.Start({survivors->roster, survivors->rank, bootstrap.cores_suffice},
-                                      survivors->rank, old.settings(), old.options(), nullptr);
-  if (started.ready() && started.Wait().code() == Code::kResourceExhausted) return started.Wait();
-  old.HandOver(heir, survivors->dropped_any);
+  PLAIT_TRY(const Survivors survivors, agreement.Wait());
+  InitOptions inherited = old.runtime().options();
+  inherited.name = group.name;
+  inherited.timeout = group.timeout;
+  PLAIT_TRY(const Runtime::Started started,
+            runtime->Start({survivors.roster, survivors.rank, bootstrap.cores_suffice},
+                           survivors.rank, settings, inherited, nullptr));
+  auto heir = std::make_shared<Group::Impl>(runtime, started.world);
+  if (started.connected.ready() && started.connected.Wait().code() == Code::kResourceExhausted)
+    return started.connected.Wait();
+  runtime->Succeed(old.runtime(), survivors.dropped_any);
+  old.CloseAfterShrinking();
 
   // All must return the group that was agreed on, so a failure from here on is its first call's.
-  const Future<> greeted = heir.Greet();
+  const Future<> greeted = heir->Greet();
   if (const Status why = Await(greeted, old, options, start); !why.ok()) {
-    heir.Abort(why.message());
+    heir->Abort(why.message());
     greeted.WaitFor(Duration::max());
   }
   Log(LogLevel::kInfo, "{} goes on in group \"{}\" of {}. To look inside, {}",
-      heir.world().Describe(survivors->rank), heir.world().name, heir.world().size(),
-      heir.node().HowToLookInside());
-  return made;
+      heir->group().Describe(survivors.rank), group.name, heir->group().size(),
+      runtime->node().HowToLookInside());
+  return heir;
 }
 
 }  // namespace
 
-Result<std::shared_ptr<Member>> ShrinkMember(Member& old, const CallOptions& options) {
-  const std::string context = fmt::format("shrinking group \"{}\" failed", old.world().name);
+Result<std::shared_ptr<Group::Impl>> ShrinkMember(Member& old, const CallOptions& options) {
+  const std::string context = fmt::format("shrinking group \"{}\" failed", old.group().name);
   if (options.timeout && *options.timeout <= Duration::zero()) {
     return Status(Code::kInvalidArgument, "the timeout must be above zero").WithContext(context);
   }
-  Result<std::shared_ptr<Member>> heir = Replace(old, options);
+  Result<std::shared_ptr<Group::Impl>> heir = Replace(old, options);
   if (heir.ok()) return heir;
   Status failure = heir.status().WithContext(context);
   // The others must not wait for this rank.

@@ -1,5 +1,5 @@
 // Going on with the ranks that remain. They agree on who they are over the old node, and each then
-// starts a new member, so that nothing of the old group can reach the new.
+// starts a new runtime, so that neither a dropped rank nor a broken link can reach the new group.
 #pragma once
 
 #include <memory>
@@ -8,6 +8,6 @@
 
 namespace plait {
 
-Result<std::shared_ptr<Member>> ShrinkMember(Member& old, const CallOptions& options);
+Result<std::shared_ptr<Group::Impl>> ShrinkMember(Member& old, const CallOptions& options);
 
 }  // namespace plait

@@ -18,29 +18,29 @@ struct Siblings {
     return siblings;
   }
 
-  std::mutex mutex;  // Guards drivers.
-  std::vector<std::pair<int, std::weak_ptr<ProgressEngine>>> drivers;
+  std::mutex mutex;  // Guards engines.
+  std::vector<std::pair<int, std::weak_ptr<ProgressEngine>>> engines;
 };
 
 }  // namespace
 
-void EnlistSibling(int global_rank, const std::shared_ptr<ProgressEngine>& driver) {
+void EnlistSibling(int global_rank, const std::shared_ptr<ProgressEngine>& engine) {
   Siblings& siblings = *Siblings::Get();
   const std::lock_guard lock(siblings.mutex);
-  std::erase_if(siblings.drivers, [](const auto& entry) { return entry.second.expired(); });
-  siblings.drivers.emplace_back(global_rank, driver);
+  std::erase_if(siblings.engines, [](const auto& entry) { return entry.second.expired(); });
+  siblings.engines.emplace_back(global_rank, engine);
 }
 
 Activity ActivityOf(int global_rank, ProgressEngine& own, Duration patience) {
   Siblings& siblings = *Siblings::Get();
   std::unique_lock lock(siblings.mutex);
-  const auto drivers = siblings.drivers;
+  const auto engines = siblings.engines;
   lock.unlock();
   Activity activity = {.state = Activity::State::kBusy};
   own.Report(true, patience, activity);
-  for (const auto& [rank, weak] : drivers) {
-    const std::shared_ptr<ProgressEngine> driver = rank == global_rank ? weak.lock() : nullptr;
-    if (driver && driver.get() != &own) driver->Report(false, patience / 10, activity);
+  for (const auto& [rank, weak] : engines) {
+    const std::shared_ptr<ProgressEngine> engine = rank == global_rank ? weak.lock() : nullptr;
+    if (engine && engine.get() != &own) engine->Report(false, patience / 10, activity);
   }
   return activity;
 }

@@ -1,5 +1,6 @@
-// The groups that one rank belongs to. Each has a member of its own, and they know nothing of each
-// other, except this: a rank that is missing from one group's call is often stuck in another's.
+// The runtimes that one rank has: those of jobs that it has joined separately, and of groups that
+// have shrunk. They know nothing of each other, except this: a rank that is missing from one's call
+// is often stuck in another's.
 #pragma once
 
 #include <memory>
@@ -9,7 +10,7 @@
 namespace plait {
 
 // Both are thread-safe.
-void EnlistSibling(int global_rank, const std::shared_ptr<ProgressEngine>& driver);
+void EnlistSibling(int global_rank, const std::shared_ptr<ProgressEngine>& engine);
 Activity ActivityOf(int global_rank, ProgressEngine& own, Duration patience);
 
 }  // namespace plait

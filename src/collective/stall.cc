@@ -11,14 +11,8 @@
 namespace plait {
 namespace {
 
-std::uint64_t HashOf(std::string_view key) { return Hash().AddAll(key).value(); }
-
-bool HasNotMade(const Activity& activity, const Operation& operation) {
-  if (activity.state != Activity::State::kKnown) return false;
-  const std::string& key = operation.stream().key;
-  if (key.empty()) return activity.made <= operation.number();
-  return activity.keys.size() < Activity::kMostKeys &&
-         std::ranges::count(activity.keys, HashOf(key)) == 0;
+std::uint64_t HashOfKey(const Operation& operation) {
+  return Hash().Add(operation.group().id).AddAll(operation.stream().key).value();
 }
 
 std::string Sentence(std::span<const int> ranks, std::string_view one, std::string_view many,
@@ -71,7 +65,7 @@ std::string Rows(const GroupState& group, std::span<const Activity> activities,
   std::size_t unlisted = 0;
   for (int rank = 0; rank < group.size(); ++rank) {
     if (std::ranges::binary_search(culprits, rank) != of_culprits) continue;
-    const std::string doing = activities[group.members[rank]].Describe(false);
+    const std::string doing = activities[group.members[rank]].Describe(group.id, false);
     const auto row = std::ranges::find(rows, doing, &decltype(rows)::value_type::first);
     if (row != rows.end()) {
       row->second.push_back(rank);
@@ -94,13 +88,23 @@ std::string Rows(const GroupState& group, std::span<const Activity> activities,
 }  // namespace
 
 void AddCall(const Operation& operation, bool own, TimePoint now, Activity& activity) {
-  std::string title = operation.Title();
-  if (!own) title += fmt::format(" on group \"{}\"", operation.group().name);
-  activity.Add({std::move(title), now - std::min(operation.started, now)});
-  const std::string& key = operation.stream().key;
-  if (own && !key.empty() && activity.keys.size() < Activity::kMostKeys) {
-    activity.keys.push_back(HashOf(key));
+  const GroupState& group = operation.group();
+  activity.Add({operation.Title(), own ? group.id : Activity::kElsewhere, group.name,
+                now - std::min(operation.started, now)});
+  if (own && !operation.stream().key.empty() && activity.keys.size() < Activity::kMostKeys) {
+    activity.keys.push_back(HashOfKey(operation));
   }
+}
+
+bool HasNotMade(const Activity& activity, const Operation& operation) {
+  if (activity.state != Activity::State::kKnown) return false;
+  if (!operation.stream().key.empty()) {
+    return activity.keys.size() < Activity::kMostKeys &&
+           std::ranges::count(activity.keys, HashOfKey(operation)) == 0;
+  }
+  const auto progress =
+      std::ranges::find(activity.groups, operation.group().id, &Activity::Progress::group);
+  return progress == activity.groups.end() || progress->made <= operation.number();
 }
 
 std::string DescribeLinks(const PeerTable& peers) {

@@ -10,8 +10,11 @@
 
 namespace plait {
 
-// Adds a call in flight. `own` says whether its group is the one that the activity is for.
+// Adds a call in flight. `own` says whether its node is the one that the activity is for.
 void AddCall(const Operation& operation, bool own, TimePoint now, Activity& activity);
+
+// Whether the rank whose activity this is has yet to make a collective.
+bool HasNotMade(const Activity& activity, const Operation& operation);
 
 // "shm 0-2, 5; tcp 3"
 std::string DescribeLinks(const PeerTable& peers);

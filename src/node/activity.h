@@ -19,10 +19,19 @@ struct Activity {
   };
   struct Call {
     std::string title;
+    std::uint64_t group = 0;
+    std::string group_name;  // Empty if the title says it all.
     Duration age{};
   };
+  struct Progress {
+    std::uint64_t group = 0;
+    std::uint64_t made = 0;  // How many calls without a key.
+  };
+  // For Call::group: the group is on another node of the rank's.
+  static constexpr std::uint64_t kElsewhere = ~std::uint64_t{0};
   static constexpr std::size_t kMostCalls = 4;
   static constexpr std::size_t kMostKeys = 1024;
+  static constexpr std::size_t kMostGroups = 128;
 
   // Keeps the oldest few, and counts the rest.
   void Add(Call call);
@@ -30,13 +39,13 @@ struct Activity {
   std::string Encode() const;
   static Activity Decode(std::string_view bytes);
 
-  // "in all_reduce #7 for 31 s", or "in no call, after barrier #6".
-  std::string Describe(bool with_ages) const;
+  // "in all_reduce #7 for 31 s", or "in no call, after barrier #6". It names any group but `group`.
+  std::string Describe(std::uint64_t group, bool with_ages) const;
 
   State state = State::kSilent;
-  std::uint64_t made = 0;   // How many calls without a key.
-  std::string last;         // The last of them that has ended.
-  std::vector<Call> calls;  // In flight, in this group or another of the rank's. Oldest first.
+  std::vector<Progress> groups;  // Those in which it has made calls most lately.
+  Call last;                     // The last call without a key that has ended in the first of them.
+  std::vector<Call> calls;       // In flight, in any group. Oldest first.
   std::uint64_t more_calls = 0;
   std::vector<std::uint64_t> keys;  // A hash of each in flight. With kMostKeys there may be more.
   std::string links;

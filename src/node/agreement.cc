@@ -7,17 +7,40 @@
 
 namespace plait {
 
-void Agreement::Join(Addresses next, Promise<Survivors> promise) {
-  next_ = std::move(next);
-  promise_.emplace(std::move(promise));
-  votes_.resize(roster_.size());
+std::uint64_t Agreement::GroupOf(const Notice& notice) {
+  return WireReader(notice.body).Get<std::uint64_t>();
+}
+
+Agreement::Agreement(Overlay& overlay, const Roster& roster, Candidacy own,
+                     std::span<const Notice> earlier, Promise<Survivors> promise)
+    : overlay_(overlay),
+      roster_(roster),
+      group_(own.group),
+      members_(std::move(own.members)),
+      rank_(own.rank),
+      next_(std::move(own.next)),
+      promise_(std::move(promise)),
+      votes_(members_.size()) {
+  for (int rank = 0; rank < size(); ++rank) rank_of_[members_[rank]] = rank;
+  for (const int rank : own.left) left_[rank] = {};
+  for (const Notice& notice : earlier) Note(notice.origin, notice.body);
   Advance();
+}
+
+void Agreement::OnLeft(int rank) {
+  left_[rank] = {};
+  Advance();
+}
+
+const Departure* Agreement::DepartureOf(int rank) const {
+  const auto left = left_.find(rank);
+  return left != left_.end() ? &left->second : overlay_.DepartureOf(members_[rank]);
 }
 
 std::vector<int> Agreement::Missing() const {
   std::vector<int> missing;
-  for (int rank = 0; promise_ && rank < roster_.size(); ++rank) {
-    if (votes_[rank].follows < 0 && overlay_.DepartureOf(rank) == nullptr) missing.push_back(rank);
+  for (int rank = 0; promise_ && rank < size(); ++rank) {
+    if (votes_[rank].follows < 0 && DepartureOf(rank) == nullptr) missing.push_back(rank);
   }
   return missing;
 }
@@ -38,23 +61,24 @@ void Agreement::OnNotice(const Notice& notice) {
 
 void Agreement::Say(Step step, int leader, std::string_view members) {
   WireWriter writer;
-  writer.Put(step).Put(leader).PutString(members);
+  writer.Put(group_).Put(step).Put(leader).PutString(members);
   if (step == Step::kFollow) writer.PutString(next_.unix_address).PutString(next_.tcp_address);
   overlay_.Announce(Notice::Topic::kAgreement, writer.bytes());
-  Note(rank_, writer.bytes());
+  Note(members_[rank_], writer.bytes());
 }
 
-void Agreement::Note(int origin, std::string_view body) {
+void Agreement::Note(int node_rank, std::string_view body) {
   WireReader reader(body);
+  reader.Get<std::uint64_t>();
   const auto step = reader.Get<Step>();
   const int leader = reader.Get<std::int32_t>();
   const std::string_view members = reader.GetString();
   Addresses next;
   if (step == Step::kFollow)
     next = {std::string(reader.GetString()), std::string(reader.GetString())};
-  if (!reader.Finished()) return;
-  votes_.resize(roster_.size());
-  const bool whole = std::ssize(members) == roster_.size();
+  if (!reader.Finished() || !rank_of_.contains(node_rank)) return;
+  const int origin = rank_of_[node_rank];
+  const bool whole = std::ssize(members) == size();
   if (step == Step::kFollow) {
     votes_[origin].follows = leader;
     votes_[origin].next = std::move(next);
@@ -70,22 +94,22 @@ void Agreement::Note(int origin, std::string_view body) {
 
 void Agreement::Advance() {
   if (!promise_) return;
-  if (const Departure* own = overlay_.DepartureOf(rank_)) {
+  if (const Departure* own = DepartureOf(rank_)) {
     return Finish(
         Status(Code::kPeerFailed,
-               fmt::format("this rank was dropped: {} {}", roster_.Describe(rank_), own->detail),
+               fmt::format("this rank was dropped: {} {}", roster_.Describe(members_[rank_], rank_), own->detail),
                {rank_}));
   }
   if (!decision_.empty()) return Finish(Decided());
   if (const Status quorum = CheckQuorum(); !quorum.ok()) return Finish(quorum);
 
   int leader = 0;
-  while (overlay_.DepartureOf(leader) != nullptr) ++leader;
+  while (DepartureOf(leader) != nullptr) ++leader;
   if (votes_[rank_].follows != leader) Say(Step::kFollow, leader);
   if (leader == rank_ && proposer_ < rank_ && AllWhoRemain(&Vote::follows, leader)) {
     std::string members = proposal_;
-    for (int rank = 0; proposal_.empty() && rank < roster_.size(); ++rank) {
-      members.push_back(overlay_.DepartureOf(rank) == nullptr ? '\1' : '\0');
+    for (int rank = 0; proposal_.empty() && rank < size(); ++rank) {
+      members.push_back(DepartureOf(rank) == nullptr ? '\1' : '\0');
     }
     Say(Step::kPropose, leader, members);
   }
@@ -100,8 +124,8 @@ Status Agreement::CheckQuorum() const {
   int remaining = 0;
   std::vector<int> lost;
   bool has_lowest = false;
-  for (int rank = 0; rank < roster_.size(); ++rank) {
-    if (const Departure* departure = overlay_.DepartureOf(rank); departure == nullptr) {
+  for (int rank = 0; rank < size(); ++rank) {
+    if (const Departure* departure = DepartureOf(rank); departure == nullptr) {
       has_lowest |= lost.empty();
       ++remaining;
     } else if (!departure->exited()) {
@@ -111,15 +135,14 @@ Status Agreement::CheckQuorum() const {
   if (remaining + (has_lowest ? 1 : 0) > std::ssize(lost)) return {};
   const std::string text = fmt::format(
       "there is no majority: {} of the {} ranks that may still be running can be reached. {} did "
-      "not "
-      "answer, and may be going on without this side",
+      "not answer, and may be going on without this side",
       remaining, remaining + lost.size(), NameRanks(lost));
   return {Code::kPeerFailed, text, std::move(lost)};
 }
 
 bool Agreement::AllWhoRemain(int Vote::* field, int leader) const {
-  for (int rank = 0; rank < roster_.size(); ++rank) {
-    if (votes_[rank].*field != leader && overlay_.DepartureOf(rank) == nullptr) return false;
+  for (int rank = 0; rank < size(); ++rank) {
+    if (votes_[rank].*field != leader && DepartureOf(rank) == nullptr) return false;
   }
   return true;
 }
@@ -135,12 +158,12 @@ Result<Survivors> Agreement::Decided() const {
   }
   const auto roster = std::make_shared<Roster>();
   Survivors survivors = {roster};
-  for (int rank = 0; rank < roster_.size(); ++rank) {
-    const Departure* departure = overlay_.DepartureOf(rank);
+  for (int rank = 0; rank < size(); ++rank) {
+    const Departure* departure = DepartureOf(rank);
     survivors.dropped_any |= departure != nullptr && !departure->exited();
     if (decision_[rank] == 0) continue;
     if (rank == rank_) survivors.rank = roster->size();
-    Roster::Member member = roster_.members[rank];
+    Roster::Member member = roster_.members[members_[rank]];
     member.task = roster->size();
     member.unix_address = votes_[rank].next.unix_address;
     member.tcp_address = votes_[rank].next.tcp_address;

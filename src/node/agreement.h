@@ -1,4 +1,4 @@
-// The survivors' agreement on who they are. It is one round of Paxos over the overlay's notices.
+// The agreement of a group's survivors on who they are. It is one round of Paxos over the overlay's notices.
 //
 // The *leader* is the lowest rank that has not departed, so it only ever moves up, and its rank
 // serves as the ballot.
@@ -15,7 +15,9 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "node/overlay.h"
@@ -35,14 +37,25 @@ struct Survivors {
   bool dropped_any = false;
 };
 
-// Lives on the scheduler.
+// A rank's entry into the agreement of one of its groups.
+struct Candidacy {
+  std::uint64_t group = 0;
+  std::vector<int> members;  // Their ranks in the node. All other ranks here are the group's.
+  int rank = 0;
+  std::vector<int> left;  // Those that have closed the group.
+  Addresses next;
+};
+
+// Lives on the scheduler. Until a rank has one, the others wait for it.
 class Agreement {
  public:
-  Agreement(Overlay& overlay, const Roster& roster, int rank)
-      : overlay_(overlay), roster_(roster), rank_(rank) {}
+  // The group whose agreement a notice belongs to.
+  static std::uint64_t GroupOf(const Notice& notice);
 
-  // At most once. Until then this rank only listens, and the others wait for it.
-  void Join(Addresses next, Promise<Survivors> promise);
+  // `earlier` are the group's notices so far.
+  Agreement(Overlay& overlay, const Roster& roster, Candidacy own, std::span<const Notice> earlier,
+            Promise<Survivors> promise);
+
   // Fails the promise, unless it has been kept. A deadline gains the ranks that are missing.
   void GiveUp(const Status& why);
   // The ranks for whose joining this one waits.
@@ -50,6 +63,7 @@ class Agreement {
 
   void OnNotice(const Notice& notice);
   void OnDeparture() { Advance(); }
+  void OnLeft(int rank);
 
  private:
   enum class Step : std::uint8_t { kFollow, kPropose, kAccept, kDecide };
@@ -59,8 +73,10 @@ class Agreement {
     Addresses next;
   };
 
+  const Departure* DepartureOf(int rank) const;
+  int size() const { return static_cast<int>(members_.size()); }
   void Say(Step step, int leader, std::string_view members = {});
-  void Note(int origin, std::string_view body);
+  void Note(int node_rank, std::string_view body);
   void Advance();
   Status CheckQuorum() const;
   bool AllWhoRemain(int Vote::* field, int leader) const;
@@ -69,10 +85,14 @@ class Agreement {
 
   Overlay& overlay_;
   const Roster& roster_;
+  const std::uint64_t group_;
+  const std::vector<int> members_;
   const int rank_;
-  Addresses next_;
+  const Addresses next_;
+  std::unordered_map<int, int> rank_of_;
+  std::map<int, Departure> left_;
   std::optional<Promise<Survivors>> promise_;
-  std::vector<Vote> votes_;  // By rank, once there is one.
+  std::vector<Vote> votes_;  // By rank.
   int proposer_ = -1;
   std::string proposal_;  // A byte for each rank: 1 if it is a member.
   std::string decision_;

@@ -27,6 +27,10 @@ class Connector {
   Result<std::string> Listen(std::string_view address);
   // `peers` is how many may rightly be calling at once.
   void Open(Handshake::Terms terms, OnAccept accept, int peers = 0);
+  // See Listener::on_exhaustion. After Listen.
+  void OnExhaustion(const std::function<void(const Status&)>& report) {
+    for (const auto& listener : listeners_) listener->on_exhaustion = report;
+  }
 
   // `done` may run before this returns. The error is kPeerFailed only if the other side's system
   // has hung up several times, and so has no such listener any more. After a failure of the network

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <variant>
 
@@ -31,26 +32,50 @@ struct Departure {
 
   int rank = 0;
   How how = How::kLeft;
-  std::string detail;  // For kLeft the rank's own farewell, which the node does not read.
+  std::string detail;  // For kLeft the rank's own reason, if it gave one.
 };
 
 // What a rank tells all others. A rank that has heard of something tells of its effects only to
 // those who have heard of it too. So a rank's notices arrive in order, and before its goodbye.
 struct Notice {
-  // The numbers cross the wire. Only kAbort, from Node::Announce, is seen outside the node.
-  enum class Topic : std::uint8_t { kAbort, kSilence, kActivity, kAgreement };
+  // The numbers cross the wire. The node keeps kSilence and kActivity to itself.
+  enum class Topic : std::uint8_t {
+    kAbort,
+    kSilence,
+    kActivity,
+    kAgreement,
+    kFarewell,
+    kLinkFailure
+  };
 
   int origin = 0;
   Topic topic = Topic::kAbort;
   std::string body;
 };
 
+// A link has failed though both its ranks live. The body of a notice.
+struct LinkFailure {
+  static constexpr int kAnyOpening = -1;  // For `other`: all links of `rank` that are being opened.
+
+  std::string Encode() const;
+  // Null unless it is well-formed in a job of that size.
+  static std::optional<LinkFailure> Decode(std::string_view bytes, int size);
+
+  int rank = 0;
+  int other = 0;
+  // With kResourceExhausted, what `rank` has run out of. Otherwise neither is known to be at fault.
+  Status why;
+};
+
+// A peer's send has no room in their link until this rank reads it.
+struct DrainRequest {};
+
 // The answer to Node::QueryActivities.
 struct ActivityEvent {
   std::vector<Activity> activities;  // By rank.
 };
 
-using NodeEvent = std::variant<LinkEvent, Departure, Notice, ActivityEvent>;
+using NodeEvent = std::variant<LinkEvent, Departure, Notice, DrainRequest, ActivityEvent>;
 
 // Runs on the node's scheduler, and must not block.
 using OnNodeEvent = std::function<void(NodeEvent)>;

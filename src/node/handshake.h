@@ -21,7 +21,7 @@
 
 namespace plait {
 
-inline constexpr std::uint32_t kProtocolVersion = 4;
+inline constexpr std::uint32_t kProtocolVersion = 5;
 
 enum class Purpose : std::uint8_t {
   kOverlay,
@@ -32,6 +32,7 @@ enum class Purpose : std::uint8_t {
   kRendezvous,     // A link of the rendezvous. `from` and `to` are the halves of the dialer's
                    // incarnation.
   kUcxRendezvous,  // The same, over UCX.
+  kDrain,          // Asks the acceptor to read its links, since a send has no room in one.
 };
 
 struct Introduction {

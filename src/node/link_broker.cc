@@ -5,9 +5,10 @@
 
 namespace plait {
 
-LinkBroker::LinkBroker(Connector& connector, const Roster& roster, int rank,
+LinkBroker::LinkBroker(Scheduler& scheduler, Connector& connector, const Roster& roster, int rank,
                        std::shared_ptr<LocalHub> hub, PortRange ports, OnNodeEvent emit)
-    : connector_(connector),
+    : scheduler_(scheduler),
+      connector_(connector),
       roster_(roster),
       rank_(rank),
       hub_(std::move(hub)),
@@ -26,11 +27,19 @@ void LinkBroker::Request(int peer) {
     return Settle(peer, hub_->Take(rank_, peer));
   }
   const std::string& address = roster_.AddressOf(peer, rank_);
-  const auto outage = [](const Status& why) { return why.code() == Code::kUnavailable; };
+  const auto outage = [this, peer](const Status& why) {
+    if (pending_.contains(peer)) pending_[peer] = why.message();
+    return why.code() == Code::kUnavailable;
+  };
+  pending_.emplace(peer, "it does not answer");
   if (rank_ > peer) {
-    // If the knock fails, the peer is dead, which the overlay reports, or will dial by itself.
-    return connector_.Dial(
-        address, {Purpose::kKnock, rank_, peer}, [](const Result<Connection>&) {}, outage);
+    // Any other failure means that the peer is dead, which the overlay reports, or out of reach.
+    const auto knocked = [this, peer](const Result<Connection>& knock) {
+      if (knock.status().code() != Code::kResourceExhausted || begun_[peer]) return;
+      begun_[peer] = true;
+      Settle(peer, knock.status());
+    };
+    return connector_.Dial(address, {Purpose::kKnock, rank_, peer}, knocked, outage);
   }
   begun_[peer] = true;
   connector_.Dial(
@@ -42,9 +51,17 @@ void LinkBroker::Request(int peer) {
       outage);
 }
 
+void LinkBroker::AskToDrain(int peer) {
+  if (!asked_to_drain_.insert(peer).second) return;
+  connector_.Dial(roster_.AddressOf(peer, rank_), {Purpose::kDrain, rank_, peer},
+                  [this, peer](const Result<Connection>&) { asked_to_drain_.erase(peer); });
+}
+
 void LinkBroker::Accept(Connection connection) {
   const int peer = connection.introduction.from;
-  if (connection.introduction.purpose == Purpose::kKnock) {
+  if (connection.introduction.purpose == Purpose::kDrain) {
+    emit_(DrainRequest());
+  } else if (connection.introduction.purpose == Purpose::kKnock) {
     if (rank_ < peer) Request(peer);
   } else if (!begun_[peer]) {
     begun_[peer] = true;
@@ -62,6 +79,7 @@ void LinkBroker::OnDeparture(int peer) {
 void LinkBroker::Upgrade(int peer, std::unique_ptr<Socket> socket) {
   if (roster_.KindBetween(rank_, peer) == LinkKind::kTcp) {
     const bool ucx = roster_.members[rank_].ucx || roster_.members[peer].ucx;
+    if (!ucx) sockets_[peer] = socket.get();
     return Settle(peer,
                   ucx ? MakeUcxLink(std::move(socket), ports_) : MakeStreamLink(std::move(socket)));
   }
@@ -75,7 +93,7 @@ Status LinkBroker::OpenShm(int peer, std::unique_ptr<Socket> socket) {
     arena_ = *std::move(arena);
   }
   Result<std::unique_ptr<shm::Opening>> opening = shm::Opening::Start(
-      arena_, std::move(socket), [this, peer](Result<std::unique_ptr<Link>> link) {
+      scheduler_, arena_, std::move(socket), [this, peer](Result<std::unique_ptr<Link>> link) {
         openings_.erase(peer);
         Settle(peer, std::move(link));
       });
@@ -86,6 +104,7 @@ Status LinkBroker::OpenShm(int peer, std::unique_ptr<Socket> socket) {
 
 void LinkBroker::Settle(int peer, Result<std::unique_ptr<Link>> link) {
   if (link.ok()) Log(LogLevel::kDebug, "rank {}: {} link to rank {}", rank_, (*link)->kind(), peer);
+  pending_.erase(peer);
   emit_(LinkEvent{peer, std::move(link)});
 }
 

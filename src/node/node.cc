@@ -15,7 +15,7 @@ Future<> Node::Start(Options options) {
   connector_.Open(
       {roster.secret + roster.epoch, 2 * options_.peer_timeout, kProtocolVersion, options_.tls},
       [this](Connection connection) { Accept(std::move(connection)); }, roster.size());
-  broker_ = std::make_unique<LinkBroker>(connector_, roster, rank, options_.hub, options_.ports,
+  broker_ = std::make_unique<LinkBroker>(scheduler_, connector_, roster, rank, options_.hub, options_.ports,
                                          [this](NodeEvent event) { Emit(std::move(event)); });
   overlay_ = std::make_unique<Overlay>(
       scheduler_, connector_, roster, rank, options_.peer_timeout,
@@ -25,7 +25,11 @@ Future<> Node::Start(Options options) {
                          }});
   activity_query_ = std::make_unique<ActivityQuery>(scheduler_, *overlay_, rank, roster.size(),
                                                     options_.activity);
-  agreement_ = std::make_unique<Agreement>(*overlay_, roster, rank);
+  link_watch_ = std::make_unique<LinkWatch>(scheduler_, *broker_, *overlay_, roster, rank,
+                                            options_.peer_timeout,
+                                            [this](const LinkFailure& failure) { Report(failure); });
+  connector_.OnExhaustion(
+      [this, rank](const Status& why) { Report({rank, LinkFailure::kAnyOpening, why}); });
   status_service_ = std::make_unique<StatusService>(*activity_query_, roster, options_.name);
   Promise<> promise;
   Future<> connected = promise.future();
@@ -40,7 +44,7 @@ void Node::Accept(Connection connection) {
   if (to != options_.rank || from == to || from < 0 || from >= options_.roster->size()) return;
   if (purpose == Purpose::kOverlay) {
     overlay_->Accept(std::move(connection));
-  } else if (purpose == Purpose::kLink || purpose == Purpose::kKnock) {
+  } else if (purpose == Purpose::kLink || purpose == Purpose::kKnock || purpose == Purpose::kDrain) {
     broker_->Accept(std::move(connection));
   }
 }
@@ -50,12 +54,38 @@ void Node::Route(NodeEvent event) {
     broker_->OnDeparture(departure->rank);
     Emit(std::move(event));
     activity_query_->OnDeparture();
-    return agreement_->OnDeparture();
+    for (auto& [group, agreement] : agreements_) agreement.OnDeparture();
+    return;
   }
-  const Notice& notice = std::get<Notice>(event);
+  Notice& notice = std::get<Notice>(event);
   if (notice.topic == Notice::Topic::kActivity) return activity_query_->OnNotice(notice);
-  if (notice.topic == Notice::Topic::kAgreement) return agreement_->OnNotice(notice);
+  if (notice.topic == Notice::Topic::kLinkFailure) return OnLinkFailure(std::move(notice));
+  if (notice.topic == Notice::Topic::kAgreement) {
+    const std::uint64_t group = Agreement::GroupOf(notice);
+    const auto agreement = agreements_.find(group);
+    if (agreement != agreements_.end()) return agreement->second.OnNotice(notice);
+    early_votes_[group].push_back(notice);
+  }
   Emit(std::move(event));
+}
+
+void Node::Report(const LinkFailure& failure) {
+  if (ended_) return;
+  Notice notice = {options_.rank, Notice::Topic::kLinkFailure, failure.Encode()};
+  overlay_->Announce(notice.topic, notice.body);
+  OnLinkFailure(std::move(notice));
+}
+
+void Node::OnLinkFailure(Notice notice) {
+  const Roster& roster = *options_.roster;
+  const std::optional<LinkFailure> failure = LinkFailure::Decode(notice.body, roster.size());
+  if (failure && failure->other == LinkFailure::kAnyOpening) {
+    overlay_->FailToConnect(
+        {failure->why.code(),
+         fmt::format("on {}, {}", roster.Describe(failure->rank), failure->why.message()),
+         {failure->rank}});
+  }
+  Emit(std::move(notice));
 }
 
 void Node::Emit(NodeEvent event) const {
@@ -74,9 +104,19 @@ void Node::RequestLink(int peer) {
   scheduler_.Post([this, peer] { broker_->Request(peer); });
 }
 
-void Node::Announce(std::string body) {
-  scheduler_.Post(
-      [this, body = std::move(body)] { overlay_->Announce(Notice::Topic::kAbort, body); });
+void Node::AskToDrain(int peer) {
+  scheduler_.Post([this, peer] { broker_->AskToDrain(peer); });
+}
+
+void Node::Announce(Notice::Topic topic, std::string body) {
+  scheduler_.Post([this, topic, body = std::move(body)] { overlay_->Announce(topic, body); });
+}
+
+Future<> Node::Flush() {
+  return Post<void>([this](Promise<> flushed) {
+    overlay_->Flush();
+    flushed.Set({});
+  });
 }
 
 void Node::QueryActivities(Duration max_age) {
@@ -95,39 +135,41 @@ std::string Node::HowToLookInside() const {
   return fmt::format("on host {}, run: plait status {}", own.host_name, own.unix_address);
 }
 
-Future<Survivors> Node::AgreeOnSurvivors(Addresses next) {
-  return Post<Survivors>([this, next = std::move(next)](Promise<Survivors> promise) {
-    agreement_->Join(next, std::move(promise));
+Future<Survivors> Node::AgreeOnSurvivors(Candidacy own) {
+  return Post<Survivors>([this, own = std::move(own)](Promise<Survivors> promise) {
+    const std::vector<Notice> earlier = std::move(early_votes_[own.group]);
+    early_votes_.erase(own.group);
+    agreements_.try_emplace(own.group, *overlay_, *options_.roster, own, earlier,
+                            std::move(promise));
   });
 }
 
-void Node::GiveUpAgreeing(Status why) {
-  scheduler_.Post([this, why = std::move(why)] { agreement_->GiveUp(why); });
-}
-
-void Node::WarnOfWhoHasNotAgreed(Duration waited) {
-  scheduler_.Post([this, waited] {
-    const std::vector<int> missing = agreement_->Missing();
-    if (missing.empty()) return;
-    Warn(fmt::format(
-        "rank {} has waited {:g} s to shrink group \"{}\", and the call is missing from {}",
-        options_.rank, Seconds(waited), options_.name, NameRanks(missing)));
+void Node::WithAgreement(std::uint64_t group, std::function<void(Agreement&)> use) {
+  scheduler_.Post([this, group, use = std::move(use)] {
+    if (const auto found = agreements_.find(group); found != agreements_.end()) use(found->second);
   });
 }
 
-Future<> Node::Leave(std::string farewell, Duration patience) {
-  return Post<void>([this, patience, farewell = std::move(farewell)](Promise<> heard) {
+void Node::NoteLeft(std::uint64_t group, int rank) {
+  WithAgreement(group, [rank](Agreement& agreement) { agreement.OnLeft(rank); });
+}
+
+void Node::GiveUpAgreeing(std::uint64_t group, Status why) {
+  WithAgreement(group, [why = std::move(why)](Agreement& agreement) { agreement.GiveUp(why); });
+}
+
+void Node::WarnOfWhoHasNotAgreed(std::uint64_t group, std::string waiting) {
+  WithAgreement(group, [this, waiting = std::move(waiting)](const Agreement& agreement) {
+    if (const std::vector<int> missing = agreement.Missing(); !missing.empty())
+      Warn(fmt::format("{}, and the call is missing from {}", waiting, NameRanks(missing)));
+  });
+}
+
+Future<> Node::Leave(std::string reason, Duration patience) {
+  return Post<void>([this, patience, reason = std::move(reason)](Promise<> heard) {
     ended_ = true;
-    agreement_->GiveUp({Code::kCancelled, "the group was closed"});
-    overlay_->Leave(farewell, patience, std::move(heard));
-  });
-}
-
-Future<> Node::Retire() {
-  return Post<void>([this](Promise<> retired) {
-    ended_ = true;
-    overlay_->Retire();
-    retired.Set({});
+    link_watch_.reset();
+    overlay_->Leave(reason, patience, std::move(heard));
   });
 }
 

@@ -1,4 +1,5 @@
-// One member's view of who is in the job: connecting, liveness, fan-out, and going on with fewer.
+// One rank's view of who is in the job: connecting, liveness, fan-out, and going on with fewer. All
+// the rank's groups share it.
 #pragma once
 
 #include <memory>
@@ -7,6 +8,7 @@
 #include "node/activity_query.h"
 #include "node/agreement.h"
 #include "node/link_broker.h"
+#include "node/link_watch.h"
 #include "node/overlay.h"
 #include "node/status_service.h"
 
@@ -39,29 +41,36 @@ class Node {
 
   // Leads to a LinkEvent, unless there has been one.
   void RequestLink(int peer);
+  // See LinkBroker.
+  void AskToDrain(int peer);
   // Sends every other rank a Notice.
-  void Announce(std::string body);
-  // Leads to a ActivityEvent, whose answers are at most `max_age` older than the question.
+  void Announce(Notice::Topic topic, std::string body);
+  // The future is ready when the system has those notices, so that they outlast the process.
+  Future<> Flush();
+  // Leads to an ActivityEvent, whose answers are at most `max_age` older than the question.
   void QueryActivities(Duration max_age);
   // Adds how to look inside the job.
   void Warn(std::string_view text) const;
   // "on host b, run: plait status unix:..."
   std::string HowToLookInside() const;
 
-  // At most once. See Agreement, to which `why` goes as well.
-  Future<Survivors> AgreeOnSurvivors(Addresses next);
-  void GiveUpAgreeing(Status why);
-  void WarnOfWhoHasNotAgreed(Duration waited);
+  // At most once for each group. See Agreement, to which the next three go as well.
+  Future<Survivors> AgreeOnSurvivors(Candidacy own);
+  void NoteLeft(std::uint64_t group, int rank);
+  void GiveUpAgreeing(std::uint64_t group, Status why);
+  // `waiting` begins the sentence.
+  void WarnOfWhoHasNotAgreed(std::uint64_t group, std::string waiting);
 
-  // One of these ends the events, and its future is ready when that is so.
-  // Sends every other rank a Departure. It is then safe to stop.
-  Future<> Leave(std::string farewell, Duration patience);
-  // Stays on, only so that a dropped rank that comes back learns its fate, and does not take the
-  // others for dead.
-  Future<> Retire();
+  // Sends every other rank a Departure, and ends the events. Once the future is ready it is safe to
+  // stop. A node that runs on tells a dropped rank that comes back its fate, so that it does not
+  // take the others for dead.
+  Future<> Leave(std::string reason, Duration patience);
 
  private:
   void Accept(Connection connection);
+  void Report(const LinkFailure& failure);
+  void OnLinkFailure(Notice notice);
+  void WithAgreement(std::uint64_t group, std::function<void(Agreement&)> use);
   void Route(NodeEvent event);
   void Emit(NodeEvent event) const;
   template <typename T, typename Work>
@@ -74,7 +83,9 @@ class Node {
   std::unique_ptr<LinkBroker> broker_;
   std::unique_ptr<Overlay> overlay_;
   std::unique_ptr<ActivityQuery> activity_query_;
-  std::unique_ptr<Agreement> agreement_;
+  std::unique_ptr<LinkWatch> link_watch_;
+  std::map<std::uint64_t, Agreement> agreements_;             // By group.
+  std::map<std::uint64_t, std::vector<Notice>> early_votes_;  // For which there is none yet.
   std::unique_ptr<StatusService> status_service_;
 };
 

@@ -30,7 +30,7 @@ Overlay::Overlay(Scheduler& scheduler, Connector& connector, const Roster& roste
       roster_(roster),
       rank_(rank),
       peer_timeout_(peer_timeout),
-      tick_(std::min<Duration>(std::chrono::seconds(1), peer_timeout / 8)),
+      tick_(TickFor(peer_timeout)),
       listeners_(std::move(listeners)),
       silent_(roster.size()),
       last_notice_(roster.size()),
@@ -45,6 +45,8 @@ void Overlay::Start(Promise<> connected) {
   timer_.Start(tick_, [this] { Tick(); });
   Connect();
 }
+
+void Overlay::FailToConnect(const Status& why) { Keep(connected_, why); }
 
 // It also looks past silent ranks: behind them may be others, which only they were watching. It
 // looks one further for each that it has tried itself, so a rank that is cut off doubles its reach
@@ -161,7 +163,7 @@ void Overlay::OnFrame(Neighbour& from, std::string_view frame) {
     const auto number = reader.Get<std::uint64_t>();
     const auto topic = reader.Get<Topic>();
     const std::string_view body = reader.GetString();
-    if (known && topic <= Topic::kAgreement && reader.Finished()) {
+    if (known && topic <= Topic::kLinkFailure && reader.Finished()) {
       if (number <= last_notice_[subject]) return;
       last_notice_[subject] = number;
       Flood(frame, topic == Topic::kAgreement, &from);
@@ -190,12 +192,14 @@ void Overlay::Flood(std::string_view frame, bool lasting, const Neighbour* excep
       neighbour.frames->Queue(frame);
   }
   if (std::exchange(write_due_, true)) return;
-  write_timer_.Start({}, [this] {
-    write_due_ = false;
-    for (Neighbour& neighbour : neighbours_) {
-      if (neighbour.frames) neighbour.frames->Write();
-    }
-  });
+  write_timer_.Start({}, [this] { Flush(); });
+}
+
+void Overlay::Flush() {
+  write_due_ = false;
+  for (Neighbour& neighbour : neighbours_) {
+    if (neighbour.frames) neighbour.frames->Write();
+  }
 }
 
 void Overlay::Announce(Topic topic, std::string_view body) {
@@ -218,9 +222,10 @@ void Overlay::Depart(Departure departure, const Neighbour* from) {
     // A lost rank keeps its connections, so that it can read its fate if it wakes.
     if (neighbour.rank == rank && departure.exited()) End(neighbour);
   }
-  const std::string_view fate = departure.how == How::kLeft   ? "left"
-                                : departure.how == How::kDied ? "died"
-                                                              : std::string_view(departure.detail);
+  const std::string fate = departure.how == How::kDied   ? "died"
+                           : departure.how != How::kLeft ? departure.detail
+                           : departure.detail.empty()    ? "left"
+                                                         : "left: " + departure.detail;
   Keep(connected_, {Code::kPeerFailed, fmt::format("{} {}", roster_.Describe(rank), fate), {rank}});
   if (ending_) return;
   if (!std::exchange(repair_due_, true)) {
@@ -232,20 +237,23 @@ void Overlay::Depart(Departure departure, const Neighbour* from) {
   listeners_.emit(std::move(departure));
 }
 
-void Overlay::Leave(std::string farewell, Duration patience, Promise<> heard) {
+void Overlay::Leave(std::string reason, Duration patience, Promise<> heard) {
   ending_ = true;
   if (departed(rank_)) return heard.Set({});
   if (std::ranges::none_of(neighbours_, [&](const Neighbour& n) { return Watched(n); })) Connect();
-  Depart({rank_, How::kLeft, std::move(farewell)}, nullptr);
+  Depart({rank_, How::kLeft, std::move(reason)}, nullptr);
   timer_.Start(patience, [this] { Keep(heard_, {}); });
   heard_.emplace(std::move(heard));
   CheckHeard();
 }
 
-void Overlay::Retire() {
-  ending_ = true;
-  timer_.Stop();
-  repair_timer_.Stop();
+bool Overlay::Calm() const {
+  for (int rank = 0; rank < roster_.size(); ++rank) {
+    if (silent_[rank] && !departed(rank)) return false;
+  }
+  return !departed(rank_) && std::ranges::none_of(neighbours_, [&](const Neighbour& neighbour) {
+    return Watched(neighbour) && neighbour.silence > 2 * tick_;
+  });
 }
 
 // Silence is counted in ticks, not by the clock: when a whole job is suspended and resumed, the

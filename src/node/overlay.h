@@ -23,6 +23,11 @@
 
 namespace plait {
 
+// How often a node looks at its peers.
+inline Duration TickFor(Duration peer_timeout) {
+  return std::min<Duration>(std::chrono::seconds(1), peer_timeout / 8);
+}
+
 // Lives on the scheduler.
 class Overlay {
  public:
@@ -37,14 +42,19 @@ class Overlay {
   // Dials the neighbours. `connected` is kept when all have answered, or fails with the first
   // departure.
   void Start(Promise<> connected);
+  // Fails that promise, unless it has been kept.
+  void FailToConnect(const Status& why);
   void Accept(Connection connection);
   void Announce(Notice::Topic topic, std::string_view body);
+  // Hands the system what is queued, which otherwise waits for the end of the scheduler's round.
+  void Flush();
 
-  // Says goodbye. `heard` is kept when the neighbours have hung up, or after `patience`.
-  void Leave(std::string farewell, Duration patience, Promise<> heard);
-  // Instead of leaving: stops watching and emitting, but still tells the news to whoever connects.
-  void Retire();
+  // Says goodbye. `heard` is kept when the neighbours have hung up, or after `patience`. From then
+  // on it only tells the news to whoever connects.
+  void Leave(std::string reason, Duration patience, Promise<> heard);
 
+  // Whether every rank that has not departed seems to answer.
+  bool Calm() const;
   // Null unless the rank has departed. The first word on that stands.
   const Departure* DepartureOf(int rank) const {
     const auto found = departures_.find(rank);
@@ -94,7 +104,7 @@ class Overlay {
   NewsLog news_;
   std::optional<Promise<>> connected_;
   std::optional<Promise<>> heard_;
-  bool ending_ = false;  // It has left or retired.
+  bool ending_ = false;
   bool write_due_ = false;
   bool repair_due_ = false;
   Timer timer_;

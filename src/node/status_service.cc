@@ -20,7 +20,7 @@ std::vector<std::string> Tabulate(const Roster& roster, const std::vector<Activi
                         ? std::to_string(rank)
                         : fmt::format("{} (global {})", rank, member.global_rank),
                     member.host_name, std::to_string(member.pid),
-                    activity.links.empty() ? "-" : activity.links, activity.Describe(true)});
+                    activity.links.empty() ? "-" : activity.links, activity.Describe(0, true)});
     ++rank;
   }
   std::vector<std::string> lines(rows.size());

@@ -22,14 +22,15 @@ std::uint64_t DrawId(Random& random) {
 
 PeerPool::PeerPool(Platform platform, const Settings& settings, std::string host_id,
                    Channel::Home home, OnBroken on_broken)
-    : settings_(settings),
+    : scheduler_(platform.scheduler),
+      settings_(settings),
       own_{DrawId(platform.random), std::move(host_id)},
       home_(std::move(home)),
       on_broken_(std::move(on_broken)),
       connector_(platform),
       ticker_(platform.scheduler) {
   connector_.Open(
-      {"courier " + settings.token, settings.peer_timeout, kProtocolVersion, settings.tls},
+      {"rendezvous " + settings.token, settings.peer_timeout, kProtocolVersion, settings.tls},
       [this](Connection connection) { Accept(std::move(connection)); });
 }
 
@@ -127,7 +128,7 @@ Status PeerPool::Upgrade(Entry& entry, Connection connection) {
   }
   // An arena of its own, which goes with the link: a worker outlives many clients.
   PLAIT_TRY(std::shared_ptr<shm::Arena> arena, shm::Arena::Create());
-  PLAIT_TRY(entry.opening, shm::Opening::Start(std::move(arena), std::move(socket), attach));
+  PLAIT_TRY(entry.opening, shm::Opening::Start(scheduler_, std::move(arena), std::move(socket), attach));
   return {};
 }
 

@@ -64,6 +64,7 @@ class PeerPool final : public Poller {
   Status Upgrade(Entry& entry, Connection connection);
   void Tick();
 
+  Scheduler& scheduler_;
   const Settings settings_;
   Endpoint own_;
   Channel::Home home_;

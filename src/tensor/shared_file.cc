@@ -82,7 +82,10 @@ bool SharedFileView::MapWindow(std::uint64_t offset, std::size_t bytes) {
   if (windows_[window].data() != nullptr) return true;
   Result<Mapping> mapping =
       Mapping::Create(fd_.get(), window * kWindow, kWindow + kLongestRange, false);
-  if (!mapping.ok()) return false;
+  if (!mapping.ok()) {
+    refusal_ = mapping.status();
+    return false;
+  }
   windows_[window] = *std::move(mapping);
   return true;
 }

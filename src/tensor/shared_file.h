@@ -63,6 +63,8 @@ class SharedFileView {
     }
     return windows_[window].data() + offset % kWindow;
   }
+  // Not good once the system has refused a mapping.
+  const Status& refusal() const { return refusal_; }
 
  private:
   static constexpr std::uint64_t kWindow = 64 << 20;
@@ -73,6 +75,7 @@ class SharedFileView {
   Fd fd_;
   std::uint64_t size_ = 0;
   std::vector<Mapping> windows_;  // Each overlaps the next by kLongestRange.
+  Status refusal_;
 };
 
 }  // namespace plait

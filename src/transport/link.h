@@ -127,6 +127,9 @@ class Link {
   virtual bool Arm(Watches watches) = 0;
   virtual void Disarm(Watches watches) = 0;
 
+  // Copies messages that are held, if they leave the peer no room. Poll does so only after a while.
+  virtual void MakeRoom() {}
+
   // Looks for the peer's end having closed, which Poll alone need not notice.
   virtual void CheckPeer() = 0;
 

@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -45,6 +46,9 @@ class Socket : public ByteStream {
   }
   virtual std::string remote() const = 0;
   virtual int fd() const = 0;
+  // While the system repeats what the other side has not answered: how many bytes that side has
+  // confirmed in all. Any thread may ask.
+  virtual std::optional<std::uint64_t> Unanswered() const { return std::nullopt; }
 };
 
 // Accepts connections until destroyed.
@@ -52,6 +56,9 @@ class Listener {
  public:
   virtual ~Listener() = default;
   virtual std::string address() const = 0;
+
+  // Hears, about once a second, that a caller waits because this process has run out of something.
+  std::function<void(const Status&)> on_exhaustion;
 };
 
 // Addresses read "unix:NAME", in the abstract namespace, or "tcp:HOST:PORT".

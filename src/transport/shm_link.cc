@@ -54,7 +54,7 @@ class ShmLink final : public Link {
     if (moved) {
       idle_polls_ = 0;
     } else if (held_ != 0 && ++idle_polls_ % kPatience == 0) {
-      Unblock();
+      MakeRoom();
     } else if (hung_up_ && closed().ok()) {
       Close({Code::kUnavailable, "the other side closed the link"});
       moved = true;
@@ -92,7 +92,7 @@ class ShmLink final : public Link {
   }
 
   bool Arm(Watches watches) override {
-    Unblock();
+    MakeRoom();
     Flush();
     watches[0] = {parts_.doorbell.fd(), POLLIN, 0};
     watches[1] = {parts_.socket->fd(), POLLIN, 0};
@@ -108,6 +108,22 @@ class ShmLink final : public Link {
     outbox_.sleep.store(0, std::memory_order_relaxed);
     if (watches[0].revents != 0) parts_.doorbell.Clear();
     if (watches[1].revents != 0) CheckPeer();
+  }
+
+  // The holders may be waiting for a message that is stuck behind their own.
+  void MakeRoom() override {
+    if ((held_ & Bit(received_count_ % kCells)) == 0 &&
+        std::popcount(held_slots_) < kSlotsPerLink) {
+      return;
+    }
+    ForEachBit(held_, [&](std::uint32_t index) {
+      Parcel& parcel = *holders_[index];
+      parcel.KeepKey(parcel.key);
+      parcel.KeepPayload(parcel.payload);
+      parcel.revoked = parcel.Intact() ? nullptr : &kRevokedForGood;
+      parcel.cookie = kCells;
+      ReleaseCell(index);
+    });
   }
 
   void CheckPeer() override {
@@ -226,7 +242,10 @@ class ShmLink final : public Link {
     const std::byte* payload =
         lent ? parts_.peer_heap.At(cell.at.loan, header.payload_bytes) : body;
     if (body == nullptr || payload == nullptr || (held_ & Bit(index)) != 0) {
-      Close({Code::kInternal, "a message lies outside the peer's memory, or cannot be mapped"});
+      // The first that is not good stands.
+      Close(parts_.peer_arena.refusal());
+      Close(parts_.peer_heap.refusal());
+      Close({Code::kInternal, "a message lies outside the peer's memory"});
       return nullptr;
     }
 
@@ -250,23 +269,6 @@ class ShmLink final : public Link {
     released_ ^= Bit(index);
     outbox_.released.store(released_, std::memory_order_release);
     news_ |= kWantsReleases;
-  }
-
-  // If what this side holds leaves the peer no room, moves it to private memory. The holders may be
-  // waiting for a message that is stuck behind their own.
-  void Unblock() {
-    if ((held_ & Bit(received_count_ % kCells)) == 0 &&
-        std::popcount(held_slots_) < kSlotsPerLink) {
-      return;
-    }
-    ForEachBit(held_, [&](std::uint32_t index) {
-      Parcel& parcel = *holders_[index];
-      parcel.KeepKey(parcel.key);
-      parcel.KeepPayload(parcel.payload);
-      parcel.revoked = parcel.Intact() ? nullptr : &kRevokedForGood;
-      parcel.cookie = kCells;
-      ReleaseCell(index);
-    });
   }
 
   Outbox& outbox_;

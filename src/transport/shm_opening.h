@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 
+#include "base/clock.h"
 #include "transport/shm_link.h"
 
 namespace plait::shm {
@@ -15,20 +16,34 @@ class Opening {
  public:
   using Done = std::function<void(Result<std::unique_ptr<Link>>)>;
 
-  // Sends the offer. `done` runs later, and may destroy the opening.
-  static Result<std::unique_ptr<Opening>> Start(std::shared_ptr<Arena> arena,
+  // `done` runs later, and may destroy the opening.
+  static Result<std::unique_ptr<Opening>> Start(Scheduler& scheduler, std::shared_ptr<Arena> arena,
                                                 std::unique_ptr<Socket> socket, Done done);
 
  private:
-  Opening(std::shared_ptr<Arena> arena, std::unique_ptr<Socket> socket, Arena::Share share,
-          Doorbell doorbell, Done done);
-  std::optional<Result<std::unique_ptr<Link>>> TakeOffer();
+  struct PeerParts {
+    SharedFileView arena;
+    SharedFileView heap;
+    const Outbox* outbox;
+    Doorbell doorbell;
+  };
+
+  Opening(Scheduler& scheduler, std::shared_ptr<Arena> arena, std::unique_ptr<Socket> socket,
+          Arena::Share share, Doorbell doorbell, Done done);
+  Status SendOffer();
+  Status TakeOffer();
+  // Ends the opening if `step` has failed, or both offers have passed.
+  void After(const Status& step);
 
   std::shared_ptr<Arena> arena_;
   std::unique_ptr<Socket> socket_;
   Arena::Share share_;
   Doorbell doorbell_;
   Done done_;
+  bool offered_ = false;
+  Duration put_off_{};
+  Timer retry_;
+  std::optional<PeerParts> peer_;
 };
 
 }  // namespace plait::shm

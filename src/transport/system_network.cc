@@ -2,8 +2,8 @@
 
 #include <fmt/core.h>
 #include <linux/sockios.h>
+#include <linux/tcp.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -21,6 +21,17 @@ constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 void Enable(const Fd& fd, int level, int option) {
   const int on = 1;
   setsockopt(fd.get(), level, option, &on, sizeof on);
+}
+
+// Firewalls forget a connection that carries nothing. The system is all but told never to give up on
+// one: that verdict belongs to PLAIT_PEER_TIMEOUT.
+void KeepAlive(const Fd& fd) {
+  constexpr int kSeconds = 5;
+  constexpr int kMostProbes = 127;
+  Enable(fd, SOL_SOCKET, SO_KEEPALIVE);
+  for (const int option : {TCP_KEEPIDLE, TCP_KEEPINTVL})
+    setsockopt(fd.get(), IPPROTO_TCP, option, &kSeconds, sizeof kSeconds);
+  setsockopt(fd.get(), IPPROTO_TCP, TCP_KEEPCNT, &kMostProbes, sizeof kMostProbes);
 }
 
 Status ConnectionError() {
@@ -48,6 +59,7 @@ class SystemSocket final : public Socket {
       }
     } else {
       Enable(fd, IPPROTO_TCP, TCP_NODELAY);
+      KeepAlive(fd);
       // Loopback has no congestion, and the pacing of BBR only costs time there.
       constexpr std::string_view kUnpaced = "reno";
       if (remote.loopback()) {
@@ -86,6 +98,15 @@ class SystemSocket final : public Socket {
     int bytes = 0;
     if (remote_.family() != AF_UNIX) ioctl(fd(), SIOCOUTQ, &bytes);
     return static_cast<std::size_t>(bytes);
+  }
+
+  std::optional<std::uint64_t> Unanswered() const override {
+    tcp_info info = {};
+    socklen_t size = sizeof info;
+    getsockopt(fd(), IPPROTO_TCP, TCP_INFO, &info, &size);
+    // Probes are far apart, and one may simply have been lost.
+    if (info.tcpi_retransmits == 0 && info.tcpi_probes < 2) return std::nullopt;
+    return info.tcpi_bytes_acked;
   }
 
   std::string remote() const override { return remote_.ToString(); }
@@ -144,6 +165,7 @@ class SystemListener final : public Listener {
       Log(LogLevel::kWarning, "{}", fd.status().message());
       loop_.Unwatch(fd_.get());
       pause_.Start(std::chrono::seconds(1), [this] { Resume(); });
+      if (on_exhaustion) on_exhaustion(fd.status());
     }
   }
 

@@ -91,6 +91,7 @@ class TlsSocket final : public Socket {
     return inner_->Arm(writable, watch) && !holds_more_;
   }
   std::size_t Unconfirmed() const override { return inner_->Unconfirmed(); }
+  std::optional<std::uint64_t> Unanswered() const override { return inner_->Unanswered(); }
   std::string remote() const override { return inner_->remote(); }
   int fd() const override { return inner_->fd(); }
 

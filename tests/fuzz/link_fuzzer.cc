@@ -1,4 +1,4 @@
-// Anything on a TCP link: messages, and in them signatures, pieces, offers, answers and statements.
+// Anything on a TCP link: messages, and in them signatures, pieces, offers, closes and statements.
 
 #include <fuzzer/FuzzedDataProvider.h>
 
@@ -9,13 +9,14 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   std::string stream;
   // Most bytes are wrapped as they should be, to get past the link to the calls.
   while (input.remaining_bytes() > 0) {
-    const auto type = input.ConsumeIntegralInRange<std::uint8_t>(0, 5);
+    const auto type = input.ConsumeIntegralInRange<std::uint8_t>(0, 6);
     if (type == 0) {
       stream += input.ConsumeRandomLengthString();
       continue;
     }
-    plait::Header header = {.type = type,
-                            .flags = input.ConsumeIntegralInRange<std::uint8_t>(0, 3)};
+    plait::Header header = {.group = input.ConsumeIntegralInRange<std::uint8_t>(0, 7) / 6U,
+ .type = type,
+                            .flags = input.ConsumeIntegralInRange<std::uint8_t>(0, 15)};
     const std::string key = input.PickValueInArray({"", "r", "t", "a", "other"});
     // A mismatch is followed by a statement of 544 bytes.
     header.payload_bytes = input.PickValueInArray({0, 8, 16, 64, 96, 160, 544, 3});

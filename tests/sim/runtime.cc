@@ -1,7 +1,5 @@
 #include "sim/runtime.h"
 
-#include <numeric>
-
 namespace plait::sim {
 
 Runtime::Runtime(World& world, std::string address)
@@ -16,7 +14,7 @@ Runtime::Runtime(World& world, std::string address)
 
 Runtime::~Runtime() {
   host_.Kill();
-  if (executor_ && !closed_) Shutdown("");
+  if (executor_ && !closed_) CloseGroups("");
 }
 
 Future<> Runtime::Connect(const std::shared_ptr<const Roster>& roster, int rank,
@@ -29,9 +27,7 @@ Future<> Runtime::Connect(const std::shared_ptr<const Roster>& roster, int rank,
       Wake();
     });
   });
-  std::vector<int> everybody(roster->size());
-  std::iota(everybody.begin(), everybody.end(), 0);
-  group_ = &executor_->AddGroup(0, "world", everybody, deadline);
+  group_ = executor_->AddWorld("world", deadline);
   Future<> connected =
       node_.Start({.roster = roster,
                    .rank = rank,
@@ -52,40 +48,56 @@ Future<> Runtime::Connect(const std::shared_ptr<const Roster>& roster, int rank,
   return connected;
 }
 
-Future<> Runtime::Start(const Call& call) {
+Future<> Runtime::Start(GroupState& group, const Call& call) {
   auto detached = std::make_unique<Operation::Detached>();
   Future<> future = detached->promise.emplace().future();
-  const Result<Operation*> submitted = executor_->Submit(*group_, call, std::move(detached));
+  const Result<Operation*> submitted = executor_->Submit(group, call, std::move(detached));
   Wake();
   return submitted.ok() ? future : Future<>::Ready(submitted.status());
 }
 
-void Runtime::Abort(std::string_view reason) {
-  executor_->Abort(*group_, reason);
+GroupState& Runtime::AddSubgroup(const std::vector<int>& ranks) {
+  return *subgroups_.emplace_back(
+      executor_->AddSubgroup(*group_, "subgroup", ranks, group_->timeout));
+}
+
+void Runtime::Abort(GroupState& group, std::string_view reason) {
+  executor_->Abort(group, reason);
   Wake();
 }
 
 Future<Survivors> Runtime::Shrink(const Runtime& heir) {
-  executor_->BeginShrinking(*group_);
   Wake();
-  return node_.AgreeOnSurvivors({heir.address_, heir.address_});
+  return executor_->BeginShrinking(*group_, {heir.address_, heir.address_});
 }
 
-std::string Runtime::Shutdown(std::string_view reason) {
-  std::string farewell = executor_->Shutdown(reason);
-  while (executor_->in_flight() > 0) executor_->Poll();
+void Runtime::Close(GroupState& group, std::string_view reason, bool last) {
+  if (group.closed) return;
+  executor_->Close(group, reason, last);
+  while (group.in_flight > 0) executor_->Poll();
   Deliver();
-  return farewell;
+  executor_->Remove(group);
 }
 
-void Runtime::Close(std::string_view reason, bool retire) {
+void Runtime::CloseSubgroup(GroupState& group, std::string_view reason) {
+  Close(group, reason, false);
+  Wake();
+}
+
+void Runtime::CloseGroups(std::string_view reason) {
+  // NOLINTNEXTLINE(modernize-loop-convert): a callback may add one.
+  for (std::size_t i = 0; i < subgroups_.size(); ++i) Close(*subgroups_[i], reason, false);
+  Close(*group_, reason, true);
+}
+
+void Runtime::Close(std::string_view reason, bool stays) {
   if (!executor_) return host_.Kill();
   if (std::exchange(closed_, true)) return;
-  std::string farewell = Shutdown(reason);
+  CloseGroups(reason);
   leftovers_ = executor_->leftovers();
-  (retire ? node_.Retire() : node_.Leave(std::move(farewell), std::chrono::seconds(1)))
-      .OnReady([this, retire](const Status& /*status*/) {
-        host_.Post([this, retire] { retire ? executor_->Disconnect() : host_.Kill(); });
+  node_.Leave(std::string(reason), std::chrono::seconds(1))
+      .OnReady([this, stays](const Status& /*status*/) {
+        host_.Post([this, stays] { stays ? executor_->Disconnect() : host_.Kill(); });
       });
 }
 

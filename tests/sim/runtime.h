@@ -1,5 +1,5 @@
-// The real node and executor of one member of one group, in a simulated world. It does for them
-// what Member and Driver do in a process.
+// The real node and executor of one rank, in a simulated world. It does for them what Runtime, Member
+// and ProgressEngine do in a process.
 #pragma once
 
 #include <optional>
@@ -20,11 +20,16 @@ class Runtime {
 
   Future<> Connect(const std::shared_ptr<const Roster>& roster, int rank,
                    Duration deadline = kDeadline);
-  Future<> Start(const Call& call);
-  void Abort(std::string_view reason);
+  Future<> Start(const Call& call) { return Start(*group_, call); }
+  Future<> Start(GroupState& group, const Call& call);
+  // It has yet to greet.
+  GroupState& AddSubgroup(const std::vector<int>& ranks);
+  void Abort(GroupState& group, std::string_view reason);
+  void CloseSubgroup(GroupState& group, std::string_view reason);
+  void Abort(std::string_view reason) { Abort(*group_, reason); }
   Future<Survivors> Shrink(const Runtime& heir);
-  // Closes the group as a process would. Unless it retires, its loop then ends.
-  void Close(std::string_view reason, bool retire = false);
+  // Closes all groups as a process would. Unless it `stays` to answer, its loop then ends.
+  void Close(std::string_view reason, bool stays = false);
 
   Host& host() { return host_; }
   Executor& executor() { return *executor_; }
@@ -40,13 +45,15 @@ class Runtime {
   void Wake();
   void Step();
   bool Deliver();
-  std::string Shutdown(std::string_view reason);
+  void Close(GroupState& group, std::string_view reason, bool last);
+  void CloseGroups(std::string_view reason);
 
   const std::string address_;
   Host host_;
   Node node_;
   std::optional<Executor> executor_;
-  GroupState* group_ = nullptr;
+  std::shared_ptr<GroupState> group_;
+  std::vector<std::shared_ptr<GroupState>> subgroups_;
   Timer step_;
   Timer alarm_;
   bool awake_ = false;

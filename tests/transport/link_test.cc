@@ -88,7 +88,7 @@ class Links : public testing::TestWithParam<std::string_view> {
       } else if (tcp) {
         end.link = MakeStreamLink(std::move(socket));
       } else {
-        openings.push_back(*shm::Opening::Start(*shm::Arena::Create(), std::move(socket),
+        openings.push_back(*shm::Opening::Start(*loop_, *shm::Arena::Create(), std::move(socket),
                                                 [&](auto link) { end.link = *std::move(link); }));
       }
     };

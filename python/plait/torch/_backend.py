@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from types import ModuleType
 from typing import Any
@@ -54,18 +54,25 @@ def create_backend(
     name: str,
     alias: str = "plait",
     join: bool = True,
+    ranks: Sequence[int] = (),
 ) -> Any:
+    """`ranks` are those of the default group, if the new one is known to be a part of that."""
     adapter = _adapter()  # Before the deadline of joining starts.
     if _ready_made:
         return _ready_made.pop()
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         adapter.watch_for_interrupts()
+    world = None
     if not dist.is_initialized():
         name, global_rank = "world", rank
     elif world := backend_of(dist.group.WORLD):
         global_rank = world.global_rank
     else:
         global_rank = dist.get_rank()
-    # A launcher's store outlives a restart.
-    label = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if join else None
-    return adapter.make(store, rank, size, timeout, name, alias, global_rank, label)
+    backend = adapter.make(store, rank, size, timeout, name, alias, global_rank)
+    if join and world and world.keeps_its_ranks and len(ranks) == size:
+        backend.join_within(world, list(ranks))
+    elif join:
+        # A launcher's store outlives a restart.
+        backend.join(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+    return backend

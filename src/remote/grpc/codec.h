@@ -1,4 +1,4 @@
-// Between the messages of src/eager and those of the wire.
+// Between the messages of src/remote/protocol and those of the wire.
 #pragma once
 
 #include <plait/worker.pb.h>

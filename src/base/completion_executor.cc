@@ -1,0 +1,118 @@
+#include "base/completion_executor.h"
+
+#include "base/event_loop.h"
+#include "base/log.h"
+
+namespace plait {
+namespace {
+
+thread_local const CompletionExecutor* serving_executor = nullptr;
+thread_local std::uint64_t running_task = 0;
+
+}  // namespace
+
+std::function<void()> CompletionExecutor::Queue::Wrap(std::function<void()> callback) {
+  const std::uint64_t parent = serving_executor == executor_.get() ? running_task : 0;
+  const std::lock_guard lock(executor_->mutex_);
+  ++pending_;
+  return [task = Task{std::move(callback), shared_from_this(), parent}]() mutable {
+    const std::shared_ptr<CompletionExecutor> executor = task.queue->executor_;
+    executor->Post(std::move(task));
+  };
+}
+
+void CompletionExecutor::Queue::AwaitIdle() {
+  Lock lock(executor_->mutex_);
+  executor_->ran_.wait(lock, [&] { return pending_ == 0; });
+}
+
+bool CompletionExecutor::InCallback() { return serving_executor != nullptr; }
+
+Status CompletionExecutor::Start() {
+  const std::lock_guard lock(mutex_);
+  return AddThread();
+}
+
+Status CompletionExecutor::AddThread() {
+  Result<std::thread> thread =
+      StartThread("plait-callback", [self = shared_from_this()] { self->Serve(); });
+  if (!thread.ok()) return thread.status();
+  threads_.push_back(*std::move(thread));
+  ++serving_;
+  return {};
+}
+
+void CompletionExecutor::Stop(bool wait) {
+  Lock lock(mutex_);
+  stopping_ = true;
+  work_.notify_all();
+  if (wait) ran_.wait(lock, [&] { return serving_ == 0; });
+  std::vector<std::thread> threads = std::exchange(threads_, {});
+  stopped_ = true;
+  lock.unlock();
+  for (std::thread& thread : threads) wait ? thread.join() : thread.detach();
+}
+
+void CompletionExecutor::Post(Task task) {
+  Lock lock(mutex_);
+  const std::uint64_t id = ++last_task_;
+  if (stopped_ || serving_ == 0) return Run(lock, id, std::move(task));
+  if (task.parent != 0) children_.emplace(task.parent, id);
+  waiting_.emplace(id, std::move(task));
+  SeeToWaitingTasks();
+}
+
+// Only the latest turn counts: those before it have let it begin.
+std::pair<std::uint64_t, TimePoint> CompletionExecutor::Next() const {
+  if (waiting_.empty()) return {0, kNever};
+  if (running_.empty()) return {waiting_.begin()->first, kNever};
+  const Turn& turn = running_.back();
+  if (const auto child = children_.lower_bound({turn.task, 0});
+      child != children_.end() && child->first == turn.task) {
+    return {child->second, kNever};
+  }
+  return {SystemClock().Now() >= turn.ends ? waiting_.begin()->first : 0, turn.ends};
+}
+
+void CompletionExecutor::SeeToWaitingTasks() {
+  if (waiting_.empty()) return;
+  if (serving_ > running_.size()) {
+    if (timing_ == 0 || Next().first != 0) work_.notify_one();
+  } else if (const Status added = stopped_ ? Status() : AddThread(); !added.ok()) {
+    Log(LogLevel::kWarning, "a callback waits for another to end: {}", added.message());
+  }
+}
+
+void CompletionExecutor::Serve() {
+  serving_executor = this;
+  Lock lock(mutex_);
+  while (!stopping_ || !waiting_.empty()) {
+    if (const auto [id, until] = Next(); id != 0) {
+      Task task = std::move(waiting_.extract(id).mapped());
+      children_.erase({task.parent, id});
+      running_task = id;
+      Run(lock, id, std::move(task));
+    } else if (until == kNever) {
+      work_.wait(lock);
+    } else {
+      ++timing_;
+      work_.wait_until(lock, until);
+      --timing_;
+    }
+  }
+  --serving_;
+  work_.notify_all();
+  ran_.notify_all();
+}
+
+void CompletionExecutor::Run(Lock& lock, std::uint64_t id, Task task) {
+  const auto turn = running_.insert(running_.end(), {id, SystemClock().Now() + kLongestTurn});
+  SeeToWaitingTasks();
+  lock.unlock();
+  std::exchange(task.callback, nullptr)();
+  lock.lock();
+  running_.erase(turn);
+  if (--task.queue->pending_ == 0) ran_.notify_all();
+}
+
+}  // namespace plait

@@ -1,0 +1,83 @@
+// The threads on which the callbacks of futures run.
+//
+// Callbacks run one at a time and in order, so that the calls which they make have the same order
+// on every rank. But one may block until another has run, which cannot be seen from here. So a
+// running callback does not hold up those that it has added itself, nor any after kLongestTurn.
+#pragma once
+
+#include <condition_variable>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <thread>
+#include <vector>
+
+#include "base/clock.h"
+
+namespace plait {
+
+// Thread-safe.
+class CompletionExecutor : public std::enable_shared_from_this<CompletionExecutor> {
+ public:
+  static constexpr Duration kLongestTurn = std::chrono::milliseconds(100);
+
+  // The callbacks of one owner, such as a group.
+  class Queue final : public CallbackRunner, public std::enable_shared_from_this<Queue> {
+   public:
+    explicit Queue(std::shared_ptr<CompletionExecutor> executor) : executor_(std::move(executor)) {}
+
+    std::function<void()> Wrap(std::function<void()> callback) override;
+    // Waits until all that it has wrapped have run.
+    void AwaitIdle();
+
+   private:
+    friend class CompletionExecutor;
+    const std::shared_ptr<CompletionExecutor> executor_;
+    std::size_t pending_ = 0;  // The executor's mutex guards it.
+  };
+
+  // Starts the first thread. Others start only while all are busy and a callback waits.
+  Status Start();
+  // The threads run what is queued, and end. Later callbacks run where they are sent off.
+  void Stop(bool wait);
+
+  // Whether this thread belongs to any completion executor.
+  static bool InCallback();
+
+ private:
+  struct Task {
+    std::function<void()> callback;
+    std::shared_ptr<Queue> queue;
+    std::uint64_t parent = 0;  // The task that added it, if any did.
+  };
+  struct Turn {
+    std::uint64_t task;
+    TimePoint ends;
+  };
+  using Lock = std::unique_lock<std::mutex>;
+
+  void Post(Task task);
+  void Serve();
+  void Run(Lock& lock, std::uint64_t id, Task task);
+  // The task that may start now or, with 0, the time at which to look again.
+  std::pair<std::uint64_t, TimePoint> Next() const;
+  void SeeToWaitingTasks();
+  Status AddThread();
+
+  std::mutex mutex_;                       // Guards all below.
+  std::map<std::uint64_t, Task> waiting_;  // By a number that rises with time.
+  std::set<std::pair<std::uint64_t, std::uint64_t>> children_;  // Of those: parent, and number.
+  std::list<Turn> running_;                                     // The latest is last.
+  std::uint64_t last_task_ = 0;
+  std::vector<std::thread> threads_;
+  std::size_t serving_ = 0;  // Threads that have not left Serve.
+  int timing_ = 0;           // Those of them that wait for a turn to end.
+  bool stopping_ = false;
+  bool stopped_ = false;  // Nobody is left to join a new thread.
+  std::condition_variable work_;
+  std::condition_variable ran_;
+};
+
+}  // namespace plait

@@ -1,0 +1,83 @@
+// What all the groups of one rank of a job share: its node on the liveness thread, its executor
+// under a progress engine, and the threads for callbacks. It ends with the last of them.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "base/completion_executor.h"
+#include "bootstrap/bootstrap.h"
+#include "collective/progress_engine.h"
+#include "plait/init.h"
+#include "transport/system_network.h"
+
+namespace plait {
+
+class Runtime {
+ public:
+  // In a forked child it is never destroyed: its threads did not come along.
+  static Result<std::shared_ptr<Runtime>> Create();
+
+  // Before Start for RunBootstrap, and after it for a member that has not been removed.
+  Node& node() { return machinery_->node; }
+
+  struct Started {
+    std::shared_ptr<GroupState> world;  // It needs a Member.
+    Future<> connected;                 // Ready when the overlay stands.
+  };
+  Result<Started> Start(const Bootstrap& bootstrap, int rank, const Settings& settings,
+                        const InitOptions& options, std::shared_ptr<LocalHub> hub);
+
+  // After Start. They outlast the members.
+  ProgressEngine& engine() const { return *engine_; }
+  const std::shared_ptr<CompletionExecutor>& completions() const { return completions_; }
+  const InitOptions& options() const { return options_; }
+  const Settings& settings() const { return settings_; }
+  const Bootstrap& bootstrap() const { return bootstrap_; }
+
+  bool inherited() const { return fork_depth_ != fork_depth.load(std::memory_order_relaxed); }
+  // Whether callbacks may be waiting for this thread, which then must not wait for them.
+  static bool InCallback() {
+    return CompletionExecutor::InCallback() || ProgressEngine::Completing();
+  }
+
+  // The rest is thread-safe.
+
+  void AddMember();
+  bool has_one_member();
+  // With the last, the rank leaves the job.
+  void RemoveMember(std::string_view reason, bool orderly, const ProgressEngine::Patience& linger);
+
+  // For a group that has shrunk from one of `old`. If that has dropped a rank which may still run,
+  // its node goes on answering for as long as this one lasts.
+  void Succeed(Runtime& old, bool dropped_any);
+
+ private:
+  struct Machinery {
+    explicit Machinery(std::unique_ptr<EventLoop> made)
+        : loop(std::move(made)), network(*loop), node({*loop, network, SystemRandom()}) {}
+    ~Machinery() { loop->Stop(); }
+
+    std::unique_ptr<EventLoop> loop;
+    SystemNetwork network;
+    Node node;
+  };
+
+  explicit Runtime(std::unique_ptr<EventLoop> loop);
+  void End(std::string_view reason, bool orderly, const ProgressEngine::Patience& linger);
+
+  const std::uint32_t fork_depth_;
+  InitOptions options_;
+  Settings settings_;
+  Bootstrap bootstrap_;
+  std::shared_ptr<ProgressEngine> engine_;
+  const std::shared_ptr<CompletionExecutor> completions_ = std::make_shared<CompletionExecutor>();
+
+  std::mutex mutex_;  // Guards the next two, and changes of the third.
+  int members_ = 0;
+  std::vector<std::shared_ptr<Machinery>> predecessors_;
+  std::shared_ptr<Machinery> machinery_;
+};
+
+}  // namespace plait
