@@ -134,8 +134,8 @@ class Backend final : public c10d::Backend {
   Group group() const { return session()->group(); }
   void Adopt(const Group& group);
   // It has yet to join.
-  c10::intrusive_ptr<Backend> Offspring(const StorePtr& store, const std::string& label, int rank, int size,
-                const c10::intrusive_ptr<Options>& options) const;
+  c10::intrusive_ptr<Backend> Offspring(const StorePtr& store, const std::string& label, int rank,
+                                        int size, const c10::intrusive_ptr<Options>& options) const;
 
   template <typename TorchOptions>
   Call Begin(c10d::OpType type, const char* name, const TorchOptions& options,
@@ -149,7 +149,7 @@ class Backend final : public c10d::Backend {
   const std::string handle_;  // Tells this backend from any other, in any process.
   const std::shared_ptr<AbortHooks> abort_hooks_ = std::make_shared<AbortHooks>();
   std::atomic<bool> reconfigured_{false};  // Publishes nothing.
-  mutable std::mutex mutex_;  // Guards session_.
+  mutable std::mutex mutex_;               // Guards session_.
   std::shared_ptr<Session> session_;
   const c10::intrusive_ptr<Options> options_;
 };

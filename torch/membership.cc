@@ -116,8 +116,9 @@ c10d::ErrorType Backend::getError() {
   return code == Code::kDeadlineExceeded ? c10d::ErrorType::TIMEOUT : c10d::ErrorType::COMM_ERROR;
 }
 
-c10::intrusive_ptr<Backend> Backend::Offspring(const StorePtr& store, const std::string& label, int rank, int size,
-                                const c10::intrusive_ptr<Options>& options) const {
+c10::intrusive_ptr<Backend> Backend::Offspring(const StorePtr& store, const std::string& label,
+                                               int rank, int size,
+                                               const c10::intrusive_ptr<Options>& options) const {
   Origin origin = origin_;
   origin.store = c10::make_intrusive<c10d::PrefixStore>(label, store);
   if (options && !options->group_name.empty()) origin.name = options->group_name;
@@ -128,8 +129,9 @@ Backend::Ptr Backend::split(const StorePtr& store, const std::vector<int>& ranks
                             const c10::intrusive_ptr<Options>& options) {
   const auto own = std::ranges::find(ranks, rank_);
   if (own == ranks.end()) return nullptr;
-  auto backend = Offspring(store, c10::str("split/", ranks[0], "/", ranks.size()),
-                   static_cast<int>(own - ranks.begin()), static_cast<int>(ranks.size()), options);
+  auto backend =
+      Offspring(store, c10::str("split/", ranks[0], "/", ranks.size()),
+                static_cast<int>(own - ranks.begin()), static_cast<int>(ranks.size()), options);
   backend->JoinWithin(*this, ranks);
   return backend;
 }
@@ -150,8 +152,9 @@ Backend::Ptr Backend::shrink(const std::vector<std::int64_t>& excluded, int /*fl
   }
   const auto own = std::ranges::find(ranks, rank_);
   if (own == ranks.end()) ThrowInvalid("a rank that is excluded must not shrink the group");
-  auto backend = Offspring(origin_.store, c10::str("shrink/", c10::Join(",", excluded)),
-                   static_cast<int>(own - ranks.begin()), static_cast<int>(ranks.size()), options);
+  auto backend =
+      Offspring(origin_.store, c10::str("shrink/", c10::Join(",", excluded)),
+                static_cast<int>(own - ranks.begin()), static_cast<int>(ranks.size()), options);
   backend->Join("offspring");
   return backend;
 }

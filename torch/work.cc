@@ -53,12 +53,14 @@ void Work::Follow(const Future<int>& receive) { FollowAny(receive); }
 void Work::SettleIfEnded() {
   if (const auto* call = std::get_if<Future<>>(&pending_); call != nullptr && call->ready())
     Settle(call->Wait());
-  if (const auto* receive = std::get_if<Future<int>>(&pending_); receive != nullptr && receive->ready())
+  if (const auto* receive = std::get_if<Future<int>>(&pending_);
+      receive != nullptr && receive->ready())
     Settle(receive->Wait().status());
 }
 
 void Work::SettleWhenEnded(c10::intrusive_ptr<c10::ivalue::Future> future) {
-  const auto settle = [self = Self::reclaim_copy(this), future = std::move(future)](const auto& outcome) {
+  const auto settle = [self = Self::reclaim_copy(this),
+                       future = std::move(future)](const auto& outcome) {
     self->Settle(StatusOf(outcome));
     if (future) self->Publish(*future);
   };

@@ -50,7 +50,7 @@ class Work final : public c10d::Work {
   const std::vector<at::Tensor> outputs_;
   std::variant<std::monostate, Future<>, Future<int>> pending_;
   std::optional<Duration> wait_timeout_;
-  std::atomic<bool> settling_{false};                      // Publishes nothing.
+  std::atomic<bool> settling_{false};                     // Publishes nothing.
   c10::intrusive_ptr<c10::ivalue::Future> torch_future_;  // Made on demand. mutex_ guards it.
 };
 

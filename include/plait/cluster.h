@@ -179,6 +179,8 @@ class Cluster {
   // Each result is on the device of its member. `op` is for those that reduce.
   Handles Collect(CollectiveOp collective, const Handles& members, ReduceOp op = ReduceOp::kSum,
                   std::optional<Duration> timeout = {}, Site site = Site::Here()) const;
+  Handles Collect(const CollectiveCall& call, const Handles& members,
+                  std::optional<Duration> timeout = {}, Site site = Site::Here()) const;
 
   // The first call with arguments on these devices places and cuts the function, and ships its
   // parts. Arguments stay where they are, and results where they are made.

@@ -104,6 +104,7 @@ class GraphBuilder {
   // Each result is on the device of its member. `op` is for those that reduce.
   Symbols Collect(CollectiveOp collective, const Symbols& members, ReduceOp op = ReduceOp::kSum,
                   Site site = Site::Here());
+  Symbols Collect(const CollectiveCall& call, const Symbols& members, Site site = Site::Here());
 
   // What Cond is made of. Switch gives `value` as result 1 if the predicate is true and else as
   // result 0. The other is *dead*, and so is whatever is computed from it. Merge gives the first of

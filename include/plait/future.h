@@ -99,8 +99,8 @@ class [[nodiscard]] Future {
   // thread that ends the work. The callback must not throw.
   //
   // For a group's call that is a thread of the library's, and never one that starts or waits for a
-  // call. Such callbacks run one at a time, in the order in which their calls ended, except that one
-  // which takes more than 0.1 s, or has added another, lets those run beside it.
+  // call. Such callbacks run one at a time, in the order in which their calls ended, except that
+  // one which takes more than 0.1 s, or has added another, lets those run beside it.
   void OnReady(std::function<void(const Outcome&)> callback) const {
     state_->OnReady(
         [state = state_, callback = std::move(callback)] { callback(*state->outcome); });

@@ -3,10 +3,12 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <typeinfo>
 #include <vector>
 
 #include "plait/accelerator.h"
@@ -58,8 +60,30 @@ class KernelContext {
   // Fails if so many more bytes would pass the worker's memory limit.
   virtual Status CheckRoom(std::size_t bytes) const = 0;
 
+  // What the kernels of one call of a function share on this device under that name. `make` gives
+  // a Result<std::shared_ptr<T>>, and runs if there is none yet. The call lets go of it before it
+  // ends, well or not, on a thread that must not be held up. Outside a function, an op is a call of
+  // its own. It fails if the name has been used with another type.
+  template <typename T, typename Make>
+  Result<std::shared_ptr<T>> StepResource(std::string_view name, Make make) {
+    const Result<std::shared_ptr<void>> found =
+        FindStepResource(name, typeid(T), [&]() -> Result<std::shared_ptr<void>> {
+          Result<std::shared_ptr<T>> made = make();
+          if (!made.ok()) return made.status();
+          return std::shared_ptr<void>(*std::move(made));
+        });
+    if (!found.ok()) return found.status();
+    return std::static_pointer_cast<T>(*found);
+  }
+
  protected:
   ~KernelContext() = default;
+
+  virtual Result<std::shared_ptr<void>> FindStepResource(
+      std::string_view /*name*/, const std::type_info& /*type*/,
+      const std::function<Result<std::shared_ptr<void>>()>& /*make*/) {
+    return Status(Code::kFailedPrecondition, "this context belongs to no step");
+  }
 };
 
 // The element type of an output, in a form that a client can apply without the op's code.

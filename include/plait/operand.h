@@ -5,7 +5,9 @@
 #include <cstdint>
 #include <source_location>
 #include <variant>
+#include <vector>
 
+#include "plait/call_options.h"
 #include "plait/tensor.h"
 
 namespace plait {
@@ -26,5 +28,14 @@ struct Site {
 
 // Each takes one tensor from every member, and gives every member one, as the calls of Group do.
 enum class CollectiveOp : std::uint8_t { kAllReduce, kAllGather, kReduceScatter, kAllToAll };
+
+// One of those, and how it is done. The last three are as in CallOptions.
+struct CollectiveCall {
+  CollectiveOp collective = CollectiveOp::kAllReduce;
+  ReduceOp op = ReduceOp::kSum;  // For those that reduce.
+  Algorithm algorithm = Algorithm::kAuto;
+  int subdivisions = 0;
+  std::vector<int> subdivision_offsets;
+};
 
 }  // namespace plait

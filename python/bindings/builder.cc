@@ -63,9 +63,8 @@ Symbols AddCall(GraphBuilder& self, const Function& function, handle arguments,
   return Built(self, self.Call(function, TermsOf(arguments), device, CallerSite()));
 }
 
-Symbols AddCollective(GraphBuilder& self, int kind, const Symbols& members, handle op) {
-  return Built(
-      self, self.Collect(static_cast<CollectiveOp>(kind), members, ReadOperator(op), CallerSite()));
+Symbols AddCollective(GraphBuilder& self, const nb::tuple& call, const Symbols& members) {
+  return Built(self, self.Collect(ReadCollective(call), members, CallerSite()));
 }
 
 Function Finish(GraphBuilder& self, handle results) {

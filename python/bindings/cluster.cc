@@ -210,13 +210,11 @@ Handle Copy(const Cluster& self, const Handle& source, std::string_view device, 
   return Issued([&](Site site) { return self.Copy(source, options, site); });
 }
 
-Handles Collect(const Cluster& self, int kind, const Handles& members, handle name,
+Handles Collect(const Cluster& self, const nb::tuple& given, const Handles& members,
                 handle timeout) {
-  const ReduceOp op = ReadOperator(name);
+  const CollectiveCall call = ReadCollective(given);
   const std::optional<Duration> limit = Seconds("the deadline", timeout);
-  return Issued([&](Site site) {
-    return self.Collect(static_cast<CollectiveOp>(kind), members, op, limit, site);
-  });
+  return Issued([&](Site site) { return self.Collect(call, members, limit, site); });
 }
 
 template <bool kProfile>

@@ -97,11 +97,15 @@ Attributes ReadAttributes(nb::handle attributes) {
   return read;
 }
 
-ReduceOp ReadOperator(nb::handle name) {
+CollectiveCall ReadCollective(const nb::tuple& call) {
   Arguments in;
-  const ReduceOp op = in.Operator(name);
+  const ReduceOp op = in.Operator(call[1]);
+  in.ReadOptions(nb::none(), nb::none(), call[2]);
+  in.ReadSubdivisions(call[3]);
   Check(in.error());
-  return op;
+  const CallOptions& options = in.options();
+  return {static_cast<CollectiveOp>(nb::cast<int>(call[0])), op, options.algorithm,
+          options.subdivisions, options.subdivision_offsets};
 }
 
 nb::tuple ToPython(const Dims& shape) {

@@ -17,7 +17,8 @@ Site CallerSite();
 
 // From a dict, or None.
 Attributes ReadAttributes(nanobind::handle attributes);
-ReduceOp ReadOperator(nanobind::handle name);
+// Its kind, operator, algorithm and subdivisions.
+CollectiveCall ReadCollective(const nanobind::tuple& call);
 
 // A type's name, a shape or None, and whether it is a variable.
 nanobind::tuple ToPython(const Spec& spec);

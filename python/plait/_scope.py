@@ -1,22 +1,34 @@
 """What `with` blocks say about the ops inside them. Each thread and asyncio task has its own."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from plait import _core
 from plait._errors import ArgumentError
 from plait._time import Time
 
-if TYPE_CHECKING:
-    from plait._trace import Trace
+
+class Tracing(Protocol):
+    """The function that is being traced, which takes the ops instead of a cluster."""
+
+    name: str
+    depth: int
+    builder: _core.Builder
+
+    def add(
+        self, op: str, inputs: Sequence[Any], attributes: dict[str, object] | None, device: str
+    ) -> Any: ...
+    def lower(self, value: Any) -> object: ...
+    def lower_all(self, values: Sequence[Any]) -> list[object]: ...
+    def wrap(self, natives: Sequence[_core.Symbol]) -> list[Any]: ...
 
 
 class Scope(NamedTuple):
     device: str = ""
     deadline: float | None = None
-    trace: "Trace | None" = None
+    trace: Tracing | None = None
 
 
 _NONE = Scope()

@@ -80,7 +80,7 @@ def spec_of(operand: Operand) -> "_Spec":
 class Trace:
     """One function's graph as it is being built."""
 
-    def __init__(self, name: str, cluster: Cluster, outer: "Trace | None") -> None:
+    def __init__(self, name: str, cluster: Cluster, outer: _scope.Tracing | None) -> None:
         self.name = name
         self.cluster = cluster
         self.depth: int = 1 if outer is None else outer.depth + 1

@@ -106,7 +106,7 @@ void CompletionExecutor::Serve() {
 }
 
 void CompletionExecutor::Run(Lock& lock, std::uint64_t id, Task task) {
-  const auto turn = running_.insert(running_.end(), {id, SystemClock().Now() + kLongestTurn});
+  const auto turn = running_.insert(running_.end(), {id, SystemClock().Now() + longest_turn_});
   SeeToWaitingTasks();
   lock.unlock();
   std::exchange(task.callback, nullptr)();

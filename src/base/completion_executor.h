@@ -2,7 +2,7 @@
 //
 // Callbacks run one at a time and in order, so that the calls which they make have the same order
 // on every rank. But one may block until another has run, which cannot be seen from here. So a
-// running callback does not hold up those that it has added itself, nor any after kLongestTurn.
+// running callback does not hold up those that it has added itself, nor any after `longest_turn`.
 #pragma once
 
 #include <condition_variable>
@@ -21,7 +21,8 @@ namespace plait {
 // Thread-safe.
 class CompletionExecutor : public std::enable_shared_from_this<CompletionExecutor> {
  public:
-  static constexpr Duration kLongestTurn = std::chrono::milliseconds(100);
+  explicit CompletionExecutor(Duration longest_turn = std::chrono::milliseconds(100))
+      : longest_turn_(longest_turn) {}
 
   // The callbacks of one owner, such as a group.
   class Queue final : public CallbackRunner, public std::enable_shared_from_this<Queue> {
@@ -66,8 +67,9 @@ class CompletionExecutor : public std::enable_shared_from_this<CompletionExecuto
   void SeeToWaitingTasks();
   Status AddThread();
 
-  std::mutex mutex_;                       // Guards all below.
-  std::map<std::uint64_t, Task> waiting_;  // By a number that rises with time.
+  const Duration longest_turn_;
+  std::mutex mutex_;                                            // Guards all below.
+  std::map<std::uint64_t, Task> waiting_;                       // By a number that rises with time.
   std::set<std::pair<std::uint64_t, std::uint64_t>> children_;  // Of those: parent, and number.
   std::list<Turn> running_;                                     // The latest is last.
   std::uint64_t last_task_ = 0;

@@ -68,9 +68,8 @@ bool LosesTransfer(const Trouble& trouble, const Operation& operation) {
   const Departure::How how = trouble.departure->how;
   if (how == Departure::How::kLost) return peer < 0 || group.members[peer] == trouble.rank;
   if (peer >= 0 || trouble.link_failure.ok()) return false;
-  const auto gone = std::ranges::count_if(group.troubles, [&](const Trouble& other) {
-    return !other.link_failure.ok();
-  });
+  const auto gone = std::ranges::count_if(
+      group.troubles, [&](const Trouble& other) { return !other.link_failure.ok(); });
   return how == Departure::How::kDied || gone == group.size() - 1;
 }
 
@@ -98,8 +97,7 @@ Status Blame::WhileRunning(const Operation& operation, TimePoint now) const {
   return {};
 }
 
-bool Blame::Loses(const Trouble& trouble, const Operation& operation,
-                  TimePoint now) const {
+bool Blame::Loses(const Trouble& trouble, const Operation& operation, TimePoint now) const {
   const GroupState& group = operation.group();
   const int rank = group.rank_of[trouble.rank];
   const bool cut_off = !trouble.link_failure.ok() && operation.Needs(rank);

@@ -36,6 +36,7 @@ std::string DescribeData(const Call& call, const Tensor& tensor) {
 
 // Parts without elements may still have different numbers of rows.
 bool ComparesShape(const Call& call) {
+  if (call.same_shapes) return true;
   const Side* parts = SharedParts(call);
   return !call.options->key.empty() && !Pairwise(call.kind) &&
          (parts == nullptr || (parts->even() && parts->CountOf(0) > 0));
@@ -50,9 +51,10 @@ Result<Algorithm> ParseAlgorithm(std::string_view name) {
 }
 
 std::string_view Name(Collective kind) {
-  constexpr std::array<std::string_view, 12> kNames = {
+  constexpr std::array<std::string_view, 13> kNames = {
       "an invalid call", "barrier", "all_reduce", "broadcast",  "all_gather", "reduce",
-      "reduce_scatter",  "gather",  "scatter",    "all_to_all", "send",       "recv"};
+      "reduce_scatter",  "gather",  "scatter",    "all_to_all", "send",       "recv",
+      "a skipped call"};
   return NameOf(kind, kNames);
 }
 

@@ -27,6 +27,7 @@ enum class Collective : std::uint8_t {
   kAllToAll,
   kSend,
   kRecv,
+  kSkipped,  // Stands in for the call of a member whose value is dead. Then all skip it.
 };
 
 std::string_view Name(Collective kind);
@@ -43,7 +44,9 @@ constexpr bool HasRoot(Collective kind) {
 constexpr bool Pairwise(Collective kind) {
   return kind >= Collective::kGather && kind <= Collective::kAllToAll;
 }
-constexpr bool IsTransfer(Collective kind) { return kind >= Collective::kSend; }
+constexpr bool IsTransfer(Collective kind) {
+  return kind == Collective::kSend || kind == Collective::kRecv;
+}
 
 struct Signature {
   using Words = std::array<std::uint64_t, 3>;
@@ -121,6 +124,7 @@ struct Call {
   int root = 0;  // For a transfer, the other rank.
   int tag = 0;
   const CallOptions* options = nullptr;
+  bool same_shapes = false;         // Whatever the kind, all ranks must give one shape.
   std::size_t signatures_sent = 0;  // By FastPath, to the first peers of the exchange.
 };
 

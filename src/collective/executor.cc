@@ -46,8 +46,8 @@ Stream* FindStream(GroupState& group, std::string_view key) {
 
 }  // namespace
 
-Executor::Executor(Node& node, const Clock& clock, std::shared_ptr<const Roster> roster, int rank,
-                   const Settings& settings, Tracer* tracer)
+Executor::Executor(ControlPlane& node, const Clock& clock, std::shared_ptr<const Roster> roster,
+                   int rank, const Settings& settings, Tracer* tracer)
     : node_(node),
       clock_(clock),
       roster_(std::move(roster)),
@@ -72,7 +72,9 @@ Result<Operation*> Executor::Submit(GroupState& group, const Call& call,
   const Status invalid = Validate(call, group.rank, group.size());
   if (IsTransfer(call.kind)) {
     // Only one other rank is concerned, and an invalid transfer may not even say which.
-    const Status& obstacle = group.closed ? Closed() : invalid.ok() ? group.ordered.failure : invalid;
+    const Status& obstacle = group.closed   ? Closed()
+                             : invalid.ok() ? group.ordered.failure
+                                            : invalid;
     if (!obstacle.ok()) return InCall(obstacle, TitleOf(call), group);
     Stream& stream = group.transfers[++group.transfers_made];
     stream.submitted = group.transfers_made;

@@ -1,12 +1,12 @@
-// One rank's collectives, in all its groups: it matches messages to calls, moves the calls on, and aborts them on
-// every rank when one fails.
+// One rank's collectives, in all its groups: it matches messages to calls, moves the calls on, and
+// aborts them on every rank when one fails.
 //
 // It is passive and single-threaded. It never waits and runs no callback of a user's, so the same
 // code runs under ProgressEngine's threads and in the simulator.
 //
 // executor.cc has the way of a call that succeeds, executor_failures.cc that of one that does not,
-// executor_timers.cc what happens when one is late, and executor_groups.cc the making and closing of
-// groups and the fate of their members.
+// executor_timers.cc what happens when one is late, and executor_groups.cc the making and closing
+// of groups and the fate of their members.
 #pragma once
 
 #include <map>
@@ -25,7 +25,7 @@ namespace plait {
 
 class Executor final : private Receiver {
  public:
-  Executor(Node& node, const Clock& clock, std::shared_ptr<const Roster> roster, int rank,
+  Executor(ControlPlane& node, const Clock& clock, std::shared_ptr<const Roster> roster, int rank,
            const Settings& settings, Tracer* tracer = nullptr);
   ~Executor();
 
@@ -172,7 +172,7 @@ class Executor final : private Receiver {
   void OnAbort(const Notice& notice);
   void AbortForClosing(GroupState& group, std::string_view reason);
 
-  Node& node_;
+  ControlPlane& node_;
   const Clock& clock_;
   const std::shared_ptr<const Roster> roster_;
   const int rank_;

@@ -49,13 +49,10 @@ void Executor::AbortForClosing(GroupState& group, std::string_view reason) {
     if (IsTransfer(operation.call().kind)) {
       return operation.Abort({Code::kCancelled, "the group was closed", {rank}});
     }
-    const std::string text =
-        fmt::format("{} left the group during {}{}{}", group.Describe(rank),
-                    operation.Title(), reason.empty() ? "" : ": ", reason);
-    FailHere(group, operation.stream(), operation.number(),
-             {Code::kCancelled, text, {rank}});
-    Announce(group, operation.stream(), operation.number(),
-             {Code::kPeerFailed, text, {rank}});
+    const std::string text = fmt::format("{} left the group during {}{}{}", group.Describe(rank),
+                                         operation.Title(), reason.empty() ? "" : ": ", reason);
+    FailHere(group, operation.stream(), operation.number(), {Code::kCancelled, text, {rank}});
+    Announce(group, operation.stream(), operation.number(), {Code::kPeerFailed, text, {rank}});
   });
 }
 
@@ -78,7 +75,8 @@ void Executor::Fail(GroupState& group, Stream& stream, std::uint64_t from, const
 
 void Executor::Announce(const GroupState& group, const Stream& stream, std::uint64_t from,
                         const Status& cause) {
-  node_.Announce(Notice::Topic::kAbort,
+  node_.Announce(
+      Notice::Topic::kAbort,
       WireWriter().Put(group.id).PutString(stream.key).Put(from).PutStatus(cause).bytes());
 }
 

@@ -29,7 +29,8 @@ std::shared_ptr<GroupState> Executor::AddSubgroup(GroupState& parent, const std:
   auto group =
       std::make_shared<GroupState>(peers_, *roster_, rank_, id.value(), name, members, timeout);
   for (const Trouble& trouble : parent.troubles) {
-    if (group->rank_of[trouble.rank] >= 0) group->troubles.emplace_back(trouble).calls_ended.reset();
+    if (group->rank_of[trouble.rank] >= 0)
+      group->troubles.emplace_back(trouble).calls_ended.reset();
   }
   if (const auto failure = groups_.Add(group); failure && group->rank_of[failure->origin] >= 0) {
     FailHere(*group, group->ordered, 0, failure->cause);

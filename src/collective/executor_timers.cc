@@ -65,7 +65,8 @@ void Executor::SetDeadline(Operation& operation, TimePoint now, Duration timeout
   operation.started = std::min(operation.started, now);
   operation.timeout = timeout;
   operation.deadline = Later(now, timeout);
-  next_deadline_ = std::min({next_deadline_, operation.deadline, WarningTime(operation), SummonsTime(operation)});
+  next_deadline_ = std::min(
+      {next_deadline_, operation.deadline, WarningTime(operation), SummonsTime(operation)});
 }
 
 void Executor::NoteAwaited(const Operation& operation) {
@@ -118,11 +119,12 @@ Status Executor::CheckSummons(const Operation& operation,
     if (!waits_for_it) continue;
     const Status departure = Blame::InGroup(*shrunk);
     const Status& cause = departure.ok() ? shrunk->ordered.failure : departure;
-    return {departure.ok() ? Code::kCancelled : Code::kPeerFailed,
-            fmt::format("{} has not made the call, and waits for rank {} to shrink group \"{}\". In "
-                        "that group, {}",
-                        group.Describe(rank), group.rank, shrunk->name, cause.message()),
-            {rank}};
+    return {
+        departure.ok() ? Code::kCancelled : Code::kPeerFailed,
+        fmt::format("{} has not made the call, and waits for rank {} to shrink group \"{}\". In "
+                    "that group, {}",
+                    group.Describe(rank), group.rank, shrunk->name, cause.message()),
+        {rank}};
   }
   return {};
 }

@@ -10,8 +10,8 @@ namespace plait {
 bool FastPath::Fits(const GroupState& group, const Call& call) {
   const CallOptions& options = *call.options;
   if (group.fast_path_bytes == 0 || !group.ordered.failure.ok() || group.ordered.submitted == 0 ||
-      !options.key.empty() ||
-      options.algorithm != Algorithm::kAuto || Subdivided(options) || options.cancellation) {
+      !options.key.empty() || options.algorithm != Algorithm::kAuto || Subdivided(options) ||
+      options.cancellation) {
     return false;
   }
   if (call.kind != Collective::kBarrier) {

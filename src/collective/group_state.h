@@ -36,7 +36,7 @@ struct Stream {
   Fifo<std::pair<int, Message*>> early;  // Messages, with their ranks, that no call wants yet.
   // Calls are numbered from 0. For a key the numbers are this member's alone.
   std::uint64_t submitted = 0;
-  std::uint64_t ended = 0;  // Calls that ran their course, be it to a mismatch.
+  std::uint64_t ended = 0;    // Calls that ran their course, be it to a mismatch.
   std::uint64_t awaited = 0;  // A thread has been seen waiting for the calls before this one.
   Collective last_ended = Collective::kBarrier;
   std::uint64_t fails_from = kNoFailure;

@@ -64,7 +64,7 @@ Status AwaitAll(const std::vector<Future<>>& futures, const Patience& patience) 
 }
 
 Status Join(std::vector<std::shared_ptr<Group::Impl>>& members, int devices,
- const InitOptions& options) {
+            const InitOptions& options) {
   PLAIT_RETURN_IF_ERROR(Validate(devices, options));
   const Result<Settings> settings = Settings::FromEnvironment(options.transport);
   if (!settings.ok()) return settings.status();

@@ -75,8 +75,9 @@ void Mailbox::AddReceive(Operation& receive) {
 
 void Mailbox::Answer(int rank, std::uint64_t transfer, Operation* receive) {
   if (receive != nullptr) answered_[{rank, transfer}] = receive;
-  peers_.Post(members_[rank],
-              {.group = group_, .type = kAnswerMessage, .words = {receive != nullptr, 0, transfer}});
+  peers_.Post(
+      members_[rank],
+      {.group = group_, .type = kAnswerMessage, .words = {receive != nullptr, 0, transfer}});
 }
 
 void Mailbox::OnMessage(int rank, Message* message) {

@@ -57,6 +57,13 @@ const Statement& Statements::StatementOf(int rank) const {
   return *reinterpret_cast<const Statement*>(places_[rank]);
 }
 
+bool Statements::AnySkipped() const {
+  for (int rank = 0; rank < std::ssize(places_); ++rank) {
+    if (StatementOf(rank).signature.kind == Collective::kSkipped) return true;
+  }
+  return false;
+}
+
 const Flow& Statements::FlowOf(int rank, int peer) const {
   return reinterpret_cast<const Flow*>(places_[rank] + sizeof(Statement))[peer];
 }

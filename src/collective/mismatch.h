@@ -27,7 +27,9 @@ class Statements {
   std::size_t bytes_each() const { return sizeof(Statement) + flows_ * sizeof(Flow); }
   std::span<std::byte* const> places() const { return places_; }
 
-  // Once all have been gathered. Blames the minority, or everybody if there is no largest party.
+  // These two once all have been gathered.
+  bool AnySkipped() const;
+  // Blames the minority, or everybody if there is no largest party.
   Status Explain() const;
 
  private:

@@ -67,6 +67,7 @@ void Operation::Prepare(GroupState& group, Stream& stream, const Call& call,
   }
   phase_ = Phase::kQueued;
   aborted_ = false;
+  skipped_ = call.kind == Collective::kSkipped;
   if (!cause_.ok()) cause_ = {};
   started = deadline = blocked_since = kNever;
   first_in_queue = false;
@@ -195,7 +196,8 @@ Status Operation::AdvancePlan() {
   if (run_.Advance(port_)) Wake();
   if (!run_.issued_all() || port_.unfinished_sends > 0) return {};
   if (phase_ == Phase::kMoving) return Succeed();
-  cause_ = statements_.Explain();
+  skipped_ = statements_.AnySkipped();
+  if (!skipped_) cause_ = statements_.Explain();
   statements_ = {};
   Enter(Phase::kDone);
   return {};

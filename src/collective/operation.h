@@ -87,6 +87,8 @@ class Operation final : public Client {
   Phase phase() const { return phase_; }
   bool running() const { return phase_ > Phase::kQueued && phase_ < Phase::kDraining; }
   bool aborted() const { return aborted_; }
+  // Once done: whether any rank has skipped the call, whose output is then untouched.
+  bool skipped() const { return skipped_; }
   // Once done: the cause of its failure, without the name of the call.
   const Status& cause() const { return cause_; }
   GroupState& group() const { return *group_; }
@@ -132,6 +134,7 @@ class Operation final : public Client {
   Tracer* const tracer_;
   bool awake_ = false;
   bool aborted_ = false;
+  bool skipped_ = false;
   Phase phase_ = Phase::kDone;
   Status cause_;
 

@@ -4,14 +4,15 @@
 #include <memory>
 #include <vector>
 
-#include "node/node.h"
+#include "node/control_plane.h"
 #include "transport/adaptive_copy.h"
 
 namespace plait {
 
 class PeerTable final : private Client {
  public:
-  PeerTable(Node& node, int size) : node_(node), links_(size), peers_(size), cpus_(size, -1) {}
+  PeerTable(ControlPlane& node, int size)
+      : node_(node), links_(size), peers_(size), cpus_(size, -1) {}
 
   // Null until the link has opened. It stays, even once closed.
   Link* link(int rank) const { return links_[rank].get(); }
@@ -78,7 +79,7 @@ class PeerTable final : private Client {
   void OnSent(std::uint32_t rank) override;
   void ReviewChore(int rank);
 
-  Node& node_;
+  ControlPlane& node_;
   std::vector<std::unique_ptr<Link>> links_;
   std::vector<Peer> peers_;
   std::vector<int> cpus_;

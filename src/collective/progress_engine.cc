@@ -144,7 +144,8 @@ void ProgressEngine::TakeMail() {
   }
   if (rung) executor_->OnBell();
   for (NodeEvent& event : mail) {
-    if (std::holds_alternative<DrainRequest>(event)) drain_until_ = SystemClock().Now() + kDrainTime;
+    if (std::holds_alternative<DrainRequest>(event))
+      drain_until_ = SystemClock().Now() + kDrainTime;
     executor_->Handle(std::move(event));
   }
 }
@@ -353,7 +354,7 @@ Status ProgressEngine::Run(GroupState& group, Call call, int* source) {
 
 template <typename T>
 Future<T> ProgressEngine::Start(GroupState& group, const Call& call,
- std::shared_ptr<CallbackRunner> runner) {
+                                std::shared_ptr<CallbackRunner> runner) {
   auto made = std::make_unique<Operation::Detached>();
   Operation::Detached& detached = *made;
   Lock lock = Enter();
@@ -361,7 +362,8 @@ Future<T> ProgressEngine::Start(GroupState& group, const Call& call,
   if (!submitted.ok()) return Future<T>::Ready(Refused(lock, group, submitted.status()));
   auto& promise =
       std::get<std::optional<Promise<T>>&>(std::tie(detached.promise, detached.source_promise));
-  Future<T> future = promise.emplace(weak_from_this(), executor_->Ticket(**submitted), std::move(runner)).future();
+  Future<T> future =
+      promise.emplace(weak_from_this(), executor_->Ticket(**submitted), std::move(runner)).future();
   if (call.options->cancellation) detached.watch = WatchScope(**submitted);
   // The signature leaves at once, and a small call whose peers are there ends without a thread hop.
   Step(lock);
@@ -428,8 +430,9 @@ void ProgressEngine::Help(std::uint64_t ticket, TimePoint until) {
   if (fork_depth_ != fork_depth.load(std::memory_order_relaxed)) return;
   Lock lock = Enter();
   const TimePoint idle_since = ticket == helped_ticket_ ? helped_idle_since_ : kNever;
-  helped_idle_since_ = Drive(lock, {.until = until, .helped_ticket = ticket, .idle_since = idle_since},
-                             [&] { return executor_->Find(ticket) == nullptr; });
+  helped_idle_since_ =
+      Drive(lock, {.until = until, .helped_ticket = ticket, .idle_since = idle_since},
+            [&] { return executor_->Find(ticket) == nullptr; });
   helped_ticket_ = ticket;
 }
 
@@ -465,7 +468,8 @@ void ProgressEngine::DriveWith(Lock& lock, const Patience& patience, Duration sl
       lock = Enter();
       if (given_up) return;
     }
-    idle_since = Drive(lock, {.until = std::min(until, now + slice), .idle_since = idle_since}, done);
+    idle_since =
+        Drive(lock, {.until = std::min(until, now + slice), .idle_since = idle_since}, done);
   }
 }
 
@@ -498,7 +502,8 @@ void ProgressEngine::Disconnect(const Patience& patience) {
   lock.unlock();
   RouseProgressThread();
   // The owner of a tensor that closes the group may be running on that thread, or holding it up.
-  if (progress_thread_.joinable()) Completing() ? progress_thread_.detach() : progress_thread_.join();
+  if (progress_thread_.joinable())
+    Completing() ? progress_thread_.detach() : progress_thread_.join();
   AwaitDelivery(open, patience);
 
   lock = Enter();

@@ -3,8 +3,8 @@
 // Whoever waits for a call drives the executor, so a blocking call runs on its caller's thread. A
 // progress thread drives only while nobody else does and there is work: calls that nobody waits
 // for, or links that a peer needs read. A driver with nothing to do spins briefly if every local
-// rank has a core, then yields, then sleeps in poll(2) on the links. One thread sleeps there; others
-// wait for it on a condition variable.
+// rank has a core, then yields, then sleeps in poll(2) on the links. One thread sleeps there;
+// others wait for it on a condition variable.
 //
 // One mutex guards the executor. Promises are kept, and tensors dropped, outside it. No driver runs
 // a callback: that is for the CallbackRunner that comes with the call.
@@ -131,7 +131,7 @@ class ProgressEngine final : public Producer, public std::enable_shared_from_thi
   std::atomic<int> contenders_{0};  // Threads that wait for mutex_, so that a spinner lets go.
   std::atomic<int> callers_{0};     // Those of them for which even a busy driver does.
   std::atomic<unsigned> callers_let_in_{0};
-  std::mutex mutex_;                // Guards all below.
+  std::mutex mutex_;  // Guards all below.
   std::unique_ptr<Executor> executor_;
   int waiters_ = 0;    // Threads that drive, other than the progress thread.
   int followers_ = 0;  // Threads that wait on changed_.

@@ -9,6 +9,7 @@
 #include "base/completion_executor.h"
 #include "bootstrap/bootstrap.h"
 #include "collective/progress_engine.h"
+#include "node/node.h"
 #include "plait/init.h"
 #include "transport/system_network.h"
 

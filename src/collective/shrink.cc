@@ -30,8 +30,9 @@ Status Await(const Future<T>& future, Member& old, const CallOptions& options, T
       return {Code::kCancelled, fmt::format("rank {} was interrupted", rank), {rank}};
     if (waited >= stall && !std::exchange(warned, true)) {
       old.WithNode([&](Node& node) {
-        node.WarnOfWhoHasNotAgreed(group.id, fmt::format("rank {} has waited {:g} s to shrink group \"{}\"",
-                                                       rank, Seconds(stall), group.name));
+        node.WarnOfWhoHasNotAgreed(
+            group.id, fmt::format("rank {} has waited {:g} s to shrink group \"{}\"", rank,
+                                  Seconds(stall), group.name));
       });
     }
   }

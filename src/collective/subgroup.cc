@@ -28,7 +28,8 @@ Status InMaking(const Status& cause, std::string_view name) {
 Result<Group> GreetUnlessFailed(std::shared_ptr<Group::Impl> member, Status status) {
   const CallOptions defaults;
   GroupState& group = member->group();
-  if (status.ok()) status = member->engine().Run(group, {.kind = Collective::kBarrier, .options = &defaults});
+  if (status.ok())
+    status = member->engine().Run(group, {.kind = Collective::kBarrier, .options = &defaults});
   if (status.ok()) return Group(std::move(member));
   member->Close(status.message());
   return InMaking(status, group.name);
@@ -41,8 +42,8 @@ Result<Group> MakeSubgroup(Member& parent, const std::vector<int>& ranks,
   const GroupState& group = parent.group();
   const std::string name = options.name.empty() ? group.name + "/subgroup" : options.name;
   const Duration timeout = options.timeout.value_or(group.timeout);
-  const Status valid =
-      timeout > Duration::zero() ? CheckRanks(group, ranks) : Invalid("the timeout must be above zero");
+  const Status valid = timeout > Duration::zero() ? CheckRanks(group, ranks)
+                                                  : Invalid("the timeout must be above zero");
   if (!valid.ok()) return InMaking(valid, name);
   Result<std::shared_ptr<Group::Impl>> member = parent.AddSubgroup(name, ranks, timeout);
   if (!member.ok()) return InMaking(member.status(), name);

@@ -145,14 +145,18 @@ Status ValidateSide(const Call& call, const Side& side, bool written) {
 
 }  // namespace
 
-Status Validate(const Call& call, int rank, int size) {
+Status ValidateOptions(const Call& call) {
   const CallOptions& options = *call.options;
-  PLAIT_RETURN_IF_ERROR(ValidateRank(call, rank, size));
   if (options.timeout && *options.timeout <= Duration::zero()) {
     return Invalid("the timeout must be above zero, not {:g} s", Seconds(*options.timeout));
   }
   if (options.algorithm != Algorithm::kAuto) PLAIT_RETURN_IF_ERROR(ValidateAlgorithm(call));
-  if (Subdivided(options)) PLAIT_RETURN_IF_ERROR(ValidateSubdivisions(call));
+  return Subdivided(options) ? ValidateSubdivisions(call) : Status();
+}
+
+Status Validate(const Call& call, int rank, int size) {
+  PLAIT_RETURN_IF_ERROR(ValidateRank(call, rank, size));
+  PLAIT_RETURN_IF_ERROR(ValidateOptions(call));
   if (call.in_place() && call.kind == Collective::kAllReduce) {
     PLAIT_RETURN_IF_ERROR(call.input.tensors[0].status());
     PLAIT_RETURN_IF_ERROR(ValidateWritable(call.input.tensors[0]));

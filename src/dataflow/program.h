@@ -4,6 +4,7 @@
 
 #include <deque>
 
+#include "dataflow/collective.h"
 #include "graph/graph.h"
 #include "kernels/op.h"
 
@@ -34,6 +35,7 @@ struct Item {
   std::span<const Use> uses;
   const kernels::Op* op;
   const graph::Node* node;
+  const Membership* membership = nullptr;  // Of a collective.
 };
 
 struct FrameLayout {
@@ -49,6 +51,7 @@ struct Program {
     graph::Partition partition;
     std::vector<Item> items;
     std::vector<Use> uses;
+    std::vector<std::shared_ptr<const Membership>> memberships;
     std::map<int, FrameLayout> frames;
     std::vector<const Item*> sources;
   };

@@ -78,6 +78,7 @@ void Step::Advance() {
     if (!lane.busy && !lane.waiting.empty()) Launch(lane);
   }
   if (!frames_.finished() || jobs_ > 0) return;
+  if (resources_) resources_->Release();
   arguments_.clear();
   outputs_.clear();
   if (failed()) outcome_.results.clear();
@@ -117,6 +118,8 @@ void Step::Run(Ready node) {
       return Send(node);
     case Kind::kReceive:
       return Receive(node);
+    case Kind::kCollective:
+      return Collect(node);
     case Kind::kEnter:
     case Kind::kExit:
     case Kind::kNextIteration: {
@@ -180,12 +183,16 @@ void Step::Launch(Lane& lane) {
   lane.waiting.pop();
   lane.busy = true;
   ++jobs_;
-  if (!scope_) scope_.emplace();
+  if (!scope_) {
+    scope_.emplace();
+    resources_ = std::make_shared<kernels::Resources>();
+  }
   const std::span<Value> inputs = node.inputs();
   const auto job = std::make_shared<kernels::Job>(kernels::Job{
       node.item->op, node.item->node->attributes, DeviceOf(node),
       std::vector(std::move_iterator(inputs.begin()), std::move_iterator(inputs.end())),
-      std::vector<Value>(node.item->node->outputs), SeedOf(node), *scope_, setting_.ticket});
+      std::vector<Value>(node.item->node->outputs), SeedOf(node), *scope_, setting_.ticket,
+      resources_});
   const auto self = shared_from_this();
   const auto done = [this, self, node, &job = *job](const Status& status) {
     --jobs_;
@@ -300,7 +307,9 @@ void Step::Send(Ready node) {
     return setting_.table->Send(key, rendezvous::AtHand(std::move(bundle), [sent] { sent({}); }));
   }
   ++outcome_.messages;
-  setting_.send(peer, key, std::move(bundle), sent);
+  const Result<rendezvous::Channel*> channel = setting_.peers.channel_to(peer);
+  channel.ok() ? (*channel)->Send(setting_.id, key, std::move(bundle), sent)
+               : sent(channel.status());
 }
 
 void Step::Receive(Ready node) {
@@ -321,6 +330,40 @@ void Step::Receive(Ready node) {
           [this, node](Bundle here) { Deliver(node, std::move(here)); });
   };
   setting_.table->Receive(KeyOf(node, node.item->node->peer), received, &DeviceOf(node).memory);
+}
+
+void Step::Collect(Ready node) {
+  Value input = std::move(node.inputs()[0]);
+  if (node.dead()) return JoinCircuit(node, {});
+  if (input.variable() != nullptr) return Fail(node, Invalid("a variable must be read first"));
+  Bundle alone(1);
+  alone[0] = std::move(input);
+  Bring(node, DeviceOf(node).memory, std::move(alone),
+        [this, node](Bundle here) { JoinCircuit(node, std::move(here[0])); });
+}
+
+void Step::JoinCircuit(Ready node, Value input) {
+  const rendezvous::Key key = KeyOf(node, 0);
+  const std::shared_ptr<rendezvous::Circuit> circuit = setting_.table->CircuitOf(key);
+  if (!circuit) return Fail(node, {Code::kCancelled, "the step has ended", {}, true});
+  const TimePoint began = timed() ? SystemClock().Now() : TimePoint();
+  const auto done = [this, self = shared_from_this(), node, key, began](Result<Value> output) {
+    --jobs_;
+    Wake();
+    if (failed()) return;
+    if (!output.ok()) return Fail(node, output.status());
+    setting_.table->ForgetIfOver(key);
+    if (*output && timed()) Record(node, began, SystemClock().Now(), {&*output, 1});
+    Complete(node, {&*output, 1}, !*output);
+  };
+  const Status started = StartCollective({setting_.scheduler,
+                                          setting_.compute,
+                                          DeviceOf(node),
+                                          setting_.peers,
+                                          {setting_.id, key},
+                                          outcome_.messages},
+                                         *node.item->membership, *circuit, std::move(input), done);
+  started.ok() ? void(++jobs_) : Fail(node, started);
 }
 
 void Step::Deliver(Ready node, Bundle bundle) {

@@ -34,7 +34,7 @@ struct Outcome {
   int device = -1;
   std::vector<Value> results;
   std::vector<NodeRecord> records;
-  std::uint64_t messages = 0;  // Transfers to other workers.
+  std::uint64_t messages = 0;  // To other workers.
 };
 
 class Step : public std::enable_shared_from_this<Step> {
@@ -45,10 +45,7 @@ class Step : public std::enable_shared_from_this<Step> {
     std::span<const kernels::Device> devices;
     std::uint64_t incarnation;
     std::shared_ptr<rendezvous::Table> table;
-    // To another incarnation.
-    std::function<void(std::uint64_t, const rendezvous::Key&, rendezvous::Bundle,
-                       rendezvous::OnLeft)>
-        send;
+    Peers peers;
     std::uint64_t seed = 0;
     bool record = false;
     std::uint64_t ticket = 0;
@@ -87,6 +84,8 @@ class Step : public std::enable_shared_from_this<Step> {
   void RunMerge(Ready node);
   void Send(Ready node);
   void Receive(Ready node);
+  void Collect(Ready node);
+  void JoinCircuit(Ready node, Value input);
   // Runs `then` with the values in that memory, unless the step has failed by then.
   void Bring(Ready node, const Memory& memory, std::vector<Value> values,
              std::function<void(std::vector<Value>)> then);
@@ -115,6 +114,7 @@ class Step : public std::enable_shared_from_this<Step> {
   std::map<int, Lane> lanes_;   // By device.
   int jobs_ = 0;
   std::optional<CancellationScope> scope_;
+  std::shared_ptr<kernels::Resources> resources_;  // Like the scope, made for the first job.
   bool awake_ = false;
   Outcome outcome_;
   Duration wall_clock_lead_{};

@@ -5,117 +5,133 @@
 
 #include "base/try.h"
 #include "base/wording.h"
-#include "kernels/rules.h"
+#include "collective/validation.h"
+#include "graph/drafter.h"
+#include "kernels/layout.h"
+#include "tensor/reduce.h"
 
 namespace plait::graph {
 namespace {
 
-// Below this, sending the whole to everybody is quicker than a second round of messages.
-constexpr std::size_t kLargestOneShot = 32 << 10;
+constexpr std::array<std::string_view, 4> kCollectiveNames = {"all_reduce", "all_gather",
+                                                              "reduce_scatter", "all_to_all"};
 
-class Lowering {
- public:
-  Lowering(Drafter& drafter, const Edges& members, Site site)
-      : drafter_(drafter), members_(members), site_(site) {}
-
-  // Runs `op` beside each member, on that member's own value.
-  Result<Edges> Each(std::string_view op, const Edges& values, const Attributes& attributes) {
-    return PerMember(op, attributes, [&](std::size_t member) { return Operands{values[member]}; });
-  }
-
-  // The same on the values of all.
-  Result<Edges> All(std::string_view op, const Edges& values, const Attributes& attributes = {}) {
-    return PerMember(op, attributes, [&](std::size_t /*member*/) {
-      return Operands(values.begin(), values.end());
-    });
-  }
-
-  // The same for member i on part i of the values of all.
-  Result<Edges> Parts(std::string_view op, const Edges& values, bool flat,
-                      const Attributes& attributes = {}) {
-    const auto count = static_cast<std::int64_t>(values.size());
-    std::vector<Edges> parts(count);
-    for (std::int64_t i = 0; i < count; ++i) {
-      PLAIT_TRY(parts[i], Each("_part", values, {{"index", i}, {"parts", count}, {"flat", flat}}));
-    }
-    return PerMember(op, attributes, [&](std::size_t member) {
-      return Operands(parts[member].begin(), parts[member].end());
-    });
-  }
-
- private:
-  Result<Edges> PerMember(std::string_view op, const Attributes& attributes,
-                          const std::function<Operands(std::size_t)>& inputs) {
-    Edges results;
-    for (const Edge member : members_) {
-      PLAIT_TRY(const Edges outputs,
-                drafter_.Op(op, inputs(results.size()), attributes, {site_, {}, member.node}));
-      results.push_back(outputs[0]);
-    }
-    return results;
-  }
-
-  Drafter& drafter_;
-  const Edges& members_;
-  const Site site_;
-};
+// What is known of all of them, if they agree.
+Result<Spec> CommonSpec(kernels::Specs members) {
+  auto known = std::ranges::find_if(members, [](const Spec& it) { return it.shape.has_value(); });
+  if (known == members.end()) known = members.begin();
+  const auto other = std::ranges::find_if(members, [&](const Spec& member) {
+    return member.dtype != known->dtype || (member.shape && member.shape != known->shape);
+  });
+  if (other == members.end()) return *known;
+  return Status(Code::kMismatch,
+                fmt::format("member {} has {}, but member {} has {}", known - members.begin(),
+                            known->ToString(), other - members.begin(), other->ToString()));
+}
 
 }  // namespace
 
 std::string_view NameOf(CollectiveOp collective) {
-  constexpr std::array<std::string_view, 4> kNames = {"all_reduce", "all_gather", "reduce_scatter",
-                                                      "all_to_all"};
-  return plait::NameOf(collective, kNames);
+  return plait::NameOf(collective, kCollectiveNames);
 }
 
-Result<Edges> Collect(Drafter& drafter, CollectiveOp collective, const Edges& members, ReduceOp op,
-                      Site site) {
+Collective KindOf(CollectiveOp collective) {
+  constexpr std::array kKinds = {Collective::kAllReduce, Collective::kAllGather,
+                                 Collective::kReduceScatter, Collective::kAllToAll};
+  return kKinds.at(static_cast<std::size_t>(collective));
+}
+
+CallOptions OptionsOf(const CollectiveCall& call) {
+  return {.algorithm = call.algorithm,
+          .subdivisions = call.subdivisions,
+          .subdivision_offsets = call.subdivision_offsets};
+}
+
+Attributes AttributesOf(const CollectiveCall& call) {
+  return {{"op", std::string(Name(call.op))},
+          {"algorithm", std::string(Name(call.algorithm))},
+          {"subdivisions", std::int64_t{call.subdivisions}},
+          {"offsets", Ints(call.subdivision_offsets.begin(), call.subdivision_offsets.end())}};
+}
+
+Result<CollectiveCall> CallOf(const Node& node) {
+  const Attributes& attributes = node.attributes;
+  CollectiveCall call;
+  PLAIT_TRY(call.collective, Choose<CollectiveOp>("the collective", node.op, kCollectiveNames));
+  PLAIT_TRY(const std::string op, attributes.Get<std::string>("op", "sum"));
+  PLAIT_TRY(call.op, ParseReduceOp(op));
+  PLAIT_TRY(const std::string algorithm, attributes.Get<std::string>("algorithm", "auto"));
+  PLAIT_TRY(call.algorithm, ParseAlgorithm(algorithm));
+  PLAIT_TRY(const std::int64_t subdivisions, attributes.Get<std::int64_t>("subdivisions", 0));
+  PLAIT_TRY(const Ints offsets, attributes.Get<Ints>("offsets", Ints()));
+  call.subdivisions = static_cast<int>(subdivisions);
+  call.subdivision_offsets.assign(offsets.begin(), offsets.end());
+  return call;
+}
+
+Result<Spec> ResultOf(const CollectiveCall& call, const Spec& given, int members) {
+  if (call.collective > CollectiveOp::kAllToAll) return Invalid("there is no such collective");
+  const Collective kind = KindOf(call.collective);
+  const CallOptions options = OptionsOf(call);
+  PLAIT_RETURN_IF_ERROR(ValidateOptions({.kind = kind, .options = &options}));
+  if (Reduces(kind) && !Supports(given.dtype, call.op))
+    return Invalid("{} is not defined for {}", Name(call.op), Name(given.dtype));
+  if (!given.shape || kind == Collective::kAllReduce) return given;
+  const Dims& shape = *given.shape;
+  if (kind == Collective::kAllGather) {
+    if (shape.empty()) return Spec{given.dtype, Dims{members}};
+    std::int64_t rows = 0;
+    if (__builtin_mul_overflow(shape[0], members, &rows)) return Invalid("it has too many rows");
+    return Spec{given.dtype, kernels::Indexed(shape, 0, {rows})};
+  }
+  if (shape.empty() || shape[0] % members != 0) {
+    return Invalid("the shape {} cannot be cut into {} equal parts along its first axis",
+                   shape.ToString(), members);
+  }
+  if (kind == Collective::kAllToAll) return given;
+  return Spec{given.dtype, kernels::Indexed(shape, 0, {shape[0] / members})};
+}
+
+// A node before the collective and one after it hold each member's place.
+Result<Edges> Drafter::Collect(const CollectiveCall& call, const Edges& members, Site site) {
+  site_ = site;
   if (members.empty() || members.size() > kMostMembers) {
     return Invalid("it takes from 1 to {} members, not {}", kMostMembers, members.size());
   }
+  PLAIT_RETURN_IF_ERROR(CheckRoom(2 * members.size() + 1, 0));
+  const auto pass = [&](Edge edge, int beside) {
+    const Edge passed = Pass(open_.back(), edge);
+    draft_.notes[passed.node].beside = beside;
+    return passed;
+  };
+  Edges given;
   std::vector<Spec> specs;
-  for (const Edge member : members) specs.push_back(drafter.draft().SpecOf(member));
-  PLAIT_RETURN_IF_ERROR(kernels::CheckMembersAgree(specs));
-  Lowering lowering(drafter, members, site);
-  // A variable is read once, and not by each of its consumers.
-  Edges values = members;
-  if (std::ranges::any_of(specs, &Spec::variable)) {
-    PLAIT_TRY(values, lowering.Each("read", members, {}));
+  for (const Edge member : members) {
+    PLAIT_TRY(const Edge value, Use(member));
+    specs.push_back(draft_.SpecOf(given.emplace_back(pass(value, member.node))));
   }
-  const Attributes reduction = {{"op", std::string(Name(op))}};
-  const std::optional<Dims>& shape = specs[0].shape;
-  switch (collective) {
-    case CollectiveOp::kReduceScatter:
-      return lowering.Parts("_reduce", values, false, reduction);
-    case CollectiveOp::kAllToAll:
-      return lowering.Parts("concat", values, false);
-    case CollectiveOp::kAllGather:
-      if (shape && shape->empty()) {
-        PLAIT_TRY(values, lowering.Each("reshape", values, {{"shape", Ints{1}}}));
-      }
-      return lowering.All("concat", values);
-    case CollectiveOp::kAllReduce:
-      break;
-  }
-  // Where a shape is unknown, only the whole tensors can show that the members disagree.
-  const bool known = std::ranges::all_of(specs, [](const Spec& spec) { return bool{spec.shape}; });
-  if (!known || members.size() <= 2 ||
-      kernels::Product(*shape, 0, shape->size()) * SizeOf(specs[0].dtype) <= kLargestOneShot) {
-    return lowering.All("_reduce", values, reduction);
-  }
-  PLAIT_TRY(values, lowering.Parts("_reduce", values, true, reduction));
-  PLAIT_TRY(values, lowering.All("concat", values));
-  return lowering.Each("reshape", values, {{"shape", Ints(shape->begin(), shape->end())}});
+  PLAIT_TRY(const Spec common, CommonSpec(specs));
+  PLAIT_TRY(const Spec result, ResultOf(call, common, static_cast<int>(members.size())));
+  const int collective = Emit(open_.back(),
+                              {.kind = Kind::kCollective,
+                               .inputs = given,
+                               .op = std::string(NameOf(call.collective)),
+                               .attributes = AttributesOf(call)},
+                              {std::vector(members.size(), result)});
+  Edges results;
+  for (const Edge output : OutputsOf(collective))
+    results.push_back(pass(output, given[output.output].node));
+  return results;
 }
 
-Result<Draft> DraftCollective(CollectiveOp collective, kernels::Specs members, ReduceOp op) {
-  Drafter drafter(std::string(NameOf(collective)), kernels::Registry::Shared());
+Result<Draft> DraftCollective(const CollectiveCall& call, kernels::Specs members) {
+  Drafter drafter(std::string(NameOf(call.collective)), kernels::Registry::Shared());
   Edges arguments;
   for (const Spec& member : members) {
     PLAIT_TRY(const Edges argument, drafter.Argument(member, {}));
     arguments.push_back(argument[0]);
   }
-  PLAIT_TRY(const Edges results, Collect(drafter, collective, arguments, op, {}));
+  PLAIT_TRY(const Edges results, drafter.Collect(call, arguments, {}));
   PLAIT_TRY(Draft draft, drafter.Finish(Operands(results.begin(), results.end()), {}));
   draft.is_collective = true;
   return draft;

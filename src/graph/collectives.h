@@ -1,21 +1,24 @@
-// Collectives among devices, as ordinary nodes. Their transfers are then edges like any other: they
-// get keys for each call and iteration, carry deadness, and are fused.
+// Collectives among devices, as far as a graph knows them: their attributes and their results.
 #pragma once
 
-#include "graph/drafter.h"
+#include "collective/call.h"
+#include "graph/draft.h"
 
 namespace plait::graph {
 
-inline constexpr std::size_t kMostMembers = 256;
-
 std::string_view NameOf(CollectiveOp collective);
+Collective KindOf(CollectiveOp collective);
+CallOptions OptionsOf(const CollectiveCall& call);
 
-// Every member talks to every other. A large all-reduce is a reduce-scatter and an all-gather, in
-// which each member sends 2(N-1)/N of the tensor. All members reduce in the same order.
-Result<Edges> Collect(Drafter& drafter, CollectiveOp collective, const Edges& members, ReduceOp op,
-                      Site site);
+// A collective's node has its name as the op. In a partition it has these attributes too: its
+// "rank", and by rank each member's "devices", which a worker gets as "peers" and "hosts".
+Attributes AttributesOf(const CollectiveCall& call);
+Result<CollectiveCall> CallOf(const Node& node);
 
-// A function that is nothing but that.
-Result<Draft> DraftCollective(CollectiveOp collective, kernels::Specs members, ReduceOp op);
+// What a member gets that gives this, or what is wrong with the call.
+Result<Spec> ResultOf(const CollectiveCall& call, const Spec& given, int members);
+
+// A function that is nothing but one collective.
+Result<Draft> DraftCollective(const CollectiveCall& call, kernels::Specs members);
 
 }  // namespace plait::graph

@@ -229,7 +229,13 @@ Result<Edges> Drafter::Op(std::string_view name, Operands inputs, const Attribut
 
 Status Drafter::After(Edge earlier, Edge later) {
   Node& node = draft_.graph.nodes[later.node];
-  if (node.kind != Kind::kOp || draft_.graph.nodes[earlier.node].kind != Kind::kOp ||
+  // What follows a collective stands for it on that member's device.
+  const auto is_op = [&](const Node& it) {
+    return it.kind == Kind::kOp ||
+           (it.kind == Kind::kPass &&
+            draft_.graph.nodes[it.inputs[0].node].kind == Kind::kCollective);
+  };
+  if (!is_op(node) || !is_op(draft_.graph.nodes[earlier.node]) ||
       region_of_[earlier.node] != region_of_[later.node]) {
     return Invalid("{} and {} are not ops of one branch or loop body",
                    draft_.Describe(earlier.node), draft_.Describe(later.node));

@@ -57,6 +57,8 @@ class Drafter {
                      Site site);
   Result<Edges> While(const Loop& loop, const Operands& initial, const Where& where);
   Result<Edges> Call(const Draft& callee, const Operands& arguments, const Where& where);
+  // In collectives.cc.
+  Result<Edges> Collect(const CollectiveCall& call, const Edges& members, Site site);
   Result<Draft> Finish(const Operands& results, Site site);
 
  private:

@@ -58,13 +58,22 @@ std::string Explain(const Draft& draft, const Plan& plan, const Directory& direc
   std::string text = fmt::format(
       "function \"{}\": partitions {}, values that cross {}, transfers {}, fused groups {}\n",
       draft.name, plan.partitions.size(), values, plan.transfers.size(), groups);
+  const auto is_collective = [&](int index) {
+    return draft.graph.nodes[index].kind == Kind::kCollective;
+  };
   for (const auto& [device, graph] : plan.partitions) {
     text += fmt::format("partition {}\n", directory.devices[device].text);
     std::size_t listed = 0;
     for (int index = 0; std::cmp_less(index, plan.placed.size()); ++index) {
-      if (plan.placed[index] == device && ++listed <= kMostListed) text += Line(draft, index);
+      if (plan.placed[index] == device && !is_collective(index) && ++listed <= kMostListed)
+        text += Line(draft, index);
     }
     if (listed > kMostListed) text += fmt::format("  and {} more\n", listed - kMostListed);
+  }
+  for (int index = 0; std::cmp_less(index, plan.placed.size()); ++index) {
+    if (plan.placed[index] < 0 || !is_collective(index)) continue;
+    text +=
+        fmt::format("collective of {}\n{}", draft.graph.nodes[index].outputs, Line(draft, index));
   }
   for (const Transfer& transfer : plan.transfers) {
     const int frame = draft.graph.FrameAfter(transfer.edges[0].node);

@@ -41,6 +41,7 @@ double Work(const Draft& draft, int index) {
 struct Timing {
   void Follow(const Timing& earlier, bool crosses) {
     stage = std::max(stage, earlier.stage + (crosses ? 1 : 0));
+    lag = std::max(lag, earlier.lag);
     may_block |= earlier.may_block;
     slow_work = std::max(slow_work, earlier.slow_work);
     if (std::tie(earlier.last_slow, earlier.work_since) > std::tie(last_slow, work_since)) {
@@ -50,37 +51,53 @@ struct Timing {
   }
 
   int stage = 0;
+  int lag = 0;           // The stage of what it follows in the iteration before.
   int last_slow = 0;     // The latest slow work that it follows, as a count in the draft's order.
   double slow_work = 0;  // On the longest path to it.
   double work_since = 0;
   bool may_block = false;
 };
 
-std::vector<Timing> Time(const Draft& draft, std::span<const int> placed) {
+struct Timings {
+  std::vector<Timing> of_node;
+  std::vector<Timing> of_frame;
+};
+
+// `before` are those of the iteration before, if they are known.
+Timings Time(const Draft& draft, std::span<const int> placed, const Timings* before) {
   const Graph& graph = draft.graph;
-  std::vector<Timing> timings(graph.nodes.size());
-  std::vector<Timing> of_frame(graph.frames.size());
+  Timings timings = {std::vector<Timing>(graph.nodes.size()),
+                     std::vector<Timing>(graph.frames.size())};
   int slow_nodes = 0;
   for (const int index : draft.order) {
     if (placed[index] == kPruned) continue;
     const Node& node = graph.nodes[index];
-    Timing& timing = timings[index];
+    Timing& timing = timings.of_node[index];
     double moved = 0;
     ForEachEdge(node, [&](Edge edge) {
-      if (graph.IsBackEdge(edge)) return;
-      const bool constant = placed[edge.node] == kFloating && graph.nodes[edge.node].inputs.empty();
-      const bool crosses = !constant && placed[edge.node] != placed[index];
-      timing.Follow(timings[edge.node], crosses);
+      if (graph.IsBackEdge(edge)) {
+        if (before == nullptr) return;
+        const Timing& carried = before->of_node[edge.node];
+        return timing.Follow({.lag = carried.stage,
+                              .slow_work = carried.slow_work,
+                              .may_block = before->of_frame[node.frame].may_block},
+                             false);
+      }
+      const bool crosses = graph.nodes[edge.node].kind == Kind::kCollective ||
+                           (placed[edge.node] != kFloating && placed[edge.node] != placed[index] &&
+                            node.kind != Kind::kCollective);
+      timing.Follow(timings.of_node[edge.node], crosses);
       if (crosses && edge.output != kControl) moved = std::max(moved, Elements(draft.SpecOf(edge)));
     });
-    if (node.kind == Kind::kExit) timing.Follow(of_frame[node.frame], true);
+    if (node.kind == Kind::kExit) timing.Follow(timings.of_frame[node.frame], true);
     timing.may_block |= node.kind == Kind::kOp && !kernels::Registry::Builtin().Has(node.op);
     timing.work_since += std::max(moved, Work(draft, index));
     if (timing.work_since > kSlow) {
       timing.last_slow = ++slow_nodes;
       timing.slow_work += std::exchange(timing.work_since, 0);
     }
-    of_frame[graph.FrameAfter(index)].Follow(timing, false);
+    timings.of_frame[graph.FrameAfter(index)].Follow(timing, false);
+    if (node.kind == Kind::kEnter) timing = {.may_block = timing.may_block};
   }
   return timings;
 }
@@ -94,13 +111,14 @@ std::vector<Transfer> Fuse(const Draft& draft, const Directory& directory,
     double bytes;
     double work;
   };
-  const std::vector<Timing> timings = Time(draft, placed);
-  std::map<std::tuple<int, int, bool, int, int, double>, Open> open;
+  Timings timings = Time(draft, placed, nullptr);
+  if (draft.graph.frames.size() > 1) timings = Time(draft, placed, &timings);
+  std::map<std::tuple<int, int, bool, int, int, int, int, double>, Open> open;
   std::vector<Transfer> fused;
   const auto is_gpu = [&](int device) { return directory.devices[device].name.type == "GPU"; };
   for (Transfer& single : singles) {
     const Edge edge = single.edges[0];
-    const Timing& timing = timings[edge.node];
+    const Timing& timing = timings.of_node[edge.node];
     double bytes = 0;
     bool on_device = false;
     if (edge.output != kControl) {
@@ -109,13 +127,16 @@ std::vector<Transfer> Fuse(const Draft& draft, const Directory& directory,
       on_device = (is_gpu(single.from) || is_gpu(single.to)) &&
                   !Memory::StaysOnHost(spec.dtype, static_cast<std::size_t>(Elements(spec)));
     }
-    if (draft.graph.FrameAfter(edge.node) == 0 && !timing.may_block && bytes <= kSlow) {
+    // All of the next iteration waits for a loop's predicate.
+    if (draft.graph.nodes[edge.node].kind != Kind::kPredicate && !timing.may_block &&
+        bytes <= kSlow) {
       // Slow work of its own is what all members of its group wait for anyway.
       const double work = timing.work_since == 0 ? 0 : Work(draft, edge.node);
       const Open alone = {fused.size(), bytes, work};
-      const auto [entry, first] = open.try_emplace(
-          {single.from, single.to, on_device, timing.stage, timing.last_slow, timing.slow_work},
-          alone);
+      const auto [entry, first] =
+          open.try_emplace({single.from, single.to, on_device, draft.graph.FrameAfter(edge.node),
+                            timing.stage, timing.lag, timing.last_slow, timing.slow_work},
+                           alone);
       Open& group = entry->second;
       if (!first && fused[group.transfer].edges.size() < rendezvous::kLargestBundle &&
           group.bytes + bytes <= kMostBytesInGroup && group.work + work <= kMostWorkInGroup) {

@@ -37,6 +37,7 @@ constexpr std::array<Arity, kKindCount> kArities = {{
     {"next_iteration", 1, 1, 1, 1},
     {"send", 1, rendezvous::kLargestBundle, 0, 0},
     {"receive", 0, 0, 1, rendezvous::kLargestBundle},
+    {"collective", 1, kMostMembers, 1, kMostMembers},
 }};
 
 bool Within(int index, std::size_t count) { return index >= 0 && std::cmp_less(index, count); }
@@ -185,7 +186,7 @@ class Precedence {
 }  // namespace
 
 std::string_view NameOf(const Node& node) {
-  if (node.kind == Kind::kOp) return node.op;
+  if (node.kind == Kind::kOp || node.kind == Kind::kCollective) return node.op;
   const auto kind = static_cast<std::size_t>(node.kind);
   return kind < kArities.size() ? kArities.at(kind).name : "unknown";
 }

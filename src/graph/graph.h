@@ -33,8 +33,12 @@ enum class Kind : std::uint8_t {
   kNextIteration,  // Into the next one, which begins only if one of these is live.
   kSend,           // These two run even if they are dead, and carry several values if fused.
   kReceive,
+  // In a function it has an input and an output for each member, and in a partition those of one.
+  // It runs even if it is dead, and all its outputs are dead if any input is.
+  kCollective,
 };
-inline constexpr int kKindCount = 13;
+inline constexpr int kKindCount = 14;
+inline constexpr int kMostMembers = 256;
 
 inline constexpr int kControl = -1;  // In place of an output.
 
@@ -50,7 +54,8 @@ struct Node {
   bool invariant = false;
   int frame = 0;
   int outputs = 1;
-  // Which argument or result; the frame that is entered; the edge of a transfer's key.
+  // Which argument or result; the frame that is entered; the edge of a transfer's or a collective's
+  // key.
   int number = 0;
   int origin = -1;         // In a partition: the function's node that errors name.
   std::uint64_t peer = 0;  // The other end of a transfer: a device, and on a worker an incarnation.

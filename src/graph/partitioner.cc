@@ -36,6 +36,7 @@ class Cutter {
   Result<Plan> Run(const Directory& directory, bool fuse) {
     ForEachPlaced([&](int index, int device) {
       const Node& node = graph_.nodes[index];
+      if (IsCollective(index)) return;
       ForEachEdge(node, [&](Edge edge) { Want({edge, device}); });
       for (int frame = std::max(node.frame, graph_.FrameAfter(index));
            frame != 0 && devices_in_[frame].insert(device).second;) {
@@ -47,8 +48,14 @@ class Cutter {
     PLAIT_RETURN_IF_ERROR(AddDrivers());
     if (fuse) plan_.transfers = Fuse(draft_, directory, plan_.placed, std::move(plan_.transfers));
     for (int number = 0; const Transfer& transfer : plan_.transfers) Connect(transfer, number++);
+    int edges = static_cast<int>(plan_.transfers.size());
+    ForEachPlaced([&](int index, int /*device*/) {
+      if (IsCollective(index)) AddMembers(index, edges++);
+    });
 
-    ForEachPlaced([&](int index, int device) { Rewire(index, device, copy_of_[index]); });
+    ForEachPlaced([&](int index, int device) {
+      if (!IsCollective(index)) Rewire(index, device, copy_of_[index]);
+    });
     for (const auto& [place, merge] : drivers_) {
       const auto [frame, device] = place;
       const Edge predicate = Local({{predicates_[frame][0], 0}, device});
@@ -70,7 +77,10 @@ class Cutter {
     }
   }
 
+  bool IsCollective(int index) const { return graph_.nodes[index].kind == Kind::kCollective; }
+
   void Want(Need need) {
+    if (IsCollective(need.edge.node)) return;
     const int source = plan_.placed[need.edge.node];
     if (source == kFloating) {
       ForEachEdge(graph_.nodes[need.edge.node], [&](Edge edge) { Want({edge, need.device}); });
@@ -105,6 +115,7 @@ class Cutter {
 
   Edge Local(Need need) {
     const auto [node, output] = need.edge;
+    if (IsCollective(node)) return local_.at(need);
     if (plan_.placed[node] == need.device) return {copy_of_[node], output};
     if (plan_.placed[node] != kFloating) return local_.at(need);
     const auto [entry, first] = local_.try_emplace({{node, 0}, need.device});
@@ -112,6 +123,25 @@ class Cutter {
     const Edge copy = entry->second = {Copy(node, need.device), 0};
     Rewire(node, need.device, copy.node);
     return copy;
+  }
+
+  void AddMembers(int index, int number) {
+    const Node& node = graph_.nodes[index];
+    Ints devices;
+    for (const Edge input : node.inputs) devices.push_back(plan_.placed[input.node]);
+    for (int rank = 0; const Edge input : node.inputs) {
+      Node member = {.kind = Kind::kCollective,
+                     .frame = node.frame,
+                     .number = number,
+                     .origin = index,
+                     .inputs = {{copy_of_[input.node]}},
+                     .op = node.op,
+                     .attributes = node.attributes};
+      member.attributes.Add("rank", std::int64_t{rank});
+      member.attributes.Add("devices", devices);
+      const int device = plan_.placed[input.node];
+      local_[{{index, rank++}, device}] = {Add(device, std::move(member))};
+    }
   }
 
   Status AddDrivers() {

@@ -2,7 +2,8 @@
 //
 // A value that another device needs becomes a Send and a Receive, once for each destination. A
 // control edge travels as an empty constant. In a loop that spans devices, each has a *driver*: a
-// loop of its own that runs on the real loop's predicate, and starts that iteration's Receives.
+// loop of its own that runs on the real loop's predicate, and starts that iteration's Receives. A
+// collective becomes a node on each member's device.
 #pragma once
 
 #include "graph/directory.h"

@@ -13,10 +13,12 @@ void Launch(Compute& compute, const std::shared_ptr<Job>& job,
     void End(const Status& outcome) {
       const Status status = invocation.Finish(outcome);
       job->inputs.clear();
+      own_resources.Release();
       std::exchange(done, nullptr)(status);
     }
 
     std::shared_ptr<Job> job;
+    Resources own_resources;
     Invocation invocation;
     std::function<void(const Status&)> done;
     std::optional<Future<>> future;
@@ -27,7 +29,8 @@ void Launch(Compute& compute, const std::shared_ptr<Job>& job,
     own.began = SystemClock().Now();
     running->future = own.scope.cancelled()
                           ? Future<>::Ready({Code::kCancelled, "it was cancelled", {}, true})
-                          : running->invocation.Start(own.scope);
+                          : running->invocation.Start(
+                                own.scope, own.resources ? *own.resources : running->own_resources);
     own.ended = SystemClock().Now();
   };
   const std::uint64_t ticket = PlaceInLine(compute, *job);

@@ -21,7 +21,7 @@ Result<Value> Merged(Invocation& call, ReduceOp op, const Value& a, const Value&
   PLAIT_TRY(const Value left, InShape(call, a, dtype, shape));
   PLAIT_TRY(const Value right, InShape(call, b, dtype, shape));
   PLAIT_TRY(Value out, call.Scratch(dtype, shape));
-  call.Reduce({dtype, op}, {left->data(), right->data()}, *out);
+  call.Add(command::Reduce{dtype, op, 1, {left->data(), right->data()}, out->data(), out->count()});
   return out;
 }
 
@@ -52,7 +52,7 @@ Status Update(Invocation& call) {
 
 void AddGpuKernels(Registry& registry) {
   for (const char* name : {"identity", "fill", "reshape", "transpose", "concat", "slice",
-                           "variable", "read", "_part", "_reduce", "aten"}) {
+                           "variable", "read", "aten"}) {
     registry.AddGpuKernel(name);
   }
   registry.AddGpuKernel("add", MergeInputs<ReduceOp::kSum>);

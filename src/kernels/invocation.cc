@@ -60,8 +60,9 @@ Future<> Invocation::StartOnGpu() {
   return accelerator()->Run(Accelerator::Stream::kCompute, std::move(gpu_->batch));
 }
 
-Future<> Invocation::Start(const CancellationScope& scope) {
+Future<> Invocation::Start(const CancellationScope& scope, Resources& resources) {
   scope_ = &scope;
+  resources_ = &resources;
   Status status = CheckVariables();
   try {
     if (status.ok()) status = BringInputs();
@@ -133,13 +134,6 @@ void Invocation::Pack(const Tensor& strided, std::byte* packed) {
 
 void Invocation::Unpack(std::byte* packed, const Tensor& strided) {
   gpu_ ? Add(command::Repack{strided, false, packed}) : plait::Unpack(packed, strided);
-}
-
-void Invocation::Reduce(const Reduction& reduction, std::vector<const std::byte*> operands,
-                        const Tensor& out) {
-  if (!gpu_) return plait::Reduce(reduction, operands, out.data(), out.count());
-  Add(command::Reduce{reduction.dtype, reduction.op, reduction.divisor, std::move(operands),
-                      out.data(), out.count()});
 }
 
 Result<Value> Invocation::Reuse(std::span<Value> spare, DType dtype, const Dims& shape) {

@@ -10,6 +10,7 @@
 #include "base/try.h"
 #include "base/wording.h"
 #include "kernels/op.h"
+#include "kernels/resources.h"
 #include "tensor/reduce.h"
 #include "tensor/value.h"
 
@@ -40,7 +41,7 @@ class Invocation final : public KernelContext {
   // Returns whether the kernel ran, and then `status` is its outcome.
   bool TryInHurry(Status& status);
   // For the device's thread. Finish takes the future's outcome, and checks the kernel's outputs.
-  Future<> Start(const CancellationScope& scope);
+  Future<> Start(const CancellationScope& scope, Resources& resources);
   Status Finish(const Status& outcome);
 
   int inputs() const override { return static_cast<int>(inputs_.size()); }
@@ -72,12 +73,11 @@ class Invocation final : public KernelContext {
   Result<Value> Reuse(std::span<Value> spare, DType dtype, const Dims& shape);
   // `value` itself if it has that type.
   Result<Value> Convert(const Value& value, DType dtype);
-  // These three work on any device.
+  // These two work on any device.
   void Pack(const Tensor& strided, std::byte* packed);
   void Unpack(std::byte* packed, const Tensor& strided);
-  void Reduce(const Reduction& reduction, std::vector<const std::byte*> operands,
-              const Tensor& out);
-  // Only on a GPU.
+  // These two only on a GPU.
+  void Add(Command command) { gpu_->batch.commands.push_back(std::move(command)); }
   void OnSuccess(std::function<void()> effect) { gpu_->effect = std::move(effect); }
   // For a kernel that is to use a variable's elements, which must not go while the GPU reads them.
   Value Current(int input);
@@ -97,7 +97,10 @@ class Invocation final : public KernelContext {
     std::function<void()> effect;
   };
 
-  void Add(Command command) { gpu_->batch.commands.push_back(std::move(command)); }
+  Result<std::shared_ptr<void>> FindStepResource(std::string_view name, const std::type_info& type,
+                                                 const Resources::Make& make) override {
+    return resources_->Find(device_.index, name, type, make);
+  }
   Status GiveUp();
   Status BringInputs();
   Future<> StartOnGpu();
@@ -112,6 +115,7 @@ class Invocation final : public KernelContext {
   const std::span<Value> outputs_;
   const std::uint64_t seed_;
   const CancellationScope* scope_ = nullptr;
+  Resources* resources_ = nullptr;
   std::unique_ptr<OnGpu> gpu_;
   bool hurried_ = false;
   bool gave_up_ = false;

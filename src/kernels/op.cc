@@ -99,7 +99,7 @@ const Registry& Registry::Builtin() {
   static const Registry* const builtin = [] {
     auto* registry = new Registry;  // Threads may outlive static destructors.
     for (const auto add : {AddArithmetic, AddActivations, AddSources, AddMatmul, AddReductions,
-                           AddLayout, AddVariables, AddCollectivePieces, AddAten, AddGpuKernels}) {
+                           AddLayout, AddVariables, AddAten, AddGpuKernels}) {
       add(*registry);
     }
     return registry;

@@ -66,9 +66,6 @@ class Registry {
 
 Status CheckSignature(const OpSignature& signature);
 
-// The members of a collective need one type, and one shape where that is known.
-Status CheckMembersAgree(Specs members);
-
 // Each is defined beside its kernels.
 void AddArithmetic(Registry& registry);
 void AddActivations(Registry& registry);
@@ -77,7 +74,6 @@ void AddMatmul(Registry& registry);
 void AddReductions(Registry& registry);
 void AddLayout(Registry& registry);
 void AddVariables(Registry& registry);
-void AddCollectivePieces(Registry& registry);
 void AddAten(Registry& registry);
 void AddGpuKernels(Registry& registry);
 

@@ -95,10 +95,10 @@ void Agreement::Note(int node_rank, std::string_view body) {
 void Agreement::Advance() {
   if (!promise_) return;
   if (const Departure* own = DepartureOf(rank_)) {
-    return Finish(
-        Status(Code::kPeerFailed,
-               fmt::format("this rank was dropped: {} {}", roster_.Describe(members_[rank_], rank_), own->detail),
-               {rank_}));
+    return Finish(Status(Code::kPeerFailed,
+                         fmt::format("this rank was dropped: {} {}",
+                                     roster_.Describe(members_[rank_], rank_), own->detail),
+                         {rank_}));
   }
   if (!decision_.empty()) return Finish(Decided());
   if (const Status quorum = CheckQuorum(); !quorum.ok()) return Finish(quorum);

@@ -1,4 +1,5 @@
-// The agreement of a group's survivors on who they are. It is one round of Paxos over the overlay's notices.
+// The agreement of a group's survivors on who they are. It is one round of Paxos over the overlay's
+// notices.
 //
 // The *leader* is the lowest rank that has not departed, so it only ever moves up, and its rank
 // serves as the ballot.

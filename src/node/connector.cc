@@ -48,9 +48,10 @@ void Connector::NoteStranger(std::string_view address, std::string_view why) {
   Log(LogLevel::kWarning, "dropped a connection from {}: {}", address, why);
 }
 
-void Connector::Dial(std::string_view address, Introduction introduction, Handshake::Done done,
-                     GoOn go_on) {
+void Connector::DialOn(Handshake::Terms terms, std::string_view address, Introduction introduction,
+                       Handshake::Done done, GoOn go_on) {
   const auto dialing = dialing_.emplace(dialing_.end(), platform_.scheduler);
+  dialing->terms = std::move(terms);
   dialing->address = address;
   dialing->introduction = introduction;
   dialing->done = std::move(done);
@@ -67,7 +68,7 @@ void Connector::Attempt(std::list<Dialing>::iterator dialing) {
     dialing->handshake.reset();
     const Code code = connection.status().code();
     const bool setback = code == Code::kUnavailable || code == Code::kResourceExhausted;
-    if (setback ? dialing->go_on && ++dialing->setbacks * kAfterSetback < terms_.timeout &&
+    if (setback ? dialing->go_on && ++dialing->setbacks * kAfterSetback < dialing->terms.timeout &&
                       dialing->go_on(connection.status())
                 : code == Code::kPeerFailed && ++dialing->hang_ups < kMostHangUps) {
       return dialing->pause.Start(setback ? kAfterSetback : kAfterHangUp,
@@ -80,8 +81,8 @@ void Connector::Attempt(std::list<Dialing>::iterator dialing) {
   Result<std::unique_ptr<Socket>> socket = platform_.network.Connect(dialing->address);
   if (!socket.ok()) return settle(socket.status());
   dialing->handshake =
-      std::make_unique<Handshake>(platform_.scheduler, platform_.random, terms_, *std::move(socket),
-                                  dialing->introduction, settle);
+      std::make_unique<Handshake>(platform_.scheduler, platform_.random, dialing->terms,
+                                  *std::move(socket), dialing->introduction, settle);
 }
 
 }  // namespace plait

@@ -37,11 +37,18 @@ class Connector {
   // or of this host, it tries again for as long as `go_on` says so, up to about the timeout.
   using GoOn = std::function<bool(const Status&)>;
   void Dial(std::string_view address, Introduction introduction, Handshake::Done done,
-            GoOn go_on = nullptr);
+            GoOn go_on = nullptr) {
+    DialOn(terms_, address, introduction, std::move(done), std::move(go_on));
+  }
+  void DialOn(Handshake::Terms terms, std::string_view address, Introduction introduction,
+              Handshake::Done done, GoOn go_on = nullptr);
+  // Takes a caller of a listener that is not its own.
+  void Admit(std::unique_ptr<Socket> socket);
 
  private:
   struct Dialing {
     explicit Dialing(Scheduler& scheduler) : pause(scheduler) {}
+    Handshake::Terms terms;
     std::string address;
     Introduction introduction;
     Handshake::Done done;
@@ -53,7 +60,6 @@ class Connector {
   };
 
   void Attempt(std::list<Dialing>::iterator dialing);
-  void Admit(std::unique_ptr<Socket> socket);
   void NoteStranger(std::string_view address, std::string_view why);
 
   Platform platform_;

@@ -5,12 +5,12 @@
 #include <openssl/evp.h>
 #include <openssl/hmac.h>
 
+#include "base/try.h"
 #include "base/wire.h"
 
 namespace plait {
 namespace {
 
-constexpr std::string_view kMagic = "plait\r\n\x1a";
 constexpr std::size_t kNonceBytes = 16;
 constexpr std::size_t kHelloBytes = 37;
 constexpr std::size_t kChallengeBytes = 28;
@@ -22,17 +22,19 @@ constexpr int kTimeoutSlices = 4;
 Handshake::Handshake(Scheduler& scheduler, Random& random, Terms terms,
                      std::unique_ptr<Socket> socket, std::optional<Introduction> introduction,
                      Done done)
-    : terms_(std::move(terms)),
+    : scheduler_(scheduler),
+      terms_(std::move(terms)),
       socket_(std::move(socket)),
       dialer_(introduction.has_value()),
       introduction_(introduction.value_or(Introduction())),
       done_(std::move(done)),
       timer_(scheduler) {
   if (terms_.tls && socket_->remote().starts_with("tcp:")) {
-    socket_ = terms_.tls->Wrap(scheduler, std::move(socket_), dialer_);
+    preface_due_ = terms_.prefaced;
+    if (!preface_due_) socket_ = terms_.tls->Wrap(scheduler, std::move(socket_), dialer_);
   }
   WireWriter greeting;
-  greeting.PutRaw(kMagic).Put(terms_.version);
+  greeting.PutRaw(kHandshakeMagic).Put(terms_.version);
   if (dialer_) greeting.Put(introduction_.purpose).Put(introduction_.from).Put(introduction_.to);
   greeting.PutRaw(random.Bytes(kNonceBytes));
   (dialer_ ? hello_ : challenge_) = greeting.bytes();
@@ -56,7 +58,22 @@ void Handshake::Pump() {
   socket_->Watch(!unsent_.empty(), [this] { Pump(); });
 }
 
+Result<bool> Handshake::PassPreface() {
+  char byte = kHandshakeMagic[0];
+  const iovec part = Part(&byte, 1);
+  PLAIT_TRY(const std::size_t passed,
+            dialer_ ? socket_->Write({&part, 1}) : socket_->Read({&part, 1}));
+  if (passed == 0) return false;
+  preface_due_ = false;
+  socket_->Unwatch();
+  socket_ = terms_.tls->Wrap(scheduler_, std::move(socket_), dialer_);
+  return true;
+}
+
 Result<bool> Handshake::Advance() {
+  if (preface_due_) {
+    if (Result<bool> passed = PassPreface(); !passed.ok() || !*passed) return passed;
+  }
   while (true) {
     if (!unsent_.empty()) {
       const iovec part = Part(unsent_.data(), unsent_.size());
@@ -74,13 +91,14 @@ Result<bool> Handshake::Advance() {
     const Result<std::size_t> read = socket_->Read({&part, 1});
     if (!read.ok()) return read.status();
     received_.append(buffer, *read);
-    if (messages_received_ == 0 && !received_.starts_with(kMagic.substr(0, received_.size()))) {
+    if (messages_received_ == 0 &&
+        !received_.starts_with(kHandshakeMagic.substr(0, received_.size()))) {
       if (!received_.starts_with("\x15\x03") && !received_.starts_with("\x16\x03")) {
         return Status(Code::kMismatch, "the other side does not speak Plait's protocol");
       }
       refusal_ = {Code::kMismatch,
                   "the other side uses TLS: set PLAIT_TLS_CA and the rest on all or on none"};
-      unsent_ = kMagic;  // For it to see that.
+      unsent_ = kHandshakeMagic;  // For it to see that.
       continue;
     }
     if (received_.size() < wanted) return false;
@@ -92,7 +110,7 @@ Result<bool> Handshake::Advance() {
 Status Handshake::TakeGreeting() {
   (dialer_ ? challenge_ : hello_) = received_;
   WireReader reader(received_);
-  reader.GetRaw(kMagic.size());
+  reader.GetRaw(kHandshakeMagic.size());
   const auto version = reader.Get<std::uint32_t>();
   if (!dialer_) {
     introduction_ = {reader.Get<Purpose>(), reader.Get<int>(), reader.Get<int>()};

@@ -22,6 +22,7 @@
 namespace plait {
 
 inline constexpr std::uint32_t kProtocolVersion = 5;
+inline constexpr std::string_view kHandshakeMagic = "plait\r\n\x1a";
 
 enum class Purpose : std::uint8_t {
   kOverlay,
@@ -54,6 +55,7 @@ class Handshake {
     Duration timeout;
     std::uint32_t version = kProtocolVersion;
     std::shared_ptr<const Tls> tls;  // If it is set, all of a TCP connection goes inside TLS.
+    bool prefaced = false;           // For a SharedPort: the magic's first byte goes before TLS.
   };
 
   // Runs later, and may destroy the handshake. The error is kMismatch where trying again cannot
@@ -67,12 +69,14 @@ class Handshake {
  private:
   void AwaitTimeout(int slices);
   void Pump();
+  Result<bool> PassPreface();
   Result<bool> Advance();
   Status TakeGreeting();
   Status TakeProof();
   std::string Proof(std::string_view role) const;
   void Finish(const Status& status);
 
+  Scheduler& scheduler_;
   const Terms terms_;
   std::unique_ptr<Socket> socket_;
   const bool dialer_;
@@ -84,6 +88,7 @@ class Handshake {
   std::string challenge_;
   std::string unsent_;
   std::string received_;
+  bool preface_due_ = false;
   int messages_received_ = 0;
   Status refusal_;  // Reported once the other side has been told.
 };

@@ -22,7 +22,6 @@ class LinkBroker {
   ~LinkBroker();
 
   void Request(int peer);
-  // Leads to a DrainRequest there, unless one is on its way or the peer cannot be reached.
   void AskToDrain(int peer);
   void Accept(Connection connection);
   // A link that is being opened runs its course: the peer may have sent on it before it went.

@@ -15,7 +15,8 @@ Future<> Node::Start(Options options) {
   connector_.Open(
       {roster.secret + roster.epoch, 2 * options_.peer_timeout, kProtocolVersion, options_.tls},
       [this](Connection connection) { Accept(std::move(connection)); }, roster.size());
-  broker_ = std::make_unique<LinkBroker>(scheduler_, connector_, roster, rank, options_.hub, options_.ports,
+  broker_ = std::make_unique<LinkBroker>(scheduler_, connector_, roster, rank, options_.hub,
+                                         options_.ports,
                                          [this](NodeEvent event) { Emit(std::move(event)); });
   overlay_ = std::make_unique<Overlay>(
       scheduler_, connector_, roster, rank, options_.peer_timeout,
@@ -25,9 +26,9 @@ Future<> Node::Start(Options options) {
                          }});
   activity_query_ = std::make_unique<ActivityQuery>(scheduler_, *overlay_, rank, roster.size(),
                                                     options_.activity);
-  link_watch_ = std::make_unique<LinkWatch>(scheduler_, *broker_, *overlay_, roster, rank,
-                                            options_.peer_timeout,
-                                            [this](const LinkFailure& failure) { Report(failure); });
+  link_watch_ = std::make_unique<LinkWatch>(
+      scheduler_, *broker_, *overlay_, roster, rank, options_.peer_timeout,
+      [this](const LinkFailure& failure) { Report(failure); });
   connector_.OnExhaustion(
       [this, rank](const Status& why) { Report({rank, LinkFailure::kAnyOpening, why}); });
   status_service_ = std::make_unique<StatusService>(*activity_query_, roster, options_.name);
@@ -44,7 +45,8 @@ void Node::Accept(Connection connection) {
   if (to != options_.rank || from == to || from < 0 || from >= options_.roster->size()) return;
   if (purpose == Purpose::kOverlay) {
     overlay_->Accept(std::move(connection));
-  } else if (purpose == Purpose::kLink || purpose == Purpose::kKnock || purpose == Purpose::kDrain) {
+  } else if (purpose == Purpose::kLink || purpose == Purpose::kKnock ||
+             purpose == Purpose::kDrain) {
     broker_->Accept(std::move(connection));
   }
 }
@@ -108,8 +110,8 @@ void Node::AskToDrain(int peer) {
   scheduler_.Post([this, peer] { broker_->AskToDrain(peer); });
 }
 
-void Node::Announce(Notice::Topic topic, std::string body) {
-  scheduler_.Post([this, topic, body = std::move(body)] { overlay_->Announce(topic, body); });
+void Node::Announce(Notice::Topic topic, const std::string& body) {
+  scheduler_.Post([this, topic, body] { overlay_->Announce(topic, body); });
 }
 
 Future<> Node::Flush() {
@@ -135,8 +137,8 @@ std::string Node::HowToLookInside() const {
   return fmt::format("on host {}, run: plait status {}", own.host_name, own.unix_address);
 }
 
-Future<Survivors> Node::AgreeOnSurvivors(Candidacy own) {
-  return Post<Survivors>([this, own = std::move(own)](Promise<Survivors> promise) {
+Future<Survivors> Node::AgreeOnSurvivors(const Candidacy& own) {
+  return Post<Survivors>([this, own](Promise<Survivors> promise) {
     const std::vector<Notice> earlier = std::move(early_votes_[own.group]);
     early_votes_.erase(own.group);
     agreements_.try_emplace(own.group, *overlay_, *options_.roster, own, earlier,
@@ -154,8 +156,8 @@ void Node::NoteLeft(std::uint64_t group, int rank) {
   WithAgreement(group, [rank](Agreement& agreement) { agreement.OnLeft(rank); });
 }
 
-void Node::GiveUpAgreeing(std::uint64_t group, Status why) {
-  WithAgreement(group, [why = std::move(why)](Agreement& agreement) { agreement.GiveUp(why); });
+void Node::GiveUpAgreeing(std::uint64_t group, const Status& why) {
+  WithAgreement(group, [why](Agreement& agreement) { agreement.GiveUp(why); });
 }
 
 void Node::WarnOfWhoHasNotAgreed(std::uint64_t group, std::string waiting) {

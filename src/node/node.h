@@ -6,7 +6,7 @@
 #include <string>
 
 #include "node/activity_query.h"
-#include "node/agreement.h"
+#include "node/control_plane.h"
 #include "node/link_broker.h"
 #include "node/link_watch.h"
 #include "node/overlay.h"
@@ -16,7 +16,7 @@ namespace plait {
 
 // All its work is done on the platform's scheduler, which must have stopped running its tasks by
 // the time it is destroyed.
-class Node {
+class Node final : public ControlPlane {
  public:
   struct Options {
     std::shared_ptr<const Roster> roster;
@@ -39,25 +39,20 @@ class Node {
 
   // The rest is thread-safe, and takes effect in the order of the calls.
 
-  // Leads to a LinkEvent, unless there has been one.
-  void RequestLink(int peer);
-  // See LinkBroker.
-  void AskToDrain(int peer);
-  // Sends every other rank a Notice.
-  void Announce(Notice::Topic topic, std::string body);
+  void RequestLink(int peer) override;
+  void AskToDrain(int peer) override;
+  void Announce(Notice::Topic topic, const std::string& body) override;
   // The future is ready when the system has those notices, so that they outlast the process.
   Future<> Flush();
-  // Leads to an ActivityEvent, whose answers are at most `max_age` older than the question.
-  void QueryActivities(Duration max_age);
+  void QueryActivities(Duration max_age) override;
   // Adds how to look inside the job.
-  void Warn(std::string_view text) const;
+  void Warn(std::string_view text) const override;
   // "on host b, run: plait status unix:..."
   std::string HowToLookInside() const;
 
-  // At most once for each group. See Agreement, to which the next three go as well.
-  Future<Survivors> AgreeOnSurvivors(Candidacy own);
-  void NoteLeft(std::uint64_t group, int rank);
-  void GiveUpAgreeing(std::uint64_t group, Status why);
+  Future<Survivors> AgreeOnSurvivors(const Candidacy& own) override;
+  void NoteLeft(std::uint64_t group, int rank) override;
+  void GiveUpAgreeing(std::uint64_t group, const Status& why) override;
   // `waiting` begins the sentence.
   void WarnOfWhoHasNotAgreed(std::uint64_t group, std::string waiting);
 

@@ -115,7 +115,12 @@ class Channel::Offered final : public Delivery {
 void Channel::Attach(std::unique_ptr<Link> link) {
   link_ = std::move(link);
   for (Letter& letter : std::exchange(letters_, {})) Post(std::move(letter));
+  for (const UseLink& use : std::exchange(awaiting_link_, {})) use(link_);
   home_.wake();
+}
+
+void Channel::WithLink(UseLink use) {
+  link_ ? use(link_) : awaiting_link_.push_back(std::move(use));
 }
 
 void Channel::Post(Letter letter) {
@@ -227,6 +232,10 @@ bool Channel::Poll() {
   bool moved = link_->Poll(*this);
   if (!arrived_.empty()) silent_ticks_ = 0;
   for (Message* message : arrived_) {
+    if (IsInCircuit(message->header)) {
+      PassToCircuit(message);
+      continue;
+    }
     if (broken_.ok() && !Handle(*message)) Break({Code::kInternal, "a message was malformed"});
     link_->Release(message);
   }
@@ -240,7 +249,8 @@ bool Channel::Poll() {
 
 Receiver::Place Channel::PlaceFor(const Header& header, std::string_view /*key*/) {
   // A message that has not been handled yet may move the cursor, or end the pull.
-  if (static_cast<Type>(header.type) != Type::kPiece || !arrived_.empty()) return {};
+  if (IsInCircuit(header) || static_cast<Type>(header.type) != Type::kPiece || !arrived_.empty())
+    return {};
   const auto pull = pulls_.find(header.words[0]);
   if (pull == pulls_.end() || !pull->second.sink.Fits(header.payload_bytes)) return {};
   std::byte* place = pull->second.sink.place();
@@ -316,6 +326,14 @@ bool Channel::TakePiece(const Message& message) {
   return true;
 }
 
+void Channel::PassToCircuit(Message* message) {
+  const std::optional<CircuitName> name = CircuitName::Decode(message->key);
+  if (!name) Break({Code::kInternal, "a message was malformed"});
+  const std::shared_ptr<Table> table = broken_.ok() ? home_.find_table(name->step) : nullptr;
+  const std::shared_ptr<Circuit> circuit = table ? table->CircuitOf(name->key) : nullptr;
+  circuit ? circuit->Deliver(link_, message) : link_->Release(message);
+}
+
 void Channel::Refund(std::size_t bytes) {
   held_ -= bytes;
   owed_ += bytes;
@@ -338,6 +356,7 @@ void Channel::Close() {
   link_.reset();
   letters_.clear();
   const Status cause(Code::kPeerFailed, fmt::format("its link broke: {}", broken_.message()));
+  for (const UseLink& use : std::exchange(awaiting_link_, {})) use(cause);
   for (const auto& [id, offer] : std::exchange(offers_, {})) offer.done(cause);
   for (const Offer& offer : std::exchange(streams_, {})) offer.done(cause);
   for (const auto& [id, pull] : std::exchange(pulls_, {})) pull.done(cause);

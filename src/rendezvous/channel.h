@@ -2,7 +2,7 @@
 //
 // A small bundle in host memory is pushed, as long as the receiver has given credit for it. Any
 // other is offered, and stays with the sender until its receiver pulls it. So what waits for a
-// receiver is bounded.
+// receiver is bounded. Collectives share the link, through circuits.
 #pragma once
 
 #include <deque>
@@ -12,14 +12,6 @@
 #include "transport/link.h"
 
 namespace plait::rendezvous {
-
-// A step in a cluster that has many clients.
-struct StepId {
-  auto operator<=>(const StepId&) const = default;
-
-  std::uint64_t context = 0;
-  std::uint64_t step = 0;
-};
 
 inline constexpr std::size_t kLargestPush = 256 << 10;
 inline constexpr std::size_t kPushWindow = 8 << 20;
@@ -44,6 +36,9 @@ class Channel final : public std::enable_shared_from_this<Channel>, Receiver, Cl
   void Attach(std::unique_ptr<Link> link);
   // The bundle must hold no variable.
   void Send(StepId step, const Key& key, Bundle bundle, OnLeft done);
+  // For a circuit, which shares the link. `use` runs once, at once if there is one.
+  using UseLink = std::function<void(Result<std::shared_ptr<Link>>)>;
+  void WithLink(UseLink use);
   // Forgets the step's offers, without a word to their senders.
   void Withdraw(StepId step);
 
@@ -94,11 +89,13 @@ class Channel final : public std::enable_shared_from_this<Channel>, Receiver, Cl
   bool Handle(const Message& message);
   bool TakeBundle(const Message& message);
   bool TakePiece(const Message& message);
+  void PassToCircuit(Message* message);
   void Refund(std::size_t bytes);
 
   Home& home_;
   const std::uint64_t peer_;
-  std::unique_ptr<Link> link_;
+  std::shared_ptr<Link> link_;
+  std::vector<UseLink> awaiting_link_;
   Status broken_;
   int silent_ticks_ = 0;
 

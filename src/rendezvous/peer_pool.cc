@@ -13,6 +13,7 @@ namespace plait::rendezvous {
 namespace {
 
 constexpr int kTicksPerTimeout = 4;
+constexpr Duration kBriefTry = std::chrono::seconds(2);
 
 }  // namespace
 
@@ -29,9 +30,14 @@ PeerPool::PeerPool(Platform platform, const Settings& settings, std::string host
       on_broken_(std::move(on_broken)),
       connector_(platform),
       ticker_(platform.scheduler) {
-  connector_.Open(
-      {"rendezvous " + settings.token, settings.peer_timeout, kProtocolVersion, settings.tls},
-      [this](Connection connection) { Accept(std::move(connection)); });
+  connector_.Open(TermsFor(own_.incarnation, settings.peer_timeout),
+                  [this](Connection connection) { Accept(std::move(connection)); });
+}
+
+// Seen from another host, an address may be that of another task.
+Handshake::Terms PeerPool::TermsFor(std::uint64_t acceptor, Duration timeout) const {
+  return {fmt::format("rendezvous {:016x} {}", acceptor, settings_.token), timeout,
+          kProtocolVersion, settings_.tls, true};
 }
 
 PeerPool::~PeerPool() {
@@ -76,8 +82,8 @@ Channel& PeerPool::ChannelTo(const Endpoint& peer) {
   const bool near = peer.host_id == own_.host_id && !peer.unix_address.empty() &&
                     settings_.transport != Transport::kTcp &&
                     !(ucx && peer.tcp_address.starts_with("tcp:127."));
-  const std::string address = near ? peer.unix_address : peer.tcp_address;
-  entry.awaits_caller = address.empty();
+  std::vector<std::string> addresses = {near ? peer.unix_address : peer.tcp_address};
+  entry.awaits_caller = addresses[0].empty();
   if (entry.awaits_caller) return *entry.channel;
   if (!near && settings_.transport == Transport::kShm) {
     entry.channel->Break(Invalid("PLAIT_TRANSPORT is shm, but the two cannot share memory"));
@@ -86,16 +92,41 @@ Channel& PeerPool::ChannelTo(const Endpoint& peer) {
   const Introduction introduction = {ucx && !near ? Purpose::kUcxRendezvous : Purpose::kRendezvous,
                                      static_cast<int>(own_.incarnation >> 32),
                                      static_cast<int>(own_.incarnation)};
-  connector_.Dial(
-      address, introduction,
-      [this, weak = std::weak_ptr(entry.channel), address](Result<Connection> connection) {
-        Entry* dialled = Find(weak.lock().get());
-        if (dialled == nullptr) return;
-        const Status status =
-            connection.ok() ? Upgrade(*dialled, *std::move(connection)) : connection.status();
-        if (!status.ok()) dialled->channel->Break(status.WithContext(address));
-      });
+  if (!near && !peer.given_address.empty() && peer.given_address != peer.tcp_address) {
+    const bool client = own_.tcp_address.empty();
+    addresses.insert(client ? addresses.begin() : addresses.end(), peer.given_address);
+  }
+  // An address that is silent must not use up the other's time.
+  const Duration timeout = addresses.size() == 1 ? settings_.peer_timeout
+                                                 : std::min(kBriefTry, settings_.peer_timeout / 4);
+  Dialing dialing = {entry.channel, introduction};
+  for (const std::string& address : addresses) dialing.tries.emplace_back(address, timeout);
+  Dial(std::move(dialing), peer.incarnation);
   return *entry.channel;
+}
+
+void PeerPool::Dial(Dialing dialing, std::uint64_t peer) {
+  const auto [address, timeout] = dialing.tries.front();
+  const Introduction introduction = dialing.introduction;
+  auto done = [this, peer, dialing = std::move(dialing)](Result<Connection> connection) mutable {
+    Entry* dialled = Find(dialing.channel.lock().get());
+    if (dialled == nullptr) return;
+    const auto [tried, patience] = dialing.tries.front();
+    dialing.tries.pop_front();
+    if (connection.ok()) dialing.tries.clear();
+    const Status status =
+        connection.ok() ? Upgrade(*dialled, *std::move(connection)) : connection.status();
+    if (status.ok()) return;
+    const std::string_view earlier = dialing.failure.message();
+    dialing.failure =
+        status.WithContext(earlier.empty() ? tried : fmt::format("{}, and {}", earlier, tried));
+    dialled->setbacks = fmt::format(" ({})", dialing.failure.message());
+    if (status.code() == Code::kDeadlineExceeded && patience < settings_.peer_timeout)
+      dialing.tries.emplace_back(tried, settings_.peer_timeout);
+    dialing.tries.empty() ? dialled->channel->Break(dialing.failure)
+                          : Dial(std::move(dialing), peer);
+  };
+  connector_.DialOn(TermsFor(peer, timeout), address, introduction, std::move(done));
 }
 
 void PeerPool::Accept(Connection connection) {
@@ -128,12 +159,9 @@ Status PeerPool::Upgrade(Entry& entry, Connection connection) {
   }
   // An arena of its own, which goes with the link: a worker outlives many clients.
   PLAIT_TRY(std::shared_ptr<shm::Arena> arena, shm::Arena::Create());
-  PLAIT_TRY(entry.opening, shm::Opening::Start(scheduler_, std::move(arena), std::move(socket), attach));
+  PLAIT_TRY(entry.opening,
+            shm::Opening::Start(scheduler_, std::move(arena), std::move(socket), attach));
   return {};
-}
-
-void PeerPool::Send(const Endpoint& peer, StepId step, const Key& key, Bundle bundle, OnLeft done) {
-  ChannelTo(peer).Send(step, key, std::move(bundle), std::move(done));
 }
 
 void PeerPool::Withdraw(StepId step) {
@@ -153,8 +181,10 @@ void PeerPool::Forget(std::uint64_t incarnation) {
 void PeerPool::Tick() {
   for (const Entry& entry : entries_) {
     if (entry.channel->Tick() < kTicksPerTimeout) continue;
-    entry.channel->Break({Code::kPeerFailed, fmt::format("nothing came on it for {:g} s",
-                                                         Seconds(settings_.peer_timeout))});
+    entry.channel->Break(
+        {Code::kPeerFailed,
+         fmt::format("nothing came on it for {:g} s{}", Seconds(settings_.peer_timeout),
+                     entry.channel->link() == nullptr ? entry.setbacks : "")});
   }
   ticking_ = !entries_.empty();
   if (ticking_) ticker_.Start(settings_.peer_timeout / kTicksPerTimeout, [this] { Tick(); });

@@ -16,8 +16,9 @@ namespace plait::rendezvous {
 struct Endpoint {
   std::uint64_t incarnation = 0;
   std::string host_id;
-  std::string unix_address;  // Empty if it wants TCP.
-  std::string tcp_address;
+  std::string unix_address;   // Empty if it wants TCP.
+  std::string tcp_address;    // As the task sees itself.
+  std::string given_address;  // As a client reaches it, which may be through a published port.
 };
 
 // Lives on the platform's scheduler.
@@ -32,11 +33,15 @@ class PeerPool final : public Poller {
 
   // On a Unix socket unless TCP is forced, and with TCP on `host` if there is one.
   Status Listen(std::string_view host);
+  // Instead of that `host`: it takes the callers of a SharedPort that has this address.
+  void ListenThrough(std::string tcp_address) { own_.tcp_address = std::move(tcp_address); }
+  void Admit(std::unique_ptr<Socket> socket) { connector_.Admit(std::move(socket)); }
   const Endpoint& endpoint() const { return own_; }
 
-  // Dials unless there is a channel.
-  void Reach(const Endpoint& peer) { ChannelTo(peer); }
-  void Send(const Endpoint& peer, StepId step, const Key& key, Bundle bundle, OnLeft done);
+  // Dials unless there is one.
+  Channel& ChannelTo(const Endpoint& peer);
+  // Asks for a Poll.
+  void Wake() const { home_.wake(); }
   void Withdraw(StepId step);
   // For a peer that is known to be lost. Nothing is reported.
   void Forget(std::uint64_t incarnation);
@@ -52,12 +57,22 @@ class PeerPool final : public Poller {
   struct Entry {
     std::shared_ptr<Channel> channel;
     std::unique_ptr<shm::Opening> opening;
+    std::string setbacks;  // Of dialling, as the end of a sentence.
     bool awaits_caller = false;
     bool forgotten = false;
     bool armed = false;
   };
 
-  Channel& ChannelTo(const Endpoint& peer);
+  // One channel's tries at its peer's addresses.
+  struct Dialing {
+    std::weak_ptr<Channel> channel;
+    Introduction introduction;
+    std::deque<std::pair<std::string, Duration>> tries;  // Each with its timeout.
+    Status failure;
+  };
+
+  Handshake::Terms TermsFor(std::uint64_t acceptor, Duration timeout) const;
+  void Dial(Dialing dialing, std::uint64_t peer);
   Entry& Add(std::uint64_t peer);
   Entry* Find(const Channel* channel);
   void Accept(Connection connection);

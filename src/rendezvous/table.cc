@@ -34,7 +34,7 @@ std::unique_ptr<Delivery> AtHand(Bundle bundle, std::function<void()> taken) {
 }
 
 Table::~Table() {
-  if (!waiting_.empty() || !collecting_->empty()) Abort(Ended());
+  if (!waiting_.empty() || !collecting_->empty() || !circuits_.empty()) Abort(Ended());
 }
 
 void Table::Send(const Key& key, std::unique_ptr<Delivery> delivery) {
@@ -61,12 +61,26 @@ void Table::Collect(std::unique_ptr<Delivery> delivery, const Memory* into, OnBu
   });
 }
 
+std::shared_ptr<Circuit> Table::CircuitOf(const Key& key) {
+  if (!aborted_.ok()) return nullptr;
+  std::shared_ptr<Circuit>& circuit = circuits_[key];
+  if (!circuit) circuit = std::make_shared<Circuit>();
+  return circuit;
+}
+
+void Table::ForgetIfOver(const Key& key) {
+  const auto circuit = circuits_.find(key);
+  if (circuit != circuits_.end() && circuit->second->over()) circuits_.erase(circuit);
+}
+
 void Table::Abort(const Status& cause) {
   if (!aborted_.ok()) return;
   const Status status = aborted_ = cause.ok() ? Ended() : cause;
   const auto queued = std::exchange(queued_, {});
   const auto waiting = std::exchange(waiting_, {});
   const auto collecting = std::exchange(*collecting_, {});
+  const auto circuits = std::exchange(circuits_, {});
+  for (const auto& [key, circuit] : circuits) circuit->Abort(status);
   for (const auto& [key, receiver] : waiting) receiver.second(status);
   for (const auto& [id, done] : collecting) done(status);
 }

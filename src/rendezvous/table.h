@@ -4,24 +4,15 @@
 // inside the call that causes it, and may use or destroy the table.
 #pragma once
 
-#include <compare>
 #include <functional>
 #include <map>
 #include <memory>
 #include <vector>
 
+#include "rendezvous/circuit.h"
 #include "tensor/value.h"
 
 namespace plait::rendezvous {
-
-struct Key {
-  auto operator<=>(const Key&) const = default;
-
-  std::uint64_t source = 0;  // The incarnation of the task that sends.
-  std::uint64_t frame = 0;
-  std::uint64_t iteration = 0;
-  std::uint32_t edge = 0;  // Stands for a source device, a destination and what goes between them.
-};
 
 // The values of one transfer: several if it is fused. Each may be dead.
 using Bundle = std::vector<Value>;
@@ -52,10 +43,13 @@ class Table {
   void Send(const Key& key, std::unique_ptr<Delivery> delivery);
   // `done` runs exactly once.
   void Receive(const Key& key, OnBundle done, const Memory* into = nullptr);
+  // Made on first use, and null after an abort.
+  std::shared_ptr<Circuit> CircuitOf(const Key& key);
+  void ForgetIfOver(const Key& key);
   // Fails all receivers, now and later, and drops what is queued. The first cause stays.
   void Abort(const Status& cause);
 
-  bool empty() const { return queued_.empty() && waiting_.empty(); }
+  bool empty() const { return queued_.empty() && waiting_.empty() && circuits_.empty(); }
 
  private:
   using Collecting = std::map<std::uint64_t, OnBundle>;
@@ -68,6 +62,7 @@ class Table {
   // Receivers whose bytes are on their way, and whom an abort must reach too.
   const std::shared_ptr<Collecting> collecting_ = std::make_shared<Collecting>();
   std::uint64_t collected_ = 0;
+  std::map<Key, std::shared_ptr<Circuit>> circuits_;
   Status aborted_;
 };
 

@@ -2,6 +2,7 @@
 
 #include "base/fd.h"
 #include "base/fifo.h"
+#include "base/try.h"
 #include "transport/parcel.h"
 
 namespace plait {
@@ -145,11 +146,9 @@ Result<std::unique_ptr<Link>> LocalHub::Take(int rank, int peer) {
   if (auto entry = untaken_.extract({rank, peer})) {
     pair = std::move(entry.mapped());
   } else {
-    Result<Doorbell> low = Doorbell::Create();
-    if (!low.ok()) return low.status();
-    Result<Doorbell> high = Doorbell::Create();
-    if (!high.ok()) return high.status();
-    pair = std::make_shared<Pair>(*std::move(low), *std::move(high));
+    PLAIT_TRY(Doorbell low, may_sleep_ ? Doorbell::Create() : Doorbell(Fd()));
+    PLAIT_TRY(Doorbell high, may_sleep_ ? Doorbell::Create() : Doorbell(Fd()));
+    pair = std::make_shared<Pair>(std::move(low), std::move(high));
     if (left_.contains(peer)) {
       pair->Abandon(pair->EndOf(rank, peer));
     } else {

@@ -13,6 +13,9 @@ namespace plait {
 // Where the members of one process get their ends of the links between them. Thread-safe.
 class LocalHub {
  public:
+  // Links whose users never sleep on them need no descriptors.
+  explicit LocalHub(bool may_sleep = true) : may_sleep_(may_sleep) {}
+
   // Once for each ordered pair. The peer need not have taken its end yet.
   Result<std::unique_ptr<Link>> Take(int rank, int peer);
 
@@ -22,6 +25,7 @@ class LocalHub {
   struct Pair;
 
  private:
+  const bool may_sleep_;
   std::mutex mutex_;                                              // Guards both.
   std::map<std::pair<int, int>, std::shared_ptr<Pair>> untaken_;  // By the taker and its peer.
   std::set<int> left_;

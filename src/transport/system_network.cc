@@ -23,8 +23,8 @@ void Enable(const Fd& fd, int level, int option) {
   setsockopt(fd.get(), level, option, &on, sizeof on);
 }
 
-// Firewalls forget a connection that carries nothing. The system is all but told never to give up on
-// one: that verdict belongs to PLAIT_PEER_TIMEOUT.
+// Firewalls forget a connection that carries nothing. The system is all but told never to give up
+// on one: that verdict belongs to PLAIT_PEER_TIMEOUT.
 void KeepAlive(const Fd& fd) {
   constexpr int kSeconds = 5;
   constexpr int kMostProbes = 127;

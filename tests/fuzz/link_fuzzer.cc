@@ -15,7 +15,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
       continue;
     }
     plait::Header header = {.group = input.ConsumeIntegralInRange<std::uint8_t>(0, 7) / 6U,
- .type = type,
+                            .type = type,
                             .flags = input.ConsumeIntegralInRange<std::uint8_t>(0, 15)};
     const std::string key = input.PickValueInArray({"", "r", "t", "a", "other"});
     // A mismatch is followed by a statement of 544 bytes.

@@ -77,7 +77,7 @@ TEST_F(PartitionerTest, CrossedPairsAreNotBothFused) {
 
 TEST_F(PartitionerTest, AMembersOutputIsNotFusedWithAnothersInput) {
   const Symbols sums = graph.Collect(CollectiveOp::kAllReduce, {Source(kA), On(kB, Source(kA))});
-  EXPECT_EQ(Groups({On(kB, sums[0]), sums[1]}), (Sizes{1, 1, 2}));
+  EXPECT_EQ(Groups({On(kB, sums[0]), sums[1]}), (Sizes{1, 1}));
 }
 
 TEST_F(PartitionerTest, WhatEntersALoopIsNotFusedWithWhatLeavesIt) {
@@ -90,6 +90,23 @@ TEST_F(PartitionerTest, WhatEntersALoopIsNotFusedWithWhatLeavesIt) {
                   {Source(kA), Source(kB, 1)});
   const Sizes sizes = Groups({On(kB, last[0])});
   EXPECT_EQ(sizes.back(), 1);
+}
+
+// The predicate goes by itself, and so does a value that could run ahead of the others.
+TEST_F(PartitionerTest, ValuesThatCrossInEachIterationFuse) {
+  Terms initial = {Source(kA, 1)};
+  for (int i = 0; i < 200; ++i) initial.emplace_back(Source(kA));
+  const Symbols last =
+      graph.While([&](const Symbols& values) { return graph.Add("less", {values[0], 9}); },
+                  [&](const Symbols& values) {
+                    Terms next = {graph.Add("add", {values[0], 1})};
+                    const Symbol count = On(kB, values[0]);
+                    for (const Symbol& value : std::span(values).subspan(1))
+                      next.emplace_back(On(kA, graph.Add("add", {value, count}, {}, {kB})));
+                    return next;
+                  },
+                  initial);
+  EXPECT_EQ(Groups(Terms(last.begin(), last.end())), (Sizes{1, 1, 200, 200}));
 }
 
 TEST_F(PartitionerTest, ACheapValueDoesNotWaitBehindASlowOrALargeOne) {

@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -13,6 +14,9 @@ from workers import Fleet, Latch, becomes_empty, plugin
 # Only test_gpus.py is about GPUs, and gives them back to the processes that it starts.
 os.environ.setdefault("TESTS_CUDA_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+# A shell starts a background job with Ctrl-C ignored, and tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("plait", derandomize=True, deadline=None, database=None)
 settings.load_profile("plait")

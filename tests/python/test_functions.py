@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import plait
+from jobs import wait_until
 from plait import ops
 from workers import PS, W0, W1, Latch, becomes_empty, leftovers, on, variable_on
 
@@ -337,7 +338,8 @@ def test_nested_calls_are_placed_as_the_same_calls_alone_would_be(cluster):
 
     (served, summed), stats = outer.profile(on(W0, 1), on(W1, 2))
     assert (served.device, int(summed)) == (f"{PS}/device:CPU:0", 3)
-    assert [n.device for n in stats.nodes if "_reduce" in n.node] == [f"{W1}/device:CPU:0"]
+    members = sorted(n.device for n in stats.nodes if "all_reduce" in n.node)
+    assert members == [f"{W0}/device:CPU:0", f"{W1}/device:CPU:0"]
 
 
 def test_loops_that_only_read_a_variable_do_not_wait_for_each_other(cluster, latch, tmp_path):
@@ -468,3 +470,103 @@ def test_a_million_iterations_take_bounded_memory():
         before = [peak(pid) for pid in pids]
         assert int(total(np.array(1_000_000))) == 499_999_500_000
         assert all(peak(pid) - old < 32 << 20 for pid, old in zip(pids, before, strict=True))
+
+
+@pytest.mark.parametrize("parallel", [1, 4])
+def test_values_that_cross_in_a_loop_share_a_message_in_each_iteration(cluster, parallel):
+    def run(first):
+        def body(i, *values):
+            # Half of them are dead in each iteration.
+            sides = [ops.switch(value, (i + n) % 2 == 0) for n, value in enumerate(values)]
+            there = [ops.merge([at(W1, no) + 1, at(W1, yes) * 2])[0] for no, yes in sides]
+            return i + 1, *[at(W0, value) for value in there]
+
+        start = (at(W0, 0), *[first + n for n in range(200)])
+        return plait.while_loop(lambda i, *_: i < 5, body, start, parallel_iterations=parallel)[1:]
+
+    expected = list(range(200))
+    for i in range(5):
+        expected = [x * 2 if (i + n) % 2 == 0 else x + 1 for n, x in enumerate(expected)]
+    # There are six iterations, and each sends its predicate too.
+    for fuse, messages in ((True, 6 * 3), (False, 6 * 601)):
+        results, stats = plait.function(run, fuse=fuse).profile(on(W0, 0))
+        assert ([int(result) for result in results], stats.messages) == (expected, messages)
+
+
+@pytest.mark.parametrize("ending", ["success", "failure", "cancellation"])
+def test_a_steps_resources_are_shared_on_each_device_and_released_on_every_path(
+    cluster, latch, ending
+):
+    devices = [f"{W0}/device:CPU:0", f"{W0}/device:CPU:1", f"{W1}/device:CPU:0"]
+
+    def live():
+        return [int(ops.run("live_tallies", on(task, 0))) for task in (W0, W1)]
+
+    @plait.function
+    def use(x):
+        for device in devices:
+            with plait.device(device):
+                x = x * 10 + plait.while_loop(lambda n: n < 3, lambda n: ops.run("tally", n), x * 0)
+        x = latch.gate(x)
+        return ops.run("misbehave", x, how="throw") if ending == "failure" else x
+
+    result = use(on(W0, 0))
+    latch.reached()
+    assert live()[1] > 0
+    result.cancel() if ending == "cancellation" else latch.open()
+    if ending == "success":
+        assert [int(result), int(use(on(W0, 0)))] == [333, 333]
+    else:
+        with pytest.raises(plait.Error):
+            result.wait()
+        wait_until(lambda: live() == [0, 0])
+    assert live() == [0, 0]
+
+
+def test_an_op_outside_a_function_has_resources_of_its_own(cluster):
+    x = on(W0, 0)
+    assert [int(ops.run("tally", x)) for _ in range(2)] == [1, 1]
+    with pytest.raises(plait.ArgumentError, match='resource "tally" has another type'):
+        ops.run("tally", x, mistyped=True).wait()
+    assert int(ops.run("live_tallies", x)) == 0
+
+
+def test_collectives_in_overlapping_calls_and_iterations_keep_apart(cluster):
+    devices = [f"{W0}/device:CPU:0", f"{W0}/device:CPU:1", W1, PS]
+
+    @plait.function
+    def mix(*members):
+        def body(i, *values):
+            sums = ops.all_reduce(list(values), algorithm="ring")
+            kept = plait.cond(i % 2 == 0, lambda: ops.all_to_all(sums), lambda: sums)
+            return i + 1, *[value + rank for rank, value in enumerate(kept)]
+
+        return plait.while_loop(lambda i, *_: i < 4, body, (0, *members))[1:]
+
+    def expected(values):
+        for i in range(4):
+            sums = [sum(values)] * 4
+            kept = (
+                [np.concatenate(p) for p in np.split(np.array(sums), 4, 1)] if i % 2 == 0 else sums
+            )
+            values = [value + rank for rank, value in enumerate(kept)]
+        return values
+
+    inputs = np.random.default_rng(0).integers(100, size=(6, 4, 80_000))
+    calls = [mix(*map(on, devices, values)) for values in inputs]
+    for results, values in zip(calls, inputs, strict=True):
+        np.testing.assert_array_equal([it.numpy() for it in results], expected(list(values)))
+
+
+def test_a_member_that_fails_or_never_comes_ends_the_collective_for_all(cluster, latch):
+    @plait.function
+    def total(a, b, fails):
+        return ops.all_reduce([a, ops.run("misbehave", b, how="throw") if fails else latch.gate(b)])
+
+    a, b = on(W0, np.ones(100_000)), on(W1, np.ones(100_000))
+    with pytest.raises(plait.OpError, match="out of luck"):
+        total(a, b, True)[0].wait()
+    with plait.deadline(0.1), pytest.raises(plait.DeadlineError, match=W1):
+        total(a, b, False)[0].wait()
+    latch.open()
+    assert (total(a, b, False)[0].numpy() == 2).all()

@@ -1,10 +1,13 @@
 """Several hosts, made of network namespaces."""
 
+import contextlib
 import json
 import os
 import re
 import resource
+import socket
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -199,7 +202,7 @@ def test_nothing_listens_outside_plait_ports(hosts, stack, transport):
     started(stack, *hosts.enter(1), sys.executable, "-c", code, env={"RANK": "1", **job})
     workers = [started(stack, *hosts.enter(0), PLAIT, "worker", env=env) for _ in range(3)]
     assert all(process.stdout.readline() for process in (first, *workers))
-    assert len(seen := seen | ports()) >= 7  # The rank's, and two for each worker.
+    assert len(seen := seen | ports()) >= 4  # The rank's, and one for each worker.
     assert seen <= set(range(6000, 6020))
 
 
@@ -212,12 +215,117 @@ def test_a_pair_that_cannot_connect_is_named_with_its_address(make_hosts, how):
         else:
             three.ip(host, f"neigh add {other} lladdr 02:00:00:00:00:99 dev eth0")
     env = {"MASTER_ADDR": "192.0.2.1", "PLAIT_PORTS": "5000-5001", "PLAIT_PEER_TIMEOUT": "2"}
-    errors = "".join(it.err for it in launch(3, total, env=env, prefix=three.enter))
-    assert errors.count("plait.PeerError") == 3
-    pairs = (
-        r"rank 1 \(host host1.*rank 2.*192.0.2.2:5000|rank 2 \(host host2.*rank 1.*192.0.2.3:5000"
-    )
-    assert re.search(pairs, errors), errors
+    pairs = r"rank 1 \(host host1.*rank 2.*2.2:5000|rank 2 \(host host2.*rank 1.*2.3:5000"
+    for outcome in launch(3, total, env=env, prefix=three.enter):
+        assert re.search(f"plait.PeerError.*({pairs})", outcome.err), outcome.err
+
+
+def test_no_connection_goes_idle(hosts):
+    def body():
+        with plait.init() as world:
+            world.barrier()
+
+            def idle():
+                rows = run("ss", "-Htno", "state", "established").out.splitlines()
+                return len(rows) >= 3 and all(
+                    re.search(r"keepalive,(\d+ms|[1-5]\b)", r) for r in rows
+                )
+
+            wait_until(idle)
+            world.barrier()
+
+    succeed(2, body, env={"MASTER_ADDR": "192.0.2.1"}, prefix=hosts.enter)
+
+
+@pytest.mark.parametrize("call", ["all_gather", "send"])
+def test_a_link_that_passes_only_small_packets_is_named_on_every_rank(make_hosts, call):
+    def body(call):
+        with plait.init() as world:
+            x = np.ones(2000)
+            with pytest.raises(plait.PeerError, match=r"(?s)no working link.*MTU") as caught:  # noqa: PT012
+                if call == "all_gather":
+                    world.all_gather(x)
+                elif world.rank > 0:
+                    world.send(x, 2) if world.rank == 1 else world.recv(x, 1)
+                world.barrier()
+            assert caught.value.ranks == [1, 2]
+            assert world.shrink().all_reduce(np.array(1)) == 3
+
+    # The switch drops what is longer than 1,500 bytes, and only one route makes that.
+    three = make_hosts(3)
+    for host in (1, 2):
+        three.ip(host, "link set eth0 mtu 9000")
+        three.ip(host, "route add 192.0.2.1 dev eth0 mtu 1500")
+        three.ip(host, "link set eth0 gso_max_segs 1")
+    env = {"MASTER_ADDR": "192.0.2.1", "PLAIT_PEER_TIMEOUT": "3"}
+    succeed(3, body, call, env=env, prefix=three.enter)
+
+
+# Ranks 0 and 3 are no neighbours, and need no link until then.
+def test_a_pair_that_is_first_found_to_be_blocked_in_a_call_is_named(make_hosts):
+    def body():
+        with plait.init() as world:
+            with pytest.raises(plait.PeerError, match=r"no link to tcp:192.0.2.[23]:500\d") as e:
+                world.all_to_all(np.ones((6, 100_000)))
+            assert e.value.ranks == [0, 3]
+
+    three, layout = make_hosts(3), [1, 0, 0, 2, 0, 0]
+    for host, other in ((1, "192.0.2.3"), (2, "192.0.2.2")):
+        three.ip(host, f"route add unreachable {other}")
+    env = {
+        "MASTER_ADDR": "192.0.2.2",
+        "PLAIT_PORTS": "5000-5009",
+        "PLAIT_PEER_TIMEOUT": "3",
+        "PLAIT_TRANSPORT": "tcp",
+    }
+    prefixes = [three.enter(host) for host in layout]
+    succeed(6, body, env=env, prefix=prefixes.__getitem__)
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_one_published_port_is_enough_for_a_worker(make_hosts, stack, authority, tls):
+    def body():
+        with plait.connect({"worker": ["192.0.2.1:7000", "192.0.2.2:7000"]}):
+            x = on(W1, np.arange(1_000_000))
+            assert (x.to(W0) + 1).to(W1).numpy()[-1] == 1_000_000
+            assert plait.ops.all_reduce([x.to(W0), x])[0].numpy()[-1] == 1_999_998
+
+    # Like two containers, both believe that they are at one address, where each finds itself.
+    three = make_hosts(3)
+    env = {"PLAIT_TOKEN": "secret", **(authority("ca").settings("own") if tls else {})}
+    for task in (0, 1):
+        three.ip(task, "link add inner up type veth peer vacant")
+        three.ip(task, "addr add 198.51.100.1/24 dev inner")
+        worker = [
+            PLAIT,
+            "worker",
+            "--job",
+            "worker",
+            "--task",
+            task,
+            "--listen",
+            "198.51.100.1:2222",
+        ]
+        forward = [sys.executable, "-u", "-c", script_for(publish, 7000, "198.51.100.1", 2222)]
+        for command in (worker, forward):
+            assert started(stack, *three.enter(task), *command, env=env).stdout.readline()
+    outcome = run(*three.enter(2), sys.executable, "-c", script_for(body), env=env)
+    assert outcome.code == 0, outcome.err
+
+
+def publish(port, *inner):
+    def pump(source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+    listener = socket.create_server(("", port))
+    print("ready")
+    while True:
+        ends = listener.accept()[0], socket.create_connection(inner)
+        for pair in (ends, ends[::-1]):
+            threading.Thread(target=pump, args=pair).start()
 
 
 def test_a_store_that_cannot_be_reached_is_named(hosts):

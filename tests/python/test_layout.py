@@ -1,5 +1,7 @@
 """The shape of the source tree."""
 
+import ast
+import graphlib
 import re
 
 from jobs import ROOT
@@ -32,3 +34,20 @@ def test_only_the_grpc_folder_sees_grpc_and_protobuf():
     for path in [*SOURCES, *(ROOT / "cli").iterdir()]:
         wire = [name for _, name in includes(path) if re.search(r"grpc|protobuf|\.pb\.h", name)]
         assert path.parent.name == "grpc" or not wire, path
+
+
+def test_no_python_module_imports_itself_by_way_of_others():
+    folder = ROOT / "python"
+    paths = {
+        ".".join(path.relative_to(folder).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in folder.glob("plait/**/*.py")
+    }
+    imports = {name: set() for name in paths}
+    for name, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                named = [f"{node.module}.{alias.name}" for alias in node.names]
+                wanted = [it if it in paths or it == "plait._core" else node.module for it in named]
+                imports[name] |= paths.keys() & wanted
+    assert "plait._scope" in imports["plait._handle"]
+    graphlib.TopologicalSorter(imports).prepare()

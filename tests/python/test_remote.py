@@ -333,12 +333,56 @@ def test_collectives_among_any_devices(cluster, rows):
 
 def test_members_that_disagree_all_fail(cluster):
     x, y = on(W0, np.ones(3)), on(W1, np.ones(4))
-    for members in ([x, y], [x, ops.run("count", y)[0]], [x, x.astype("int64")]):
-        for result in ops.all_reduce(members):
-            with pytest.raises(
-                plait.MismatchError, match=r"all_reduce.*member 0 has float64 \(3,\), but"
-            ):
+    known = r"member 0 has float64 \(3,\), but"
+    matrix = ops.run("count", on(W1, np.ones((4, 2))))[0]
+    for call, members, words in (
+        (ops.all_reduce, [x, y], known),
+        (ops.all_reduce, [x, x.astype("int64")], known),
+        (ops.all_reduce, [x, ops.run("count", y)[0]], r"(?s)of 3 float64.*of 4 float64"),
+        (ops.all_to_all, [on(W0, np.ones((2, 4))), matrix], r"(?s)\(2, 4\).*\(4, 2\)"),
+    ):
+        for result in call(members):
+            with pytest.raises(plait.MismatchError, match=call.__name__) as caught:
                 result.wait()
+            assert re.search(words, str(caught.value))
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        *({"algorithm": name} for name in ("ring", "direct", "one_shot", "recursive_doubling")),
+        {"algorithm": "hierarchical"},
+        {"subdivisions": 3},
+        {"subdivisions": [0, -1]},
+    ],
+    ids=str,
+)
+def test_collectives_among_devices_take_a_groups_algorithms(cluster, how):
+    values = np.random.default_rng(0).integers(1000, size=(6, 300_001))
+    results = ops.all_reduce(list(map(on, cluster.devices, values)), **how)
+    np.testing.assert_array_equal([result.numpy() for result in results], [values.sum(0)] * 6)
+
+
+def test_an_algorithm_is_really_used_and_a_wrong_one_refused(cluster):
+    members = [on(task, np.ones(3)) for task in (W0, W1, PS)]
+
+    def messages(**how):
+        return (
+            plait.function(lambda *xs: ops.all_reduce(list(xs), **how))
+            .profile(*members)[1]
+            .messages
+        )
+
+    assert messages() == messages(algorithm="one_shot") == 6 < messages(algorithm="ring")
+    with pytest.raises(plait.ArgumentError, match=r"algorithm.*tree.*ring"):
+        ops.all_gather(members, algorithm="tree")[0].wait()
+
+
+def test_the_messages_of_a_collective_grow_slower_than_the_square_of_its_members(cluster):
+    members = [on((W0, W1)[n % 2], np.full(4, n)) for n in range(64)]
+    results, stats = plait.function(lambda *xs: ops.all_reduce(list(xs))).profile(*members)
+    assert {int(result[0]) for result in results} == {2016}
+    assert stats.messages <= 64 * 6
 
 
 def test_a_seed_makes_random_ops_repeat(cluster):

@@ -194,3 +194,21 @@ def test_a_sample_of_pytorchs_own_suite():
     outcome = run(sys.executable, "-I", "-m", "pytest", "-q", "-k", sample, suite)
     assert outcome.code == 0, outcome.out
     assert " passed" in outcome.out.splitlines()[-1]
+
+
+def test_starting_a_call_runs_no_callback_on_the_callers_thread(link):
+    def body():
+        dist.init_process_group("plait")
+        lock, futures = threading.Lock(), []
+
+        def callback(_):
+            with lock:
+                return True
+
+        for _ in range(2000):
+            with lock:
+                work = dist.all_reduce(torch.ones(4), async_op=True)
+            futures.append(work.get_future().then(callback))
+        assert all(torch.futures.wait_all(futures))
+
+    succeed(2, body, env=link)

@@ -41,6 +41,29 @@ Status Count(KernelContext& context) {
   return context.Forward(0, 0);
 }
 
+std::atomic<std::int64_t> live_tallies{0};
+
+struct Tally {
+  Tally() { ++live_tallies; }
+  ~Tally() { --live_tallies; }
+  std::int64_t uses = 0;
+};
+
+Status Give(KernelContext& context, std::int64_t number) {
+  (*context.Allocate(0, plait::DType::kInt64, {}))->elements<std::int64_t>()[0] = number;
+  return {};
+}
+
+// How often it has run on this device in this step.
+Status UseTally(KernelContext& context) {
+  const auto tally = context.StepResource<Tally>("tally", [] { return std::make_shared<Tally>(); });
+  if (!tally.ok()) return tally.status();
+  if (*context.attributes().Get<bool>("mistyped", false)) {
+    return context.StepResource<int>("tally", [] { return std::make_shared<int>(); }).status();
+  }
+  return Give(context, ++(*tally)->uses);
+}
+
 Status Misbehave(KernelContext& context) {
   const std::string how = *context.attributes().Get<std::string>("how");
   if (how == "throw") throw std::runtime_error("out of luck");
@@ -59,5 +82,10 @@ PLAIT_PLUGIN(ops) {
                                            OutputType::Always(plait::DType::kInt64)},
                                .stateful = true},
                  .compute = Count});
+  const std::vector number = {OutputType::Always(plait::DType::kInt64)};
+  ops.push_back({.signature = {.name = "tally", .outputs = number, .attributes = {"mistyped"}},
+                 .compute = UseTally});
+  ops.push_back({.signature = {.name = "live_tallies", .outputs = number},
+                 .compute = [](KernelContext& context) { return Give(context, live_tallies); }});
   ops.push_back({.signature = {.name = "misbehave", .attributes = {"how"}}, .compute = Misbehave});
 }

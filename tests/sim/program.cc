@@ -60,7 +60,8 @@ void Program::Spoil(World& world, int rank) {
 }
 
 // Each key, and the lack of one, keeps its order. Beyond that every rank has its own.
-void Program::Schedule(Process& process, int rank, Duration delay, std::function<void()> through) {
+void Program::Schedule(Process& process, GroupState& group, Duration delay,
+                       std::function<void()> through) {
   const auto left = std::make_shared<std::pair<std::size_t, std::function<void()>>>(
       lines_.size(), std::move(through));
   std::map<std::string, Duration> last;
@@ -68,10 +69,10 @@ void Program::Schedule(Process& process, int rank, Duration delay, std::function
     const Line& line = lines_[index];
     const std::string stream = IsTransfer(line.kind) ? std::to_string(index) : line.options.key;
     const Duration at = last[stream] += 5 * process.main().world().Delay();
-    process.main().After(delay + at, [this, &process, rank, index, left] {
-      Attempt& attempt = attempts_[rank][index];
+    process.main().After(delay + at, [this, &process, &group, index, left] {
+      Attempt& attempt = attempts_[group.rank][index];
       attempt.made = process.main().Now();
-      Make(process.first(), rank, index).OnReady([&attempt, &process, left](const Status& status) {
+      Make(process.first(), group, index).OnReady([&attempt, &process, left](const Status& status) {
         ++attempt.completions;
         attempt.status = status;
         attempt.ended = process.main().Now();
@@ -90,7 +91,8 @@ std::pair<std::size_t, std::size_t> Program::PartsOf(Collective kind) const {
   return {1, 0};
 }
 
-Future<> Program::Make(Runtime& node, int rank, std::size_t index) {
+Future<> Program::Make(Runtime& node, GroupState& group, std::size_t index) {
+  const int rank = group.rank;
   Line line = lines_[index];
   if (rank == odd_rank_ && index == odd_line_) {
     if (line.kind == Collective::kBarrier) line.kind = Collective::kAllReduce;
@@ -119,7 +121,7 @@ Future<> Program::Make(Runtime& node, int rank, std::size_t index) {
                               calls.AllToAll(ins, outs),
                               calls.Send(out, (rank + line.root) % size_, tag),
                               calls.Recv(out, source, tag - 1)};
-  return node.Start(*std::ranges::find(choices, line.kind, &Call::kind));
+  return node.Start(group, *std::ranges::find(choices, line.kind, &Call::kind));
 }
 
 int Program::Expected(int rank, std::size_t index, std::size_t i) const {

@@ -27,7 +27,7 @@ class Program {
   // Has `rank` pass another length in one of the collectives.
   void Spoil(World& world, int rank);
   // `through` runs once each of the rank's calls has ended.
-  void Schedule(Process& process, int rank, Duration delay, std::function<void()> through);
+  void Schedule(Process& process, GroupState& group, Duration delay, std::function<void()> through);
 
   std::size_t lines() const { return lines_.size(); }
   const Attempt& attempt(int rank, std::size_t line) const { return attempts_[rank][line]; }
@@ -48,7 +48,7 @@ class Program {
 
   Line DrawLine(World& world, Collective kind) const;
   std::pair<std::size_t, std::size_t> PartsOf(Collective kind) const;
-  Future<> Make(Runtime& node, int rank, std::size_t index);
+  Future<> Make(Runtime& node, GroupState& group, std::size_t index);
   int Expected(int rank, std::size_t index, std::size_t i) const;
 
   int size_ = 0;

@@ -56,9 +56,8 @@ Future<> Runtime::Start(GroupState& group, const Call& call) {
   return submitted.ok() ? future : Future<>::Ready(submitted.status());
 }
 
-GroupState& Runtime::AddSubgroup(const std::vector<int>& ranks) {
-  return *subgroups_.emplace_back(
-      executor_->AddSubgroup(*group_, "subgroup", ranks, group_->timeout));
+GroupState& Runtime::AddSubgroup(const std::string& name, const std::vector<int>& ranks) {
+  return *subgroups_.emplace_back(executor_->AddSubgroup(*group_, name, ranks, group_->timeout));
 }
 
 void Runtime::Abort(GroupState& group, std::string_view reason) {

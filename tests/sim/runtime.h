@@ -1,10 +1,11 @@
-// The real node and executor of one rank, in a simulated world. It does for them what Runtime, Member
-// and ProgressEngine do in a process.
+// The real node and executor of one rank, in a simulated world. It does for them what Runtime,
+// Member and ProgressEngine do in a process.
 #pragma once
 
 #include <optional>
 
 #include "collective/executor.h"
+#include "node/node.h"
 #include "sim/world.h"
 
 namespace plait::sim {
@@ -23,7 +24,7 @@ class Runtime {
   Future<> Start(const Call& call) { return Start(*group_, call); }
   Future<> Start(GroupState& group, const Call& call);
   // It has yet to greet.
-  GroupState& AddSubgroup(const std::vector<int>& ranks);
+  GroupState& AddSubgroup(const std::string& name, const std::vector<int>& ranks);
   void Abort(GroupState& group, std::string_view reason);
   void CloseSubgroup(GroupState& group, std::string_view reason);
   void Abort(std::string_view reason) { Abort(*group_, reason); }

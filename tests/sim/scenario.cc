@@ -50,7 +50,8 @@ class Scenario {
       const Duration delay = !late                    ? seconds(0)
                              : fault_ == Fault::kSlow ? kStallWarning + seconds(1)
                                                       : seconds(11);
-      program_.Schedule(cluster_.process(rank), rank, delay, [this, rank] { OnThrough(rank); });
+      program_.Schedule(cluster_.process(rank), cluster_.node(rank).group(), delay,
+                        [this, rank] { OnThrough(rank); });
     }
     struck_at_ = world_.now() + Duration(world_.Draw(world_.Draw(1) == 0 ? 500'000 : 2'000'000));
     world_.At(struck_at_, [this] { Strike(); });

@@ -53,11 +53,11 @@ TEST(Simulator, ARankWhoseNeighboursHaveAllDiedStillHearsTheNews) {
   for (const int rank : {1, 2, 4, 8, 12, 14, 15}) cluster.process(rank).Kill();
   cluster.node(9).Close("it is tired");
   cluster.world().RunUntil([] { return false; }, std::chrono::milliseconds(250));
-  const auto& troubles = cluster.node(0).executor().peers().troubles();
-  const auto ninth = std::ranges::find(troubles, 9, &PeerTable::Trouble::rank);
+  const auto& troubles = cluster.node(0).group().troubles;
+  const auto ninth = std::ranges::find(troubles, 9, &Trouble::rank);
   ASSERT_EQ(troubles.size(), 8U);
   ASSERT_NE(ninth, troubles.end());
-  EXPECT_EQ(Farewell::Decode(ninth->departure->detail).reason, "it is tired");
+  EXPECT_EQ(ninth->departure->detail, "it is tired");
 }
 
 TEST(Simulator, AHostThatResumesToClosedConnectionsDoesNotGoOnAlone) {
@@ -90,8 +90,7 @@ TEST(Simulator, AnOutageShorterThanThePeerTimeoutDropsNoNeighbour) {
   cluster.world().RunUntil([] { return false; }, kPeerTimeout - std::chrono::seconds(2));
   cluster.world().Heal();
   cluster.world().RunUntil([] { return false; }, 3 * kPeerTimeout);
-  for (int rank = 0; rank < 16; ++rank)
-    EXPECT_OK(cluster.node(rank).executor().FailureOf(cluster.node(rank).group()));
+  for (int rank = 0; rank < 16; ++rank) EXPECT_OK(Executor::FailureOf(cluster.node(rank).group()));
 }
 
 TEST(Simulator, ARankThatIsCutOffFromALargeJobSoonKnowsThatItHasNoMajority) {
@@ -110,7 +109,7 @@ TEST(Simulator, AnIdleJobBlamesNobody) {
   Cluster cluster(1, 5);
   ASSERT_TRUE(cluster.Join());
   cluster.world().RunUntil([] { return false; }, 20 * kPeerTimeout);
-  EXPECT_TRUE(cluster.node(0).executor().peers().troubles().empty());
+  EXPECT_TRUE(cluster.node(0).group().troubles.empty());
 }
 
 }  // namespace

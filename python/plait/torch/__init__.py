@@ -4,10 +4,11 @@ The backend needs no import: `init_process_group("plait")` works once Plait is i
 """
 
 from plait.torch._adapter import build_adapter
-from plait.torch._device import device, device_of
+from plait.torch._device import device_of
 from plait.torch._function import function
 from plait.torch._loading import load
 from plait.torch._moving import to
+from plait.torch._opening import device
 from plait.torch._shrink import shrink
 from plait.torch._tensors import empty
 

@@ -10,75 +10,20 @@ from typing import Any
 
 import torch
 
-from plait import _core, _scope
-from plait._cluster import Cluster, current_cluster
-from plait._errors import ArgumentError, Error
-from plait._handle import tensor
-from plait.torch._adapter import load_remote
+from plait import _core
+from plait._cluster import Cluster
 
 NAME = "plait"
 
-_lock = threading.RLock()  # Guards the next two.
-_native: Any = None
-_places: dict[int, tuple[Cluster, str]] = {}
+# `_opening` sets these two.
+compiled: Any = None
+places: dict[int, tuple[Cluster, str]] = {}
 
 
 def native() -> Any:
-    """The compiled part. PyTorch learns of the device when this is first called."""
-    global _native
-    with _lock:
-        if _native is None:
-            from plait.torch._integration import register
-
-            if (other := torch._C._get_privateuse1_backend_name()) != "privateuseone":
-                raise Error(f'PyTorch has room for one device from outside, and "{other}" has it')
-            module = load_remote()
-            register(module)
-            _native = module
-        return _native
-
-
-def _complete(cluster: Cluster, name: object) -> str:
-    wanted = _core.within(name, _scope.current.get().device)
-    for known in cluster.devices:
-        if _core.within(wanted, known) == known:
-            return known
-    if "/device:GPU" in wanted:
-        with _scope.device(wanted):
-            tensor(0).wait()  # Its error says why there is none.
-    raise ArgumentError(f'there is no device "{wanted}", only {", ".join(cluster.devices)}')
-
-
-def device(name: str | torch.device) -> torch.device:
-    """PyTorch's device for one of the current cluster's, like "/job:worker/task:0".
-
-    It serves wherever a device does, as in `torch.zeros(3, device=...)`.
-    """
-    if isinstance(name, torch.device):
-        if name.type != NAME or name.index not in _places:
-            raise ArgumentError(f"{name} is not the device of a worker")
-        return name
-    cluster = current_cluster()
-    place = (cluster, _complete(cluster, name))
-    module = native()
-    with _lock:
-        from plait.torch._integration import adapt_transformers
-
-        adapt_transformers()
-        index = next((index for index, known in _places.items() if known == place), None)
-        if index is None:
-            free = [
-                n for n in range(module.most_devices) if n not in _places or _places[n][0].closed
-            ]
-            if not free:
-                raise ArgumentError(
-                    f"PyTorch can use at most {module.most_devices} devices at once"
-                )
-            position = cluster.devices.index(place[1])
-            index = position if position in free else free[0]
-            module.set_place(index, cluster._native.capsule(), place[1], cluster._in_process)
-            _places[index] = place
-    return torch.device(NAME, index)
+    """The compiled part, for code that runs only once there is a remote device."""
+    assert compiled is not None
+    return compiled
 
 
 def is_remote(tensor: torch.Tensor) -> bool:
@@ -95,15 +40,15 @@ def device_of(tensor: torch.Tensor) -> str | None:
 
 
 def is_gpu(device: torch.device) -> bool:
-    return "/device:GPU:" in _places[device.index][1]
+    return "/device:GPU:" in places[device.index][1]
 
 
 def count() -> int:
-    return max(_places, default=-1) + 1
+    return max(places, default=-1) + 1
 
 
 def open_clusters() -> set[Cluster]:
-    return {cluster for cluster, _ in list(_places.values()) if not cluster.closed}
+    return {cluster for cluster, _ in list(places.values()) if not cluster.closed}
 
 
 def own_folders() -> list[str]:

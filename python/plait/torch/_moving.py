@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from plait._errors import ArgumentError
-from plait.torch import _device
+from plait.torch import _device, _opening
 
 _Movable = TypeVar("_Movable", Tensor, nn.Module)
 
@@ -49,7 +49,7 @@ def to(what: _Movable, device: str | torch.device) -> _Movable:
     """
     if not isinstance(what, Tensor | nn.Module):
         raise ArgumentError(f"only a tensor or a module can be moved, not {type(what).__name__}")
-    target = _device.device(device)
+    target = _opening.device(device)
     if isinstance(what, nn.Module):
         for module in what.modules():
             for weight in own_weights(module):

@@ -11,7 +11,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from plait._errors import TraceError
-from plait.torch import _attributes, _autocast, _device, _random, _stages, _structure
+from plait.torch import _attributes, _autocast, _device, _opening, _random, _stages, _structure
 from plait.torch._capture import Capture
 from plait.torch._observer import Observer, Unrepeatable, holds_fake
 from plait.torch._reach import Reach
@@ -62,7 +62,7 @@ class _Call:
         self.key = (
             self.shape,
             [isinstance(x, Tensor) and (x.dtype, x.ndim, x.requires_grad) for x in leaves],
-            _device.native().signature(self.weights),
+            _opening.native().signature(self.weights),
             [name for table in tables for name in table],
             [*map(places.get, map(id, slots)), places.get(id(None))],
             torch.is_grad_enabled(),

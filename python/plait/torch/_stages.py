@@ -10,7 +10,7 @@ from torch import nn
 from plait import _core
 from plait._cluster import current_cluster
 from plait._errors import ArgumentError
-from plait.torch import _device
+from plait.torch import _device, _opening
 from plait.torch._moving import move_weight, own_weights
 
 Devices = Mapping[str, str | torch.device] | str | torch.device | None
@@ -85,7 +85,7 @@ def _named(module: nn.Module, devices: Devices) -> dict[str, torch.device]:
         if name not in known:
             hint = _core.suggest(str(name), known)
             raise ArgumentError(f'{type(module).__name__} has no submodule "{name}"{hint}')
-    return {name: _device.device(device) for name, device in (devices or {}).items()}
+    return {name: _opening.device(device) for name, device in (devices or {}).items()}
 
 
 def assign(module: nn.Module, devices: Devices) -> dict[nn.Module, torch.device]:
@@ -99,7 +99,7 @@ def assign(module: nn.Module, devices: Devices) -> dict[nn.Module, torch.device]
     for name, part in module.named_modules(remove_duplicate=False):
         device = inherited[name] = named.get(name, inherited.get(name.rpartition(".")[0]))
         if device is None and (weight := next(own_weights(part), None)) is not None:
-            device = weight.device if _device.is_remote(weight) else latest or _device.device("")
+            device = weight.device if _device.is_remote(weight) else latest or _opening.device("")
         if device is not None and (name in named or part not in assigned):
             assigned[part] = latest = device
     return assigned

@@ -14,7 +14,7 @@ from torch.fx.experimental import symbolic_shapes
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from plait._errors import Error, TraceError
-from plait.torch import _attributes, _autocast, _device, _results, _structure
+from plait.torch import _attributes, _autocast, _device, _opening, _results, _structure
 from plait.torch._observer import Observer, Unrepeatable, holds_fake
 from plait.torch._recorder import Layout, Recorder, Step, UncapturableError, Value, View, storage_of
 
@@ -144,7 +144,7 @@ class Trace:
         self.symbols: dict[Any, int] = {}  # The source of each.
         self._sizes: dict[torch.Size, list[Any]] = {}
         self._on_gpus = any(map(_device.is_gpu, assigned.values()))
-        self.recorder = Recorder(next(iter(assigned.values()), None) or _device.device(""))
+        self.recorder = Recorder(next(iter(assigned.values()), None) or _opening.device(""))
         self.module, self.observer, self._sizes_vary = module, observer, sizes_vary
         self._mode = fake_tensor.FakeTensorMode(
             shape_env=self.shapes, allow_non_fake_inputs=True, allow_fallback_kernels=False

@@ -92,7 +92,14 @@ Status Client::OnWelcome(Queue& queue) {
       directory->Enter(task, queue.number(), welcome.devices, welcome.gpus, welcome.no_gpus);
   directory_ = directory;
   Survey survey = {directory_, {}, survey_->epoch + 1};
-  for (const auto& each : queues_) survey.incarnations.push_back(each->incarnation());
+  std::map<std::string, int> hosts;
+  for (const auto& each : queues_) {
+    const rendezvous::Endpoint& endpoint = each->welcome().endpoint;
+    survey.incarnations.push_back(endpoint.incarnation);
+    survey.hosts.push_back(endpoint.unix_address.empty()
+                               ? each->number()
+                               : hosts.emplace(endpoint.host_id, each->number()).first->second);
+  }
   survey_ = std::make_shared<Survey>(std::move(survey));
   return {};
 }

@@ -10,7 +10,7 @@ void Client::FetchOnLink(const OpPtr& op, const Ref& ref) {
   Queue& queue = *queues_[ref.place.worker];
   op->uses_link = true;
   ++op->waits;
-  peer_pool_.Reach(queue.welcome().endpoint);
+  peer_pool_.ChannelTo(queue.welcome().endpoint);
   tracker_.AddPart(op, queue, {.body = Send{ref.place.handle, peer_pool_.endpoint().incarnation}},
                    {});
   Tracker::Watch(op, [this, id = op->id] { steps_.Close(id); });

@@ -119,7 +119,8 @@ RefPtr Client::UploadTo(int device, Value value, const Wish& wish) {
   if (!op->uses_link) return ref;
   // How it ends shows in the worker's entry, or in the breaking of the link.
   const rendezvous::StepId step = {context(), op->id};
-  peer_pool_.Send(queue.welcome().endpoint, step, {own}, {std::move(value)}, [](const Status&) {});
+  peer_pool_.ChannelTo(queue.welcome().endpoint)
+      .Send(step, {own}, {std::move(value)}, [](const Status&) {});
   Tracker::Watch(op, [this, step] { peer_pool_.Withdraw(step); });
   return ref;
 }

@@ -1,5 +1,7 @@
 #include "plait/cluster.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "graph/collectives.h"
@@ -173,11 +175,17 @@ Handle Cluster::Copy(const Handle& handle, const OpOptions& to, Site site) const
 
 Handles Cluster::Collect(CollectiveOp collective, const Handles& members, ReduceOp op,
                          std::optional<Duration> timeout, Site site) const {
+  return Collect({collective, op}, members, timeout, site);
+}
+
+Handles Cluster::Collect(const CollectiveCall& call, const Handles& members,
+                         std::optional<Duration> timeout, Site site) const {
   constexpr std::size_t kMostKept = 256;
   if (driver_->inherited()) return Wrap(Orphans(members.size()));
-  const std::string name(graph::NameOf(collective));
+  const std::string name(graph::NameOf(call.collective));
   std::vector<Spec> specs;
-  std::string key = fmt::format("{} {}", name, Name(op));
+  std::string key = fmt::format("{} {} {} {} [{}]", name, Name(call.op), Name(call.algorithm),
+                                call.subdivisions, fmt::join(call.subdivision_offsets, " "));
   for (const Handle& member : members) {
     key += specs.emplace_back(Spec{member.dtype(), member.spec().shape}).ToString();
   }
@@ -185,7 +193,7 @@ Handles Cluster::Collect(CollectiveOp collective, const Handles& members, Reduce
     const std::lock_guard lock(driver_->mutex);
     auto& kept = driver_->collectives;
     if (const auto known = kept.find(key); known != kept.end()) return known->second;
-    PLAIT_TRY(graph::Draft draft, graph::DraftCollective(collective, specs, op));
+    PLAIT_TRY(graph::Draft draft, graph::DraftCollective(call, specs));
     if (kept.size() == kMostKept) kept.clear();
     return kept.emplace(key, std::make_shared<Function::Impl>(std::move(draft))).first->second;
   }();

@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "graph/collectives.h"
+#include "graph/drafter.h"
 #include "remote/client/driver.h"
 
 namespace plait {
@@ -156,12 +157,16 @@ Symbols GraphBuilder::Call(const Function& function, const Terms& arguments,
 
 Symbols GraphBuilder::Collect(CollectiveOp collective, const Symbols& members, ReduceOp op,
                               Site site) {
-  return impl_->Try(graph::NameOf(collective), site, members.size(), [&]() -> Result<Edges> {
+  return Collect({collective, op}, members, site);
+}
+
+Symbols GraphBuilder::Collect(const CollectiveCall& call, const Symbols& members, Site site) {
+  return impl_->Try(graph::NameOf(call.collective), site, members.size(), [&]() -> Result<Edges> {
     Edges edges(members.size());
     for (std::size_t i = 0; i < members.size(); ++i) {
       PLAIT_TRY(edges[i], impl_->EdgeOf(members[i]));
     }
-    return graph::Collect(impl_->drafter, collective, edges, op, site);
+    return impl_->drafter.Collect(call, edges, site);
   });
 }
 

@@ -8,6 +8,34 @@ namespace eager {
 
 using graph::Kind;
 
+namespace {
+
+void ExpectValue(const Spec& spec, Instance::Component& component) {
+  component.unknown_inflow |= !spec.shape;
+  if (spec.shape)
+    component.inflow += kernels::Product(*spec.shape, 0, spec.shape->size()) * SizeOf(spec.dtype);
+}
+
+// A worker knows the other members of a collective by their workers.
+Attributes WithPeers(const Attributes& attributes, const Survey& survey) {
+  Attributes told;
+  for (const auto& [name, value] : attributes.entries()) {
+    if (name != "devices") told.Add(name, value);
+  }
+  Ints peers;
+  Ints hosts;
+  for (const std::int64_t device : std::get<Ints>(*attributes.Find("devices"))) {
+    const int worker = survey.directory->devices[device].worker;
+    peers.push_back(static_cast<std::int64_t>(survey.incarnations[worker]));
+    hosts.push_back(survey.hosts[worker]);
+  }
+  told.Add("peers", std::move(peers));
+  told.Add("hosts", std::move(hosts));
+  return told;
+}
+
+}  // namespace
+
 Result<graph::Plan> PlanFor(const graph::Draft& function, const graph::Directory& directory,
                             std::span<const int> argument_devices, const DeviceName& scope,
                             bool fuse) {
@@ -32,6 +60,9 @@ Result<std::shared_ptr<Instance>> Instance::Make(std::shared_ptr<const graph::Dr
       component.bytes += 64 + (node.constant ? node.constant->bytes() : 0);
       if (node.kind == Kind::kSend || node.kind == Kind::kReceive) {
         node.peer = survey.incarnations[devices[node.peer].worker];
+      } else if (node.kind == Kind::kCollective) {
+        node.attributes = WithPeers(node.attributes, survey);
+        ExpectValue(instance->function->SpecOf({node.origin}), component);
       } else if (node.kind == Kind::kArgument || node.kind == Kind::kResult) {
         if (node.kind == Kind::kResult) instance->result_devices[node.number] = partition.device;
         auto& numbers = node.kind == Kind::kResult ? component.results : component.arguments;
@@ -45,12 +76,7 @@ Result<std::shared_ptr<Instance>> Instance::Make(std::shared_ptr<const graph::Dr
     if (devices[transfer.from].worker == devices[transfer.to].worker) continue;
     Component& component = components[devices[transfer.to].worker];
     for (const graph::Edge edge : transfer.edges) {
-      if (edge.output == graph::kControl) continue;
-      const Spec& spec = instance->function->SpecOf(edge);
-      component.unknown_inflow |= !spec.shape;
-      if (spec.shape)
-        component.inflow +=
-            kernels::Product(*spec.shape, 0, spec.shape->size()) * SizeOf(spec.dtype);
+      if (edge.output != graph::kControl) ExpectValue(instance->function->SpecOf(edge), component);
     }
   }
   for (auto& [worker, component] : components) {

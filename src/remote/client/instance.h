@@ -13,6 +13,7 @@ struct Survey {
   std::shared_ptr<const graph::Directory> directory;
   std::vector<std::uint64_t> incarnations;  // By worker.
   std::uint64_t epoch = 0;
+  std::vector<int> hosts;  // By worker: equal for those that share memory.
 };
 
 struct Instance {

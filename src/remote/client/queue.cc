@@ -4,6 +4,9 @@
 
 #include "base/log.h"
 
+#include "remote/protocol/address.h"
+#include "transport/socket_address.h"
+
 namespace plait::eager {
 namespace {
 
@@ -185,6 +188,8 @@ Status Queue::Greet(Reply& reply) {
             .WithTask(task_);
   }
   welcome_ = *std::move(reply.welcome);
+  if (const Result<Address> given = Address::Parse(address_); given.ok())
+    welcome_.endpoint.given_address = TcpAddress(given->host, given->port);
   PLAIT_RETURN_IF_ERROR(terms_.events.OnWelcome(*this));
   unanswered_.clear();
   ++generation_;

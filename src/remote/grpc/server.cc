@@ -1,10 +1,12 @@
 // A worker's gRPC service. One thread takes the completions, and runs the worker's logic itself.
 
+#include <fcntl.h>
 #include <grpcpp/grpcpp.h>
 #include <openssl/crypto.h>
 #include <plait/worker.grpc.pb.h>
 
 #include "node/host.h"
+#include "node/shared_port.h"
 #include "plait/rpc.h"
 #include "remote/grpc/credentials.h"
 #include "remote/grpc/health.h"
@@ -193,10 +195,11 @@ void Serve(grpc::CompletionQueue& queue) {
   }
 }
 
-// gRPC would not say why it cannot listen.
-Status TryListening(eager::WorkerHost& worker_host, std::string_view address) {
-  const Reactor::Turn turn(worker_host.reactor());
-  return SystemNetwork(worker_host.reactor().loop()).Listen(address, nullptr).status();
+void HandOver(grpc::experimental::ExternalConnectionAcceptor& acceptor, const Socket& socket) {
+  grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+  connection.fd = fcntl(socket.fd(), F_DUPFD_CLOEXEC, 0);
+  if (connection.fd >= 0) return acceptor.HandleNewConnection(&connection);
+  Log(LogLevel::kWarning, "{}", SystemError("cannot accept a client").message());
 }
 
 }  // namespace
@@ -204,6 +207,10 @@ Status TryListening(eager::WorkerHost& worker_host, std::string_view address) {
 
 struct Server::Impl {
   ~Impl() {
+    if (port) {
+      const Reactor::Turn turn(desk.worker_host->reactor());
+      port.reset();
+    }
     if (!server) return;
     {
       const Reactor::Turn turn(desk.worker_host->reactor());
@@ -224,6 +231,8 @@ struct Server::Impl {
   rpc::Desk desk;
   std::optional<rpc::Health> health;
   std::unique_ptr<grpc::Server> server;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor;
+  std::optional<SharedPort> port;  // Lives on the reactor.
   std::thread thread;
 };
 
@@ -253,28 +262,35 @@ Result<Server> Server::Start(const ServerOptions& options) {
   rpc::Desk& desk = impl->desk;
   desk.token = settings.token;
   PLAIT_TRY(desk.worker_host,
-            eager::WorkerHost::Start(options.job, options.task, options.worker, settings, outward));
+            eager::WorkerHost::Start(options.job, options.task, options.worker, settings, ""));
   PLAIT_RETURN_IF_ERROR(rpc::StartGrpc());
-  const auto listen = [&](std::string_view at) -> Result<std::string> {
-    if (desk.queue)
-      return Status(Code::kUnavailable, "gRPC cannot listen at " + address.ToString());
-    PLAIT_RETURN_IF_ERROR(rpc::TryListening(*desk.worker_host, at));
-    address.port = SocketAddress::Parse(at)->port();
-    grpc::ServerBuilder builder;
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    builder.SetMaxReceiveMessageSize(eager::kLongestMessage);
-    builder.AddListeningPort(address.ToString(), rpc::WorkerCredentials(settings.tls),
-                             &address.port);
-    builder.RegisterService(&desk.service);
-    desk.queue = builder.AddCompletionQueue();
-    impl->health.emplace(builder, *desk.queue, desk.worker_host->reactor());
-    impl->server = builder.BuildAndStart();
-    if (!impl->server) return Status(Code::kUnavailable, "cannot listen at " + options.listen);
-    return std::string(at);
-  };
-  PLAIT_RETURN_IF_ERROR((address.port != 0 ? listen(resolved.ToString())
-                                           : ListenOnFreePort(address.host, settings, listen))
-                            .status());
+  Reactor& reactor = desk.worker_host->reactor();
+  grpc::ServerBuilder builder;
+  builder.SetMaxReceiveMessageSize(eager::kLongestMessage);
+  impl->acceptor = builder.experimental().AddExternalConnectionAcceptor(
+      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+      rpc::WorkerCredentials(settings.tls));
+  builder.RegisterService(&desk.service);
+  desk.queue = builder.AddCompletionQueue();
+  impl->health.emplace(builder, *desk.queue, reactor);
+  impl->server = builder.BuildAndStart();
+  if (!impl->server) return Status(Code::kUnavailable, "gRPC cannot start its server");
+  {
+    const Reactor::Turn turn(reactor);
+    rendezvous::PeerPool& links = desk.worker_host->worker().peer_pool();
+    impl->port.emplace(
+        reactor, [&links](std::unique_ptr<Socket> socket) { links.Admit(std::move(socket)); },
+        [&acceptor = *impl->acceptor](const std::unique_ptr<Socket>& socket) {
+          rpc::HandOver(acceptor, *socket);
+        });
+    SystemNetwork network(reactor.loop());
+    const auto listen = [&](std::string_view at) { return impl->port->Listen(network, at); };
+    PLAIT_TRY(const std::string listening, address.port != 0
+                                               ? listen(resolved.ToString())
+                                               : ListenOnFreePort(address.host, settings, listen));
+    address.port = SocketAddress::Parse(listening)->port();
+    links.ListenThrough(TcpAddress(outward, address.port));
+  }
   impl->address = address.ToString();
   impl->outward_host = outward;
   impl->health->Await();

@@ -73,8 +73,7 @@ class Context : public std::enable_shared_from_this<Context> {
   Status ChangeView(View& view);
   void Launch(Lane& lane);
   void Compile(const TaskPtr& task, Register& function);
-  void SendTo(std::uint64_t peer, std::uint64_t step, const rendezvous::Key& key,
-              rendezvous::Bundle bundle, rendezvous::OnLeft done);
+  Result<rendezvous::Channel*> ChannelTo(std::uint64_t incarnation) const;
   Result<const rendezvous::Endpoint*> Member(std::uint64_t incarnation) const;
 
   Worker& worker_;

@@ -112,18 +112,18 @@ Result<const rendezvous::Endpoint*> Context::Member(std::uint64_t incarnation) c
                             incarnation, opening_.view));
 }
 
-void Context::SendTo(std::uint64_t peer, std::uint64_t step, const rendezvous::Key& key,
-                     Bundle bundle, rendezvous::OnLeft done) {
-  const Result<const rendezvous::Endpoint*> member = Member(peer);
-  if (!member.ok()) return done(member.status());
-  worker_.peer_pool().Send(**member, {opening_.context, step}, key, std::move(bundle),
-                           std::move(done));
+Result<rendezvous::Channel*> Context::ChannelTo(std::uint64_t incarnation) const {
+  if (outlet_ == nullptr) return GivenUp();
+  PLAIT_TRY(const rendezvous::Endpoint* member, Member(incarnation));
+  return &worker_.peer_pool().ChannelTo(*member);
 }
 
 void Context::StartSend(const TaskPtr& task, std::uint64_t to) {
-  Bundle bundle = {task->inputs[0]->value};
-  SendTo(to, task->item.id, {worker_.incarnation()}, std::move(bundle),
-         [self = shared_from_this(), task](const Status& status) { self->Finish(task, status); });
+  const Result<rendezvous::Channel*> channel = ChannelTo(to);
+  if (!channel.ok()) return Finish(task, channel.status());
+  (*channel)->Send(
+      {opening_.context, task->item.id}, {worker_.incarnation()}, {task->inputs[0]->value},
+      [self = shared_from_this(), task](const Status& status) { self->Finish(task, status); });
 }
 
 void Context::StartReceive(const TaskPtr& task, std::uint64_t from) {
@@ -175,10 +175,9 @@ void Context::StartCall(const TaskPtr& task, Call& call) {
     task->outputs[i]->device = program->result_devices[i];
   }
   const auto self = shared_from_this();
-  const auto send = [self, id = task->item.id](std::uint64_t peer, const rendezvous::Key& key,
-                                               Bundle bundle, rendezvous::OnLeft done) {
-    self->SendTo(peer, id, key, std::move(bundle), std::move(done));
-  };
+  const dataflow::Peers peers = {
+      [this](std::uint64_t incarnation) { return ChannelTo(incarnation); },
+      [this] { worker_.peer_pool().Wake(); }};
   const auto done = [self, task, record = call.record](dataflow::Outcome outcome) {
     std::shared_ptr<Details> details;
     if (record || !outcome.status.ok()) {
@@ -193,7 +192,7 @@ void Context::StartCall(const TaskPtr& task, Call& call) {
                               worker_.devices(),
                               worker_.incarnation(),
                               task->table,
-                              send,
+                              peers,
                               call.seed,
                               call.record,
                               task->ticket,

@@ -1,0 +1,113 @@
+"""What groups cost, and ranks that run out of something."""
+
+import contextlib
+import os
+import resource
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import plait
+from jobs import PLAIT, run, succeed, wait_until
+
+
+def use_up_descriptors(but):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+    held = []
+    with contextlib.suppress(OSError):
+        while True:
+            held.append(os.open(os.devnull, os.O_RDONLY))
+    for descriptor in held[:but]:
+        os.close(descriptor)
+
+
+def use_up_address_space():
+    size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (size + (24 << 20),) * 2)
+
+
+# Among ten, ranks 2 and 5 have no link until this call.
+@pytest.mark.parametrize(
+    ("transport", "culprit", "spare"),
+    [
+        *(("shm", culprit, spare) for culprit in (2, 5) for spare in (0, 3, None)),
+        *(("tcp", culprit, 0) for culprit in (2, 5)),
+    ],
+)
+def test_the_rank_that_has_no_room_for_a_link_is_named_with_what_it_lacks(
+    transport, culprit, spare
+):
+    def body(culprit, spare):
+        world = plait.init()
+        x = np.ones((10, 10_000))
+        world.barrier()
+        if world.rank == culprit:
+            use_up_address_space() if spare is None else use_up_descriptors(but=spare)
+        world.barrier()
+        words = "cannot map" if spare is None else "Too many open files"
+        with pytest.raises(plait.OpError, match=words) as caught:
+            world.all_to_all(x)
+        assert caught.value.ranks == [culprit]
+
+    succeed(10, body, culprit, spare, env={"PLAIT_TRANSPORT": transport})
+
+
+def test_a_rank_that_cannot_start_a_thread_is_named():
+    def body():
+        if os.environ["RANK"] == "1":
+            use_up_address_space()
+        with pytest.raises(plait.Error, match="cannot start the thread"):
+            plait.init()
+
+    # That is room for the first thread's stack, and not for the second's.
+    succeed(2, body, prefix=lambda rank: ["prlimit", f"--stack={16 << 20}"])
+
+
+def test_128_ranks_run_on_one_host_without_privileges_and_with_the_usual_limit():
+    command = ["prlimit", "--nofile=1024:", PLAIT, "bench", "all_to_all", "-n", 128]
+    if os.geteuid() == 0:
+        command = ["setpriv", "--bounding-set=-all", "--inh-caps=-all", *command]
+    outcome = run(*command, "--sizes", "64K", "--seconds", "0.01")
+    assert outcome.code == 0, outcome.err
+
+
+@pytest.mark.parametrize("backend", ["plait", "gloo"])
+def test_a_thousand_process_groups_add_no_descriptor_no_thread_and_little_memory(link, backend):
+    def body(backend):
+        import torch
+        import torch.distributed as dist
+
+        def use():
+            pages = int(Path("/proc/self/statm").read_text().split()[1])
+            folders = [len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task")]
+            return np.array([*folders, pages * resource.getpagesize()])
+
+        def add_group():
+            dist.all_reduce(x := torch.ones(1), group=dist.new_group())
+            assert x.item() == 4
+
+        dist.init_process_group(backend)
+        add_group()
+        before = use()
+        for _ in range(1000):
+            add_group()
+        assert (use() - before <= [0, 0, 1000 << 16]).all(), use() - before
+
+    succeed(4, body, backend, env={**link, "PLAIT_AS_GLOO": str(int(backend == "gloo"))})
+
+
+def test_making_a_group_does_not_wait_for_a_rank_that_has_died():
+    def body():
+        import torch.distributed as dist
+
+        dist.init_process_group("plait")
+        if dist.get_rank() == 2:
+            Path("dying").touch()
+            os._exit(0)
+        wait_until(Path("dying").exists)
+        with pytest.raises(plait.PeerError, match=r"making group .*rank 2 .* died"):
+            dist.new_group()
+        dist.barrier(dist.new_group([0, 1]))
+
+    succeed(3, body)

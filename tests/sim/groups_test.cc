@@ -1,0 +1,154 @@
+// Many groups on each node at once, with a fault that must end only the groups that it concerns.
+
+#include <algorithm>
+#include <deque>
+
+#include "base/log.h"
+#include "sim/program.h"
+#include "sim/seeds.h"
+
+namespace plait::sim {
+namespace {
+
+class ManyGroups {
+ public:
+  explicit ManyGroups(std::uint64_t seed)
+      : cluster_(seed, 2 + static_cast<int>(seed % 7)),
+        world_(cluster_.world()),
+        harm_(static_cast<Harm>(world_.Draw(4))) {
+    for (std::uint64_t left = 1 + world_.Draw(5); left > 0; --left) {
+      Subgroup& group = groups_.emplace_back();
+      for (int rank = 0; rank < cluster_.size(); ++rank) {
+        if (world_.Draw(2) == 0 && rank + 1 < cluster_.size()) continue;
+        group.ranks.insert(group.ranks.begin() + world_.Draw(group.ranks.size()), rank);
+      }
+      group.seats.resize(group.ranks.size());
+      group.program.Draw(world_, static_cast<int>(group.ranks.size()), false);
+    }
+    culprit_ = groups_[0].ranks[world_.Draw(groups_[0].ranks.size() - 1)];
+  }
+
+  // Returns how many calls failed.
+  int Run() {
+    EXPECT_TRUE(cluster_.Join());
+    for (std::size_t index = 0; index < groups_.size(); ++index) {
+      for (std::size_t rank = 0; rank < groups_[index].ranks.size(); ++rank) {
+        ProcessOf(index, rank).main().After(10 * world_.Delay(), [=, this] { Make(index, rank); });
+      }
+    }
+    world_.At(world_.now() + Duration(world_.Draw(1'500'000)), [this] { Strike(); });
+    const auto through = [&] {
+      return struck_ && std::ranges::all_of(groups_, [&](const Subgroup& group) {
+               for (std::size_t rank = 0; rank < group.ranks.size(); ++rank) {
+                 if (!group.seats[rank].through && !Absent(group.ranks[rank])) return false;
+               }
+               return true;
+             });
+    };
+    EXPECT_TRUE(world_.RunUntil(through, 3 * kPeerTimeout)) << "a call hangs";
+    world_.RunUntil([] { return false; }, std::chrono::milliseconds(100));
+    for (std::size_t index = 0; index < groups_.size(); ++index) {
+      for (std::size_t rank = 0; rank < groups_[index].ranks.size(); ++rank) Judge(index, rank);
+    }
+    for (int rank = 0; rank < cluster_.size(); ++rank) {
+      if (Absent(rank)) continue;
+      EXPECT_EQ(cluster_.node(rank).leftovers(), 0) << "on rank " << rank;
+      EXPECT_FALSE(cluster_.node(rank).executor().peers().has_chores()) << "on rank " << rank;
+    }
+    return failures_;
+  }
+
+ private:
+  // The first two strike the first group, and the last two a rank.
+  enum class Harm : std::uint8_t { kAbort, kClose, kNone, kKill, kFreeze };
+  struct Seat {
+    GroupState* state = nullptr;
+    Status greeting;
+    bool through = false;
+  };
+  struct Subgroup {
+    std::vector<int> ranks;
+    std::vector<Seat> seats;
+    Program program;
+  };
+
+  Process& ProcessOf(std::size_t index, std::size_t rank) {
+    return cluster_.process(groups_[index].ranks[rank]);
+  }
+  bool Absent(int rank) const { return struck_ && rank == culprit_ && harm_ > Harm::kNone; }
+
+  void Make(std::size_t index, std::size_t rank) {
+    Subgroup& group = groups_[index];
+    Seat& seat = group.seats[rank];
+    Process& process = ProcessOf(index, rank);
+    seat.state = &process.first().AddSubgroup(std::to_string(index), group.ranks);
+    const auto through = [this, &seat, &process] {
+      seat.through = true;
+      if (!seat.greeting.ok() || world_.Draw(1) == 0)
+        process.first().CloseSubgroup(*seat.state, seat.greeting.message());
+    };
+    const CallOptions options;
+    process.first()
+        .Start(*seat.state, {.kind = Collective::kBarrier, .options = &options})
+        .OnReady([&group, &seat, &process, through](const Status& greeting) {
+          seat.greeting = greeting;
+          if (!greeting.ok()) return process.main().Post(through);
+          group.program.Schedule(process, *seat.state, {}, through);
+        });
+  }
+
+  void Strike() {
+    Process& process = cluster_.process(culprit_);
+    const Subgroup& first = groups_[0];
+    GroupState* state =
+        first.seats[std::ranges::find(first.ranks, culprit_) - first.ranks.begin()].state;
+    if (state == nullptr && harm_ < Harm::kNone)
+      return void(world_.At(world_.now() + std::chrono::microseconds(100), [this] { Strike(); }));
+    struck_ = true;
+    if (harm_ == Harm::kAbort) process.first().Abort(*state, "by the test");
+    if (harm_ == Harm::kClose) process.first().CloseSubgroup(*state, "by the test");
+    if (harm_ == Harm::kKill) process.Kill();
+    if (harm_ == Harm::kFreeze) process.Freeze();
+  }
+
+  void Judge(std::size_t index, std::size_t rank) {
+    const Subgroup& group = groups_[index];
+    if (Absent(group.ranks[rank])) return;
+    const auto place = std::ranges::find(group.ranks, culprit_);
+    const bool concerned =
+        harm_ < Harm::kNone ? index == 0 : harm_ > Harm::kNone && place != group.ranks.end();
+    const auto check = [&](const Status& status) {
+      if (status.ok()) return;
+      ++failures_;
+      const bool own = group.ranks[rank] == culprit_;
+      EXPECT_TRUE(concerned && (own || std::ranges::equal(status.ranks(),
+                                                          std::array{place - group.ranks.begin()})))
+          << "harm " << static_cast<int>(harm_) << " at rank " << culprit_ << "; group " << index
+          << ", rank " << rank << ": " << status.ToString();
+    };
+    check(group.seats[rank].greeting);
+    for (std::size_t line = 0; group.seats[rank].greeting.ok() && line < group.program.lines();
+         ++line) {
+      EXPECT_EQ(group.program.Flaw(static_cast<int>(rank), line), "") << group.program.Name(line);
+      check(group.program.attempt(static_cast<int>(rank), line).status);
+    }
+  }
+
+  std::deque<Subgroup> groups_;  // The nodes end first, and may still complete calls as they do.
+  Cluster cluster_;
+  World& world_;
+  const Harm harm_;
+  int culprit_ = 0;
+  bool struck_ = false;
+  int failures_ = 0;
+};
+
+TEST(Simulator, AFaultEndsOnlyTheGroupsThatItConcerns) {
+  SetLogLevel(LogLevel::kError);
+  int failures = 0;
+  ForEachSeed([&](std::uint64_t seed) { failures += ManyGroups(seed).Run(); });
+  EXPECT_TRUE(Setting("SIM_SEEDS", 1000) < 100 || failures > 100);
+}
+
+}  // namespace
+}  // namespace plait::sim
