@@ -15,7 +15,7 @@
 #include "node/settings.h"
 #include "plait/plait.h"
 #include "tensor/reduce.h"
-#include "transport/ucx.h"
+#include "transport/ucx/link.h"
 
 namespace plait::cli {
 namespace {

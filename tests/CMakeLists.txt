@@ -1,10 +1,17 @@
 plait_require(GTest libgtest-dev)
 plait_require(rapidcheck librapidcheck-dev)
 
+# plait_core with nothing hidden.
+add_library(plait_whole SHARED)
+target_link_libraries(plait_whole PUBLIC plait_internal Threads::Threads PRIVATE plait_objects)
+target_link_options(plait_whole PRIVATE -Wl,-Bsymbolic-functions)
+set_target_properties(plait_whole PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}
+                      INTERPROCEDURAL_OPTIMIZATION_RELEASE ${can_inline_across_files})
+
 # Tests are built for quick compiling: the code that must be fast is in the library.
 add_library(plait_testing OBJECT main.cc)
 target_include_directories(plait_testing PUBLIC .)
-target_link_libraries(plait_testing PUBLIC plait_internal GTest::gmock rapidcheck hwy::hwy)
+target_link_libraries(plait_testing PUBLIC plait_whole GTest::gmock rapidcheck hwy::hwy)
 target_compile_options(plait_testing PUBLIC -O1 -Wno-dangling-else)
 
 foreach(area base tensor transport node collective rendezvous graph remote sim)
@@ -52,4 +59,4 @@ target_link_libraries(remote_chain PRIVATE plait::rpc fmt::fmt)
 add_executable(sim_scale EXCLUDE_FROM_ALL ../bench/sim_scale.cc sim/cluster.cc sim/measure.cc
                sim/runtime.cc sim/world.cc)
 target_include_directories(sim_scale PRIVATE .)
-target_link_libraries(sim_scale PRIVATE plait_internal)
+target_link_libraries(sim_scale PRIVATE plait_whole)

@@ -76,7 +76,7 @@ check_wheel() {
     { cat repair.log >&2 && exit 1; }
   use_package from-wheel repaired/*.whl
   # Of the system's libraries it may use only the C and C++ runtimes, and zlib.
-  ldd from-wheel/lib/*/site-packages/plait/{bin/plait,lib/*.so,*.so} | grep '=>' | grep -v "=> $WORK\|=> from-wheel" |
+  ldd from-wheel/lib/*/site-packages/plait/{bin/plait,lib/*.so.*,*.so} | grep '=>' | grep -v "=> $WORK\|=> from-wheel" |
     grep -Ev '^\s*lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+|atomic|z)\.so' >outside || true
   [[ ! -s outside ]] || { echo "the wheel needs:" >&2 && cat outside >&2 && exit 1; }
   install -D -t "$ROOT/dist" repaired/*.whl

@@ -39,6 +39,12 @@ def flags_by_file(build: Path) -> dict[Path, Flags]:
     return found
 
 
+def unit_of(file: Path) -> Path:
+    """Its folder or, where the build joins subfolders, the one above."""
+    above = file.parent.parent
+    return above if above.name in ("collective", "transport") else file.parent
+
+
 def compiles(source: Path, flags: Flags) -> bool:
     """This takes a fraction of the time of all checks."""
     command = [*TIDY, "--checks=-*,misc-unused-alias-decls", str(source), "--", *flags]
@@ -67,7 +73,7 @@ def main() -> None:
     known = flags_by_file(Path(sys.argv[1]))
     groups: dict[tuple[Path, Flags], list[Path]] = defaultdict(list)
     for file in (Path(name).resolve() for name in sys.argv[3:]):
-        groups[file.parent, known.get(file, tuple(sys.argv[2].split()))].append(file)
+        groups[unit_of(file), known.get(file, tuple(sys.argv[2].split()))].append(file)
     largest_first = sorted(groups.items(), key=lambda group: -len(group[1]))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         report = "".join(pool.map(lambda group: findings(group[1], group[0][1]), largest_first))

@@ -6,6 +6,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "call.h"
+#include "plait/mutex.h"
 
 namespace plait::c10d_adapter {
 
@@ -124,8 +125,8 @@ class Backend final : public c10d::Backend {
 
  private:
   struct AbortHooks {
-    std::mutex mutex;  // Guards by_id.
-    std::map<std::int64_t, std::function<void()>> by_id;
+    internal::Mutex mutex;
+    std::map<std::int64_t, std::function<void()>> by_id PLAIT_GUARDED_BY(mutex);
   };
 
   // Reconfiguring replaces the session, so each call keeps its own. The second throws without one.
@@ -149,8 +150,8 @@ class Backend final : public c10d::Backend {
   const std::string handle_;  // Tells this backend from any other, in any process.
   const std::shared_ptr<AbortHooks> abort_hooks_ = std::make_shared<AbortHooks>();
   std::atomic<bool> reconfigured_{false};  // Publishes nothing.
-  mutable std::mutex mutex_;               // Guards session_.
-  std::shared_ptr<Session> session_;
+  mutable internal::Mutex mutex_;
+  std::shared_ptr<Session> session_ PLAIT_GUARDED_BY(mutex_);
   const c10::intrusive_ptr<Options> options_;
 };
 

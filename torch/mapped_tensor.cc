@@ -6,9 +6,9 @@
 
 #include <cstring>
 #include <map>
-#include <mutex>
 
 #include "errors.h"
+#include "plait/mutex.h"
 #include "plait/tensor.h"
 
 namespace plait::c10d_adapter {
@@ -25,12 +25,12 @@ class Blocks {
   }
 
   void Add(const Tensor& memory) {
-    const std::lock_guard lock(mutex_);
+    const internal::MutexLock lock(mutex_);
     blocks_[memory.data()].memory = memory;
   }
 
   void Free(void* data) {
-    std::unique_lock lock(mutex_);
+    internal::MutexLock lock(mutex_);
     const auto block = blocks_.extract(data);
     lock.unlock();
     if (block && block.mapped().copy != MAP_FAILED)
@@ -45,11 +45,11 @@ class Blocks {
   };
 
   Blocks() {
-    pthread_atfork([] { Get().BeforeFork(); }, [] { Get().mutex_.unlock(); },
+    pthread_atfork([] { Get().BeforeFork(); }, []() PLAIT_UNCHECKED { Get().mutex_.unlock(); },
                    [] { Get().InChild(); });
   }
 
-  void BeforeFork() {
+  void BeforeFork() PLAIT_UNCHECKED {
     mutex_.lock();
     for (auto& [data, block] : blocks_) {
       const std::size_t bytes = block.memory.bytes();
@@ -64,7 +64,7 @@ class Blocks {
   }
 
   // Without memory for a copy, the child must not be able to touch the parent's.
-  void InChild() {
+  void InChild() PLAIT_UNCHECKED {
     for (auto& [data, block] : blocks_) {
       const std::size_t bytes = block.memory.bytes();
       if (!std::exchange(block.shared, false)) continue;
@@ -77,8 +77,8 @@ class Blocks {
     mutex_.unlock();
   }
 
-  std::mutex mutex_;  // Guards blocks_, and is held across fork.
-  std::map<void*, Block> blocks_;
+  internal::Mutex mutex_;  // Held across fork.
+  std::map<void*, Block> blocks_ PLAIT_GUARDED_BY(mutex_);
 };
 
 class MappedAllocator final : public c10::Allocator {

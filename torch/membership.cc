@@ -26,7 +26,7 @@ Backend::Backend(Origin origin, int rank, int size, std::chrono::milliseconds ti
       options_(c10::make_intrusive<Options>("plait", timeout)) {}
 
 std::shared_ptr<Session> Backend::current() const {
-  const std::lock_guard lock(mutex_);
+  const internal::MutexLock lock(mutex_);
   return session_;
 }
 
@@ -56,7 +56,7 @@ void Backend::JoinWithin(const Backend& parent, const std::vector<int>& ranks) {
 
 void Backend::Adopt(const Group& group) {
   auto opened = Session::Open(group, origin_.alias, [hooks = abort_hooks_] {
-    std::unique_lock lock(hooks->mutex);
+    internal::MutexLock lock(hooks->mutex);
     const auto all = hooks->by_id;
     lock.unlock();
     for (const auto& [id, hook] : all) {
@@ -67,7 +67,8 @@ void Backend::Adopt(const Group& group) {
       }
     }
   });
-  const std::scoped_lock lock(mutex_, abort_hooks_->mutex);
+  const internal::MutexLock lock(mutex_);
+  const internal::MutexLock hooks_lock(abort_hooks_->mutex);
   if (!abort_hooks_->by_id.empty()) opened->Watch();
   session_.swap(opened);
 }
@@ -186,13 +187,14 @@ Backend::WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& options) {
 
 #ifdef C10D_BACKEND_HAS_HOOKS
 void Backend::registerAbortHook(std::int64_t id, c10d::AbortHook hook) {
-  const std::scoped_lock lock(mutex_, abort_hooks_->mutex);
+  const internal::MutexLock lock(mutex_);
+  const internal::MutexLock hooks_lock(abort_hooks_->mutex);
   abort_hooks_->by_id[id] = std::move(hook);
   if (session_) session_->Watch();
 }
 
 void Backend::unregisterAbortHook(std::int64_t id) {
-  const std::lock_guard lock(abort_hooks_->mutex);
+  const internal::MutexLock lock(abort_hooks_->mutex);
   abort_hooks_->by_id.erase(id);
 }
 #endif

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "interpreter.h"
+#include "plait/mutex.h"
 
 namespace plait::c10d_adapter {
 namespace {
@@ -13,8 +14,8 @@ struct OpenSessions {
     return *open;
   }
 
-  std::mutex mutex;  // Guards sessions.
-  std::vector<std::weak_ptr<Session>> sessions;
+  internal::Mutex mutex;
+  std::vector<std::weak_ptr<Session>> sessions PLAIT_GUARDED_BY(mutex);
 };
 
 }  // namespace
@@ -30,7 +31,7 @@ std::shared_ptr<Session> Session::Open(Group group, std::string alias,
   auto session =
       std::make_shared<Session>(std::move(group), std::move(alias), std::move(on_failure));
   OpenSessions& open = OpenSessions::Get();
-  const std::lock_guard lock(open.mutex);
+  const internal::MutexLock lock(open.mutex);
   if (open.sessions.size() == open.sessions.capacity()) {
     std::erase_if(open.sessions, [](const auto& other) { return other.expired(); });
     open.sessions.reserve(2 * open.sessions.size());
@@ -41,7 +42,7 @@ std::shared_ptr<Session> Session::Open(Group group, std::string alias,
 
 std::vector<std::shared_ptr<Session>> Session::All() {
   std::vector<std::shared_ptr<Session>> all;
-  const std::lock_guard lock(OpenSessions::Get().mutex);
+  const internal::MutexLock lock(OpenSessions::Get().mutex);
   for (const std::weak_ptr<Session>& weak : OpenSessions::Get().sessions) {
     if (auto session = weak.lock()) all.push_back(std::move(session));
   }
@@ -55,17 +56,17 @@ void Session::CloseAll(const std::string& reason, const Session* except) {
 }
 
 void Session::NoteInFlight(const Future<>& latest) {
-  const std::lock_guard lock(mutex_);
+  const internal::MutexLock lock(mutex_);
   latest_ = latest;
 }
 
 std::optional<Future<>> Session::latest() {
-  const std::lock_guard lock(mutex_);
+  const internal::MutexLock lock(mutex_);
   return latest_;
 }
 
 void Session::NoteAwaited(const Future<>& transfer) {
-  const std::lock_guard lock(mutex_);
+  const internal::MutexLock lock(mutex_);
   if (transfers_.size() == transfers_.capacity()) {
     std::erase_if(transfers_, [](const Future<>& it) { return it.ready(); });
     transfers_.reserve(2 * transfers_.size());
@@ -74,7 +75,7 @@ void Session::NoteAwaited(const Future<>& transfer) {
 }
 
 std::vector<Future<>> Session::awaited() {
-  const std::lock_guard lock(mutex_);
+  const internal::MutexLock lock(mutex_);
   std::vector<Future<>> all = transfers_;
   if (latest_) all.push_back(*latest_);
   return all;

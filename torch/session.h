@@ -4,11 +4,11 @@
 #include <atomic>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
 #include "plait/group.h"
+#include "plait/mutex.h"
 
 namespace plait::c10d_adapter {
 
@@ -51,9 +51,9 @@ class Session : public std::enable_shared_from_this<Session> {
   std::atomic<std::uint64_t> calls_{0};  // Publishes nothing.
   std::atomic<bool> failed_{false};      // Publishes nothing.
   std::atomic<bool> watched_{false};     // Publishes nothing.
-  std::mutex mutex_;                     // Guards the rest.
-  std::optional<Future<>> latest_;
-  std::vector<Future<>> transfers_;
+  internal::Mutex mutex_;
+  std::optional<Future<>> latest_ PLAIT_GUARDED_BY(mutex_);
+  std::vector<Future<>> transfers_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace plait::c10d_adapter

@@ -3,16 +3,15 @@
 
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
+#include "plait/mutex.h"
 #include "plait/status.h"
 
 namespace plait {
@@ -58,9 +57,9 @@ class FutureState {
   const std::uint64_t ticket_;
   const std::shared_ptr<CallbackRunner> runner_;
   std::atomic<bool> ready_{false};  // Publishes the outcome.
-  std::mutex mutex_;                // Guards callbacks_ and the change of ready_.
-  std::condition_variable became_ready_;
-  std::vector<std::function<void()>> callbacks_;
+  Mutex mutex_;
+  Condition became_ready_;
+  std::vector<std::function<void()>> callbacks_ PLAIT_GUARDED_BY(mutex_);
 };
 
 template <typename Outcome>

@@ -12,6 +12,8 @@ set_target_properties(plait_python PROPERTIES OUTPUT_NAME _core INSTALL_RPATH "$
 target_link_libraries(plait_python PRIVATE plait::core fmt::fmt)
 target_include_directories(plait_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(plait_python PRIVATE ${PLAIT_WARNINGS})
+target_compile_definitions(plait_python PRIVATE
+                           PLAIT_RPC_LIBRARY="libplait_rpc.so.${PLAIT_SOVERSION}")
 install(TARGETS plait_python LIBRARY DESTINATION .)
 
 # The PyTorch adapter ships as source, and is compiled for whichever release is installed.

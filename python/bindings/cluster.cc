@@ -37,7 +37,7 @@ int Integer(const char* what, handle number) {
 
 // It brings protobuf with it, which must not meet TensorFlow's unless it is really needed.
 const rpc::EntryPoints& Rpc() {
-  void* library = dlopen("libplait_rpc.so", RTLD_NOW | RTLD_LOCAL);
+  void* library = dlopen(PLAIT_RPC_LIBRARY, RTLD_NOW | RTLD_LOCAL);
   void* entry = library == nullptr ? nullptr : dlsym(library, rpc::kEntryPoints);
   if (entry == nullptr)
     Check({Code::kFailedPrecondition, fmt::format("cannot load gRPC: {}", dlerror())});

@@ -1,9 +1,9 @@
 #include "plait/cancellation.h"
 
-#include <condition_variable>
 #include <map>
-#include <mutex>
 #include <utility>
+
+#include "base/mutex.h"
 
 namespace plait {
 
@@ -15,12 +15,12 @@ struct CancellationScope::State {
   std::optional<CancellationScope> parent;
   Token token_in_parent = 0;
 
-  std::mutex mutex;  // Guards everything below.
-  std::condition_variable callback_returned;
-  bool cancelled = false;
-  Token last_token = 0;
-  Token running = 0;
-  std::map<Token, std::function<void()>> callbacks;
+  Mutex mutex;
+  Condition callback_returned;
+  bool cancelled PLAIT_GUARDED_BY(mutex) = false;
+  Token last_token PLAIT_GUARDED_BY(mutex) = 0;
+  Token running PLAIT_GUARDED_BY(mutex) = 0;
+  std::map<Token, std::function<void()>> callbacks PLAIT_GUARDED_BY(mutex);
 };
 
 CancellationScope::CancellationScope() : state_(std::make_shared<State>()) {}
@@ -43,7 +43,7 @@ CancellationScope CancellationScope::Child() const {
 
 void CancellationScope::Cancel() const {
   const std::shared_ptr<State> state = state_;  // A callback may destroy *this.
-  std::unique_lock lock(state->mutex);
+  MutexLock lock(state->mutex);
   if (std::exchange(state->cancelled, true)) return;
   while (!state->callbacks.empty()) {
     auto entry = state->callbacks.extract(state->callbacks.begin());
@@ -58,13 +58,13 @@ void CancellationScope::Cancel() const {
 }
 
 bool CancellationScope::cancelled() const {
-  const std::lock_guard lock(state_->mutex);
+  const MutexLock lock(state_->mutex);
   return state_->cancelled;
 }
 
 std::optional<CancellationScope::Token> CancellationScope::Register(
     std::function<void()> callback) const {
-  const std::lock_guard lock(state_->mutex);
+  const MutexLock lock(state_->mutex);
   if (state_->cancelled) return std::nullopt;
   state_->callbacks.emplace(++state_->last_token, std::move(callback));
   return state_->last_token;
@@ -72,12 +72,12 @@ std::optional<CancellationScope::Token> CancellationScope::Register(
 
 void CancellationScope::Deregister(Token token) const {
   if (TryDeregister(token)) return;
-  std::unique_lock lock(state_->mutex);
-  state_->callback_returned.wait(lock, [&] { return state_->running != token; });
+  MutexLock lock(state_->mutex);
+  while (state_->running == token) state_->callback_returned.Wait(state_->mutex);
 }
 
 bool CancellationScope::TryDeregister(Token token) const {
-  std::unique_lock lock(state_->mutex);
+  MutexLock lock(state_->mutex);
   const auto entry = state_->callbacks.extract(token);
   lock.unlock();  // What the callback captured is destroyed under no lock.
   return !entry.empty();

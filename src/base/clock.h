@@ -1,11 +1,9 @@
 // Time and timers as interfaces, so that a simulator can supply its own.
 #pragma once
 
-#include <condition_variable>
 #include <cstdint>
 #include <ctime>
 #include <functional>
-#include <mutex>
 
 #include "plait/future.h"
 
@@ -62,14 +60,5 @@ inline double Seconds(Duration duration) { return std::chrono::duration<double>(
 
 // Negative durations count as zero.
 timespec ToTimespec(Duration duration);
-
-// std::condition_variable::wait_until, for which kNever would overflow.
-template <typename Predicate>
-bool WaitUntil(std::condition_variable& condition, std::unique_lock<std::mutex>& lock,
-               TimePoint until, Predicate predicate) {
-  if (until != kNever) return condition.wait_until(lock, until, predicate);
-  condition.wait(lock, predicate);
-  return true;
-}
 
 }  // namespace plait

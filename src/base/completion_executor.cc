@@ -13,7 +13,7 @@ thread_local std::uint64_t running_task = 0;
 
 std::function<void()> CompletionExecutor::Queue::Wrap(std::function<void()> callback) {
   const std::uint64_t parent = serving_executor == executor_.get() ? running_task : 0;
-  const std::lock_guard lock(executor_->mutex_);
+  const MutexLock lock(executor_->mutex_);
   ++pending_;
   return [task = Task{std::move(callback), shared_from_this(), parent}]() mutable {
     const std::shared_ptr<CompletionExecutor> executor = task.queue->executor_;
@@ -22,14 +22,14 @@ std::function<void()> CompletionExecutor::Queue::Wrap(std::function<void()> call
 }
 
 void CompletionExecutor::Queue::AwaitIdle() {
-  Lock lock(executor_->mutex_);
-  executor_->ran_.wait(lock, [&] { return pending_ == 0; });
+  MutexLock lock(executor_->mutex_);
+  while (pending_ > 0) executor_->ran_.Wait(executor_->mutex_);
 }
 
 bool CompletionExecutor::InCallback() { return serving_executor != nullptr; }
 
 Status CompletionExecutor::Start() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return AddThread();
 }
 
@@ -43,10 +43,10 @@ Status CompletionExecutor::AddThread() {
 }
 
 void CompletionExecutor::Stop(bool wait) {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   stopping_ = true;
   work_.notify_all();
-  if (wait) ran_.wait(lock, [&] { return serving_ == 0; });
+  while (wait && serving_ > 0) ran_.Wait(mutex_);
   std::vector<std::thread> threads = std::exchange(threads_, {});
   stopped_ = true;
   lock.unlock();
@@ -54,9 +54,9 @@ void CompletionExecutor::Stop(bool wait) {
 }
 
 void CompletionExecutor::Post(Task task) {
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   const std::uint64_t id = ++last_task_;
-  if (stopped_ || serving_ == 0) return Run(lock, id, std::move(task));
+  if (stopped_ || serving_ == 0) return Run(id, std::move(task));
   if (task.parent != 0) children_.emplace(task.parent, id);
   waiting_.emplace(id, std::move(task));
   SeeToWaitingTasks();
@@ -85,18 +85,18 @@ void CompletionExecutor::SeeToWaitingTasks() {
 
 void CompletionExecutor::Serve() {
   serving_executor = this;
-  Lock lock(mutex_);
+  MutexLock lock(mutex_);
   while (!stopping_ || !waiting_.empty()) {
     if (const auto [id, until] = Next(); id != 0) {
       Task task = std::move(waiting_.extract(id).mapped());
       children_.erase({task.parent, id});
       running_task = id;
-      Run(lock, id, std::move(task));
+      Run(id, std::move(task));
     } else if (until == kNever) {
-      work_.wait(lock);
+      work_.Wait(mutex_);
     } else {
       ++timing_;
-      work_.wait_until(lock, until);
+      work_.Wait(mutex_, until);
       --timing_;
     }
   }
@@ -105,12 +105,12 @@ void CompletionExecutor::Serve() {
   ran_.notify_all();
 }
 
-void CompletionExecutor::Run(Lock& lock, std::uint64_t id, Task task) {
+void CompletionExecutor::Run(std::uint64_t id, Task task) {
   const auto turn = running_.insert(running_.end(), {id, SystemClock().Now() + longest_turn_});
   SeeToWaitingTasks();
-  lock.unlock();
+  mutex_.unlock();
   std::exchange(task.callback, nullptr)();
-  lock.lock();
+  mutex_.lock();
   running_.erase(turn);
   if (--task.queue->pending_ == 0) ran_.notify_all();
 }

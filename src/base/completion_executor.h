@@ -5,16 +5,15 @@
 // running callback does not hold up those that it has added itself, nor any after `longest_turn`.
 #pragma once
 
-#include <condition_variable>
 #include <list>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <thread>
 #include <vector>
 
 #include "base/clock.h"
+#include "base/mutex.h"
 
 namespace plait {
 
@@ -57,29 +56,30 @@ class CompletionExecutor : public std::enable_shared_from_this<CompletionExecuto
     std::uint64_t task;
     TimePoint ends;
   };
-  using Lock = std::unique_lock<std::mutex>;
 
   void Post(Task task);
   void Serve();
-  void Run(Lock& lock, std::uint64_t id, Task task);
+  void Run(std::uint64_t id, Task task) PLAIT_REQUIRES(mutex_);
   // The task that may start now or, with 0, the time at which to look again.
-  std::pair<std::uint64_t, TimePoint> Next() const;
-  void SeeToWaitingTasks();
-  Status AddThread();
+  std::pair<std::uint64_t, TimePoint> Next() const PLAIT_REQUIRES(mutex_);
+  void SeeToWaitingTasks() PLAIT_REQUIRES(mutex_);
+  Status AddThread() PLAIT_REQUIRES(mutex_);
 
   const Duration longest_turn_;
-  std::mutex mutex_;                                            // Guards all below.
-  std::map<std::uint64_t, Task> waiting_;                       // By a number that rises with time.
-  std::set<std::pair<std::uint64_t, std::uint64_t>> children_;  // Of those: parent, and number.
-  std::list<Turn> running_;                                     // The latest is last.
-  std::uint64_t last_task_ = 0;
-  std::vector<std::thread> threads_;
-  std::size_t serving_ = 0;  // Threads that have not left Serve.
-  int timing_ = 0;           // Those of them that wait for a turn to end.
-  bool stopping_ = false;
-  bool stopped_ = false;  // Nobody is left to join a new thread.
-  std::condition_variable work_;
-  std::condition_variable ran_;
+  Mutex mutex_;
+  std::map<std::uint64_t, Task> waiting_
+      PLAIT_GUARDED_BY(mutex_);  // By a number that rises with time.
+  std::set<std::pair<std::uint64_t, std::uint64_t>> children_
+      PLAIT_GUARDED_BY(mutex_);                       // Of those: parent, and number.
+  std::list<Turn> running_ PLAIT_GUARDED_BY(mutex_);  // The latest is last.
+  std::uint64_t last_task_ PLAIT_GUARDED_BY(mutex_) = 0;
+  std::vector<std::thread> threads_ PLAIT_GUARDED_BY(mutex_);
+  std::size_t serving_ PLAIT_GUARDED_BY(mutex_) = 0;  // Threads that have not left Serve.
+  int timing_ PLAIT_GUARDED_BY(mutex_) = 0;           // Those of them that wait for a turn to end.
+  bool stopping_ PLAIT_GUARDED_BY(mutex_) = false;
+  bool stopped_ PLAIT_GUARDED_BY(mutex_) = false;  // Nobody is left to join a new thread.
+  Condition work_;
+  Condition ran_;
 };
 
 }  // namespace plait

@@ -47,7 +47,7 @@ EventLoop::EventLoop(Fd epoll, Doorbell doorbell)
     doorbell_.Clear();
     std::vector<std::function<void()>> tasks;
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       tasks.swap(posted_);
     }
     for (const auto& task : tasks) task();
@@ -57,7 +57,7 @@ EventLoop::EventLoop(Fd epoll, Doorbell doorbell)
 EventLoop::~EventLoop() { Stop(); }
 
 void EventLoop::Post(std::function<void()> task) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   posted_.push_back(std::move(task));
   doorbell_.Ring();
 }

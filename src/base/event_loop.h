@@ -9,6 +9,7 @@
 
 #include "base/clock.h"
 #include "base/fd.h"
+#include "base/mutex.h"
 
 namespace plait {
 
@@ -50,8 +51,8 @@ class EventLoop final : public Scheduler {
   std::thread thread_;
   bool stopping_ = false;
 
-  std::mutex mutex_;  // Guards posted_.
-  std::vector<std::function<void()>> posted_;
+  Mutex mutex_;
+  std::vector<std::function<void()>> posted_ PLAIT_GUARDED_BY(mutex_);
 
   TimerId last_timer_ = 0;
   std::map<std::pair<TimePoint, TimerId>, std::function<void()>> timers_;

@@ -6,9 +6,10 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <mutex>
 #include <system_error>
 #include <unordered_set>
+
+#include "base/mutex.h"
 
 namespace plait {
 
@@ -17,14 +18,15 @@ std::atomic<std::uint32_t> fork_depth{0};
 namespace {
 
 struct OpenDescriptors {
-  std::mutex mutex;  // Guards numbers, and is held across fork.
-  std::unordered_set<int> numbers;
+  Mutex mutex;  // Held across fork.
+  std::unordered_set<int> numbers PLAIT_GUARDED_BY(mutex);
 };
 
 OpenDescriptors& Registry() {
   static OpenDescriptors* const registry = [] {
-    pthread_atfork([] { Registry().mutex.lock(); }, [] { Registry().mutex.unlock(); },
-                   [] {
+    pthread_atfork([]() PLAIT_UNCHECKED { Registry().mutex.lock(); },
+                   []() PLAIT_UNCHECKED { Registry().mutex.unlock(); },
+                   []() PLAIT_UNCHECKED {
                      for (const int number : Registry().numbers) close(number);
                      Registry().numbers.clear();
                      fork_depth.fetch_add(1, std::memory_order_relaxed);
@@ -62,13 +64,13 @@ Fd& Fd::operator=(Fd&& other) noexcept {
 
 Fd::~Fd() {
   if (number_ < 0 || fork_depth_ != fork_depth.load(std::memory_order_relaxed)) return;
-  const std::lock_guard lock(Registry().mutex);
+  const MutexLock lock(Registry().mutex);
   Registry().numbers.erase(number_);
   close(number_);
 }
 
 Result<Fd> Fd::Open(std::string_view what, const std::function<int()>& open) {
-  const std::lock_guard lock(Registry().mutex);
+  const MutexLock lock(Registry().mutex);
   const int number = open();
   if (number < 0) return SystemError(what);
   Registry().numbers.insert(number);
@@ -76,7 +78,7 @@ Result<Fd> Fd::Open(std::string_view what, const std::function<int()>& open) {
 }
 
 Fd Fd::Adopt(int number) {
-  const std::lock_guard lock(Registry().mutex);
+  const MutexLock lock(Registry().mutex);
   Registry().numbers.insert(number);
   return Fd(number);
 }

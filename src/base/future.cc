@@ -9,13 +9,15 @@ bool FutureState::WaitFor(Duration timeout) {
   const TimePoint until = Later(SystemClock().Now(), timeout);
   if (const auto producer = producer_.lock()) producer->Help(ticket_, until);
   if (ready()) return true;
-  std::unique_lock lock(mutex_);
-  return WaitUntil(became_ready_, lock, until, [this] { return ready(); });
+  MutexLock lock(mutex_);
+  while (!ready() && became_ready_.Wait(mutex_, until)) {
+  }
+  return ready();
 }
 
 void FutureState::OnReady(std::function<void()> callback) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!ready()) {
       callbacks_.push_back(runner_ ? runner_->Wrap(std::move(callback)) : std::move(callback));
       return;
@@ -37,7 +39,7 @@ void FutureState::ExpireAfter(Duration timeout) {
 void FutureState::Publish() {
   std::vector<std::function<void()>> callbacks;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     ready_.store(true, std::memory_order_release);
     callbacks.swap(callbacks_);
   }

@@ -52,8 +52,9 @@ Result<std::unique_ptr<Reactor>> Reactor::Create() {
 bool Reactor::InDeferredTask() { return deferred_depth > 0; }
 
 void Reactor::Post(std::function<void()> task) {
-  if (entered == this) return posted_.Push(std::move(task));
-  loop_->Post(std::move(task));
+  if (entered != this) return loop_->Post(std::move(task));
+  mutex_.AssertHeld();
+  posted_.Push(std::move(task));
 }
 
 void Reactor::RunPosted() {

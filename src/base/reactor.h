@@ -10,6 +10,7 @@
 
 #include "base/event_loop.h"
 #include "base/fifo.h"
+#include "base/mutex.h"
 
 namespace plait {
 
@@ -33,13 +34,13 @@ inline constexpr Duration kLinger = std::chrono::microseconds(300);
 class Reactor final : public Scheduler {
  public:
   // While one lives, its thread counts as running a task of the reactor. Turns do not nest.
-  class Turn {
+  class PLAIT_SCOPED_LOCK Turn {
    public:
-    explicit Turn(Reactor& reactor);
+    explicit Turn(Reactor& reactor) PLAIT_ACQUIRES(reactor.mutex_);
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
     // Runs what was posted meanwhile, or leaves it to the reactor's thread if that takes long.
-    ~Turn();
+    ~Turn() PLAIT_RELEASES() PLAIT_UNCHECKED;
 
    private:
     Reactor& reactor_;
@@ -62,9 +63,15 @@ class Reactor final : public Scheduler {
   // These three only in a turn.
   EventLoop& loop() { return *loop_; }
   // Runs `task` on this thread once the turn has ended, and so under no lock.
-  void Defer(std::function<void()> task) { deferred_.push_back(std::move(task)); }
+  void Defer(std::function<void()> task) {
+    mutex_.AssertHeld();
+    deferred_.push_back(std::move(task));
+  }
   // Has the reactor's thread poll again.
-  void Wake() { restless_ = true; }
+  void Wake() {
+    mutex_.AssertHeld();
+    restless_ = true;
+  }
 
   // Whether this thread is running a deferred task, in which it must not wait for the reactor.
   static bool InDeferredTask();
@@ -75,19 +82,19 @@ class Reactor final : public Scheduler {
 
  private:
   void Serve(Poller& poller);
-  void RunPosted();
+  void RunPosted() PLAIT_REQUIRES(mutex_);
 
   const std::unique_ptr<EventLoop> loop_;
   const Doorbell doorbell_;
   std::thread thread_;
   std::atomic<int> contenders_{0};  // Threads that wait for the mutex. Publishes nothing.
 
-  std::mutex mutex_;  // Held for a turn. Guards all below, and whatever the tasks use.
-  Fifo<std::function<void()>> posted_;
-  std::vector<std::function<void()>> deferred_;
-  TimePoint asleep_until_ = TimePoint::min();
-  bool restless_ = false;
-  bool stopping_ = false;
+  Mutex mutex_;  // Held for a turn. It also guards whatever the tasks use.
+  Fifo<std::function<void()>> posted_ PLAIT_GUARDED_BY(mutex_);
+  std::vector<std::function<void()>> deferred_ PLAIT_GUARDED_BY(mutex_);
+  TimePoint asleep_until_ PLAIT_GUARDED_BY(mutex_) = TimePoint::min();
+  bool restless_ PLAIT_GUARDED_BY(mutex_) = false;
+  bool stopping_ PLAIT_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace plait

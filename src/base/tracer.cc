@@ -13,6 +13,7 @@
 
 #include "base/clock.h"
 #include "base/fd.h"
+#include "base/mutex.h"
 #include "base/try.h"
 
 namespace plait {
@@ -63,9 +64,9 @@ Result<TraceHeader*> MakeFile(const std::string& folder, const std::string& name
 
 Result<Tracer*> Tracer::Open(const std::string& folder, const std::string& name) {
   if (folder.empty()) return static_cast<Tracer*>(nullptr);
-  static std::mutex mutex;  // Guards `open`, which threads may use after static destructors.
+  static Mutex mutex;  // Guards `open`, which threads may use after static destructors.
   static auto* const open = new std::map<std::tuple<pid_t, std::string, std::string>, Tracer*>;
-  const std::lock_guard lock(mutex);
+  const MutexLock lock(mutex);
   Tracer*& tracer = (*open)[{getpid(), folder, name}];
   if (tracer == nullptr) {
     PLAIT_TRY(TraceHeader * header, MakeFile(folder, name));
@@ -77,20 +78,20 @@ Result<Tracer*> Tracer::Open(const std::string& folder, const std::string& name)
 std::uint64_t Tracer::Begin(Span span, std::string_view name) {
   if (span.start == 0) span.start = Now();
   name.copy(span.name.data(), span.name.size());
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   span.serial = header_.spans + 1;
   spans_[header_.spans % kCapacity] = span;
   return header_.spans = span.serial;
 }
 
 void Tracer::Meet(std::uint64_t serial) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (Span& span = spans_[(serial - 1) % kCapacity]; span.serial == serial) span.met = Now();
 }
 
 void Tracer::End(std::uint64_t serial, const Status& outcome, std::uint64_t bytes,
                  std::uint64_t flow) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   Span& span = spans_[(serial - 1) % kCapacity];
   if (span.serial != serial) return;
   span.end = Now();

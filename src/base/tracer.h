@@ -6,11 +6,11 @@
 
 #include <array>
 #include <cstdint>
-#include <mutex>
 #include <span>
 #include <string>
 #include <string_view>
 
+#include "base/mutex.h"
 #include "plait/future.h"
 
 namespace plait {
@@ -76,9 +76,9 @@ class Tracer {
   explicit Tracer(TraceHeader* header)
       : header_(*header), spans_(reinterpret_cast<Span*>(header + 1), kCapacity) {}
 
-  std::mutex mutex_;  // Guards the file.
+  Mutex mutex_;
   TraceHeader& header_;
-  const std::span<Span> spans_;
+  const std::span<Span> spans_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace plait

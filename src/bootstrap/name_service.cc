@@ -6,12 +6,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <mutex>
-
 #if __has_include(<pmix.h>)
 #include <pmix.h>
 #endif
 
+#include "base/mutex.h"
 #include "base/try.h"
 #include "node/environment.h"
 
@@ -65,7 +64,7 @@ class Pmi {
   Result<std::string> Ask(std::string request) {
     constexpr int kPatienceMs = 30'000;
     constexpr std::size_t kLongestAnswer = 4096;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     request += '\n';
     // MPI_Finalize closes it, and the number may since stand for something else.
     if (Identity() != identity_ || send(fd_, request.data(), request.size(), MSG_NOSIGNAL) < 0) {
@@ -85,7 +84,7 @@ class Pmi {
   const int fd_ = ParseNumber(Variable("PMI_FD"), 0).value_or(-1);
   const ino_t identity_ = Identity();
   const pid_t pid_ = getpid();
-  std::mutex mutex_;  // Held for a request and its answer.
+  Mutex mutex_;  // Held for a request and its answer.
 };
 
 #ifdef PMIX_SUCCESS

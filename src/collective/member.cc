@@ -19,7 +19,7 @@ Future<> Member::Greet() const {
 Result<std::shared_ptr<Group::Impl>> Member::AddSubgroup(const std::string& name,
                                                          std::span<const int> ranks,
                                                          Duration timeout) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (closing_) {
     return Status(Code::kFailedPrecondition, fmt::format("group \"{}\" is closed", group_->name));
   }
@@ -29,7 +29,7 @@ Result<std::shared_ptr<Group::Impl>> Member::AddSubgroup(const std::string& name
 
 // In this order, or it could end a shrinking that another thread has begun because of it.
 void Member::Abort(std::string_view reason) {
-  if (const std::lock_guard lock(mutex_); shrinking_) {
+  if (const MutexLock lock(mutex_); shrinking_) {
     shrink_abort_ = {Code::kCancelled,
                      fmt::format("it was aborted{}{}", reason.empty() ? "" : ": ", reason)};
   }
@@ -37,7 +37,7 @@ void Member::Abort(std::string_view reason) {
 }
 
 Future<Survivors> Member::BeginShrinking(Addresses next) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (closing_ || std::exchange(shrinking_, true)) {
     return Future<Survivors>::Ready(
         Status(Code::kFailedPrecondition,
@@ -47,12 +47,12 @@ Future<Survivors> Member::BeginShrinking(Addresses next) {
 }
 
 void Member::WithNode(const std::function<void(Node&)>& use) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!closing_) use(runtime_->node());
 }
 
 Status Member::shrink_abort() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return shrink_abort_;
 }
 
@@ -78,7 +78,7 @@ void Member::End(std::string_view reason, Ending ending) {
   constexpr Duration kLinger = std::chrono::seconds(5);
   constexpr Duration kBriefLinger = std::chrono::milliseconds(250);
   if (runtime_->inherited()) return;
-  if (std::unique_lock lock(mutex_); std::exchange(closing_, true)) {
+  if (MutexLock lock(mutex_); std::exchange(closing_, true)) {
     lock.unlock();
     return AwaitEnd(ending);
   }

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "collective/runtime.h"
 
 namespace plait {
@@ -59,10 +59,10 @@ class Member {
   std::atomic<bool> hurried_{false};  // Publishes nothing.
   Promise<> ending_;
   const Future<> ended_ = ending_.future();
-  std::mutex mutex_;  // Guards the rest.
-  bool closing_ = false;
-  bool shrinking_ = false;
-  Status shrink_abort_;
+  Mutex mutex_;
+  bool closing_ PLAIT_GUARDED_BY(mutex_) = false;
+  bool shrinking_ PLAIT_GUARDED_BY(mutex_) = false;
+  Status shrink_abort_ PLAIT_GUARDED_BY(mutex_);
 };
 
 struct Group::Impl : Member {

@@ -66,18 +66,18 @@ Result<Runtime::Started> Runtime::Start(const Bootstrap& bootstrap, int rank,
 }
 
 void Runtime::AddMember() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   ++members_;
 }
 
 bool Runtime::has_one_member() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return members_ == 1;
 }
 
 void Runtime::RemoveMember(std::string_view reason, bool orderly,
                            const ProgressEngine::Patience& linger) {
-  if (const std::lock_guard lock(mutex_); --members_ > 0) return;
+  if (const MutexLock lock(mutex_); --members_ > 0) return;
   End(reason, orderly, linger);
 }
 
@@ -89,13 +89,14 @@ void Runtime::End(std::string_view reason, bool orderly, const ProgressEngine::P
       .WaitFor(Duration::max());
   engine_->Disconnect(linger);
   completions_->Stop(!InCallback());
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   predecessors_.clear();
   machinery_.reset();
 }
 
 void Runtime::Succeed(Runtime& old, bool dropped_any) {
-  const std::scoped_lock lock(mutex_, old.mutex_);
+  const MutexLock old_lock(old.mutex_);
+  const MutexLock lock(mutex_);
   predecessors_ = old.predecessors_;
   if (dropped_any) predecessors_.push_back(old.machinery_);
 }

@@ -3,12 +3,12 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "base/completion_executor.h"
+#include "base/mutex.h"
 #include "bootstrap/bootstrap.h"
-#include "collective/progress_engine.h"
+#include "collective/engine/progress_engine.h"
 #include "node/node.h"
 #include "plait/init.h"
 #include "transport/system_network.h"
@@ -75,9 +75,9 @@ class Runtime {
   std::shared_ptr<ProgressEngine> engine_;
   const std::shared_ptr<CompletionExecutor> completions_ = std::make_shared<CompletionExecutor>();
 
-  std::mutex mutex_;  // Guards the next two, and changes of the third.
-  int members_ = 0;
-  std::vector<std::shared_ptr<Machinery>> predecessors_;
+  Mutex mutex_;  // Also guards changes of machinery_.
+  int members_ PLAIT_GUARDED_BY(mutex_) = 0;
+  std::vector<std::shared_ptr<Machinery>> predecessors_ PLAIT_GUARDED_BY(mutex_);
   std::shared_ptr<Machinery> machinery_;
 };
 

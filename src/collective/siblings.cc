@@ -2,8 +2,9 @@
 
 #include <pthread.h>
 
-#include <mutex>
 #include <vector>
+
+#include "base/mutex.h"
 
 namespace plait {
 namespace {
@@ -18,22 +19,22 @@ struct Siblings {
     return siblings;
   }
 
-  std::mutex mutex;  // Guards engines.
-  std::vector<std::pair<int, std::weak_ptr<ProgressEngine>>> engines;
+  Mutex mutex;
+  std::vector<std::pair<int, std::weak_ptr<ProgressEngine>>> engines PLAIT_GUARDED_BY(mutex);
 };
 
 }  // namespace
 
 void EnlistSibling(int global_rank, const std::shared_ptr<ProgressEngine>& engine) {
   Siblings& siblings = *Siblings::Get();
-  const std::lock_guard lock(siblings.mutex);
+  const MutexLock lock(siblings.mutex);
   std::erase_if(siblings.engines, [](const auto& entry) { return entry.second.expired(); });
   siblings.engines.emplace_back(global_rank, engine);
 }
 
 Activity ActivityOf(int global_rank, ProgressEngine& own, Duration patience) {
   Siblings& siblings = *Siblings::Get();
-  std::unique_lock lock(siblings.mutex);
+  MutexLock lock(siblings.mutex);
   const auto engines = siblings.engines;
   lock.unlock();
   Activity activity = {.state = Activity::State::kBusy};

@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "collective/progress_engine.h"
+#include "collective/engine/progress_engine.h"
 
 namespace plait {
 

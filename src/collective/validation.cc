@@ -6,7 +6,7 @@
 
 #include "base/clock.h"
 #include "base/wording.h"
-#include "collective/planner.h"
+#include "collective/algorithms/planner.h"
 #include "plait/accelerator.h"
 #include "plait/group.h"
 #include "tensor/strided.h"

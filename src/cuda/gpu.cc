@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "base/fd.h"
+#include "base/mutex.h"
 #include "cuda/launch.h"
 #include "cuda/memory.h"
 #include "cuda/watcher.h"
@@ -43,7 +44,7 @@ class Gpu final : public Accelerator {
     if (status.ok()) status = Enter(on);
     if (!status.ok()) return Future<>::Ready(status);
     Lane& lane = lanes_.at(static_cast<int>(which));
-    const std::lock_guard lock(lane.mutex);
+    const MutexLock lock(lane.mutex);
     status = memory_.Precede(lane.stream, lane.allocations_seen);
     for (const Command& command : batch.commands) {
       if (!status.ok()) break;
@@ -60,9 +61,9 @@ class Gpu final : public Accelerator {
 
  private:
   struct Lane {
-    std::mutex mutex;  // Keeps a batch together, and guards the count.
+    Mutex mutex;  // Keeps a batch together.
     cudaStream_t stream = nullptr;
-    std::uint64_t allocations_seen = 0;
+    std::uint64_t allocations_seen PLAIT_GUARDED_BY(mutex) = 0;
   };
 
   // An attempt to open that fails, as for want of memory, is made again by the next call.
@@ -73,7 +74,7 @@ class Gpu final : public Accelerator {
     }
     PLAIT_RETURN_IF_ERROR(on.emplace(index_).status());
     if (open_.load(std::memory_order_acquire)) return {};
-    const std::lock_guard lock(opening_);
+    const MutexLock lock(opening_);
     if (open_.load(std::memory_order_relaxed)) return {};
     for (Lane& lane : lanes_) {
       if (lane.stream != nullptr) continue;
@@ -108,7 +109,7 @@ class Gpu final : public Accelerator {
 
   const int index_;
   const std::uint32_t fork_depth_;
-  std::mutex opening_;
+  Mutex opening_;
   std::atomic<bool> open_{false};  // Publishes the streams, the pool and the watcher.
   std::array<Lane, kStreams> lanes_;
   Memory memory_;
@@ -116,10 +117,10 @@ class Gpu final : public Accelerator {
 };
 
 Accelerator* Open(int index) {
-  static std::mutex mutex;  // Guards `gpus`, which outlive static destructors as tensors may.
+  static Mutex mutex;  // Guards `gpus`, which outlive static destructors as tensors may.
   static auto* const gpus = new std::map<int, Gpu>;
   Fd::PrepareForFork();
-  const std::lock_guard lock(mutex);
+  const MutexLock lock(mutex);
   return &gpus->try_emplace(index, index).first->second;
 }
 

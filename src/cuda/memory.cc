@@ -46,7 +46,7 @@ Result<std::shared_ptr<void>> Memory::Allocate(std::size_t bytes) {
   }
   PLAIT_RETURN_IF_ERROR(Check(error, gpu_, "allocate memory"));
   std::shared_ptr<void> memory(data, [this, bytes](void* own) { Free(own, bytes); });
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   ++allocations_;
   return memory;
 }
@@ -55,7 +55,7 @@ void Memory::Free(void* data, std::size_t bytes) {
   if (fork_depth_ != fork_depth.load(std::memory_order_relaxed)) return;
   const OnGpu on(gpu_);
   cudaFreeAsync(data, stream_);
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   freed_ += bytes;
   if (freed_ < kMostIdleBytes) return;
   freed_ = 0;
@@ -67,7 +67,7 @@ void Memory::Free(void* data, std::size_t bytes) {
 Result<std::shared_ptr<void>> Memory::AllocatePinned(std::size_t bytes) {
   const int order = std::bit_width(std::clamp<std::size_t>(bytes, 4096, std::size_t{1} << 62) - 1);
   void* data = nullptr;
-  if (const std::lock_guard lock(mutex_); !pinned_[order].empty()) {
+  if (const MutexLock lock(mutex_); !pinned_[order].empty()) {
     data = pinned_[order].back();
     pinned_[order].pop_back();
   }
@@ -78,13 +78,13 @@ Result<std::shared_ptr<void>> Memory::AllocatePinned(std::size_t bytes) {
   }
   return std::shared_ptr<void>(data, [this, order](void* own) {
     if (fork_depth_ != fork_depth.load(std::memory_order_relaxed)) return;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     pinned_[order].push_back(own);
   });
 }
 
 Status Memory::Precede(cudaStream_t stream, std::uint64_t& seen) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (seen == allocations_) return {};
   cudaError_t error =
       recorded_ == allocations_ ? cudaSuccess : cudaEventRecord(allocated_, stream_);

@@ -7,9 +7,9 @@
 
 #include <array>
 #include <memory>
-#include <mutex>
 #include <vector>
 
+#include "base/mutex.h"
 #include "cuda/runtime.h"
 
 namespace plait::cuda {
@@ -34,12 +34,12 @@ class Memory {
   cudaStream_t stream_ = nullptr;
   cudaEvent_t allocated_ = nullptr;
 
-  std::mutex mutex_;  // Guards all below, and the recording of allocated_.
-  std::uint64_t allocations_ = 0;
-  std::uint64_t recorded_ = 0;
-  std::size_t freed_ = 0;
+  Mutex mutex_;  // Also guards the recording of allocated_.
+  std::uint64_t allocations_ PLAIT_GUARDED_BY(mutex_) = 0;
+  std::uint64_t recorded_ PLAIT_GUARDED_BY(mutex_) = 0;
+  std::size_t freed_ PLAIT_GUARDED_BY(mutex_) = 0;
   // By the logarithm of their size. They are kept, since freeing one would wait for the whole GPU.
-  std::array<std::vector<void*>, 64> pinned_;
+  std::array<std::vector<void*>, 64> pinned_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace plait::cuda

@@ -22,7 +22,7 @@ Status Watcher::Start() {
 Future<> Watcher::Watch(cudaStream_t stream, std::vector<std::shared_ptr<void>> kept,
                         Status failure) {
   Watched watched = {.kept = std::move(kept), .outcome = std::move(failure)};
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   cudaError_t error = cudaSuccess;
   if (spare_.empty()) {
     error = cudaEventCreateWithFlags(&watched.event, cudaEventDisableTiming);
@@ -63,13 +63,13 @@ std::deque<Watcher::Watched> Watcher::TakeEnded() {
 void Watcher::Serve() {
   const OnGpu on(gpu_);
   for (TimePoint last_news = SystemClock().Now();;) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     const Duration idle = SystemClock().Now() - last_news;
     if (streams_.empty()) {
-      added_.wait(lock, [&] { return !streams_.empty(); });
+      while (streams_.empty()) added_.Wait(mutex_);
       last_news = SystemClock().Now();
-    } else if (idle > kYieldTime && added_.wait_for(lock, std::min(idle / 16, kLongestNap)) ==
-                                        std::cv_status::no_timeout) {
+    } else if (idle > kYieldTime &&
+               added_.Wait(mutex_, SystemClock().Now() + std::min(idle / 16, kLongestNap))) {
       last_news = SystemClock().Now();
     }
     std::deque<Watched> ended = TakeEnded();

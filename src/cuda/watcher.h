@@ -5,11 +5,10 @@
 // while events end quickly, naps when they do not, and sleeps when there are none.
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 #include <map>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "cuda/runtime.h"
 #include "plait/accelerator.h"
 
@@ -34,13 +33,14 @@ class Watcher {
   };
 
   void Serve();
-  std::deque<Watched> TakeEnded();
+  std::deque<Watched> TakeEnded() PLAIT_REQUIRES(mutex_);
 
   const int gpu_;
-  std::mutex mutex_;  // Guards all below.
-  std::condition_variable added_;
-  std::map<cudaStream_t, std::deque<Watched>> streams_;  // Those with something to watch.
-  std::vector<cudaEvent_t> spare_;
+  Mutex mutex_;
+  Condition added_;
+  std::map<cudaStream_t, std::deque<Watched>> streams_
+      PLAIT_GUARDED_BY(mutex_);  // Those with something to watch.
+  std::vector<cudaEvent_t> spare_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace plait::cuda

@@ -3,7 +3,8 @@
 #include <algorithm>
 
 #include "collective/calls.h"
-#include "collective/executor.h"
+#include "collective/engine/executor.h"
+#include "collective/validation.h"
 #include "graph/collectives.h"
 
 namespace plait::dataflow {
@@ -21,10 +22,7 @@ class CollectiveMember final : public Circuit::Member, ControlPlane {
         circuit_(circuit),
         options_(graph::OptionsOf(membership.call)),
         executor_(*this, setting.scheduler, membership.roster, membership.rank, {}),
-        group_(executor_.AddWorld("devices", Duration::max())) {
-    options_.key = setting.name.Encode();
-    options_.standing = true;
-  }
+        group_(executor_.AddWorld("devices", Duration::max())) {}
 
   ~CollectiveMember() override {
     if (operation_ != nullptr) executor_.Recycle(operation_);
@@ -34,7 +32,13 @@ class CollectiveMember final : public Circuit::Member, ControlPlane {
     Call call = {.kind = Collective::kSkipped, .options = &options_};
     if (input) {
       PLAIT_TRY(call, Prepare(std::move(input)));
+      // The executor's own refusal would quote the key, which is no text.
+      PLAIT_RETURN_IF_ERROR(Validate(call, group_->rank, group_->size()));
+    } else {
+      options_ = {};
     }
+    options_.key = setting_.name.Encode();
+    options_.standing = true;
     if (call.accelerator() != nullptr) {
       // It keeps the circuit, which the step lets go of when it is aborted.
       kept_circuit_ = circuit_.shared_from_this();

@@ -12,6 +12,7 @@
 
 #include "base/clock.h"
 #include "base/fd.h"
+#include "base/mutex.h"
 #include "kernels/invocation.h"
 #include "node/environment.h"
 
@@ -21,12 +22,12 @@ namespace {
 using Provider = Status (*)(KernelContext&);
 
 struct Shared {
-  std::mutex naming;  // Guards `python`.
-  std::string python = "python3";
+  Mutex naming;
+  std::string python PLAIT_GUARDED_BY(naming) = "python3";
   std::atomic<bool> expects_cuda{false};  // Publishes nothing.
-  std::mutex loading;  // Guards the next two, and is held while the library is looked for.
-  Status failure;
-  TimePoint failed_at;
+  Mutex loading;                          // Held while the library is looked for.
+  Status failure PLAIT_GUARDED_BY(loading);
+  TimePoint failed_at PLAIT_GUARDED_BY(loading);
   std::atomic<Provider> provider{nullptr};  // Publishes the loaded library.
 };
 
@@ -107,7 +108,7 @@ Result<Provider> Load() {
   constexpr Duration kBetweenTries = std::chrono::seconds(5);
   Shared& shared = TheShared();
   if (const Provider known = shared.provider.load(std::memory_order_acquire)) return known;
-  const std::lock_guard lock(shared.loading);
+  const MutexLock lock(shared.loading);
   if (const Provider known = shared.provider.load(std::memory_order_relaxed)) return known;
   if (!shared.failure.ok() && SystemClock().Now() < shared.failed_at + kBetweenTries) {
     return shared.failure;
@@ -135,12 +136,12 @@ Status Aten(Invocation& call) {
 
 std::string Python() {
   if (IsSet("PLAIT_PYTHON")) return std::string(Variable("PLAIT_PYTHON"));
-  const std::lock_guard lock(TheShared().naming);
+  const MutexLock lock(TheShared().naming);
   return TheShared().python;
 }
 
 void SetPython(std::string path) {
-  const std::lock_guard lock(TheShared().naming);
+  const MutexLock lock(TheShared().naming);
   TheShared().python = std::move(path);
 }
 

@@ -90,21 +90,21 @@ Status DeviceThreads::Start(int devices) {
 
 void DeviceThreads::Stop() {
   for (Lane& lane : lanes_) {
-    const std::lock_guard lock(lane.mutex);
+    const MutexLock lock(lane.mutex);
     lane.stopping = true;
     lane.changed.notify_one();
   }
   for (Lane& lane : lanes_) {
     if (lane.thread.joinable()) lane.thread.join();
   }
-  const std::lock_guard lock(door_->mutex);
+  const MutexLock lock(door_->mutex);
   door_->reactor = nullptr;
 }
 
 void DeviceThreads::Run(int device, std::uint64_t ticket, Task work, Task done) {
   Lane& lane = lanes_[device];
   {
-    const std::lock_guard lock(lane.mutex);
+    const MutexLock lock(lane.mutex);
     lane.queue.emplace(ticket, std::pair(std::move(work), std::move(done)));
   }
   lane.changed.notify_one();
@@ -112,15 +112,15 @@ void DeviceThreads::Run(int device, std::uint64_t ticket, Task work, Task done) 
 
 std::function<void(Task)> DeviceThreads::Poster() {
   return [door = door_](Task task) {
-    const std::lock_guard lock(door->mutex);
+    const MutexLock lock(door->mutex);
     if (door->reactor != nullptr) door->reactor->Post(std::move(task));
   };
 }
 
 void DeviceThreads::Serve(Lane& lane) {
   while (true) {
-    std::unique_lock lock(lane.mutex);
-    lane.changed.wait(lock, [&] { return lane.stopping || !lane.queue.empty(); });
+    MutexLock lock(lane.mutex);
+    while (!lane.stopping && lane.queue.empty()) lane.changed.Wait(lane.mutex);
     if (lane.stopping) return;
     std::pair<Task, Task> next = std::move(lane.queue.extract(lane.queue.begin()).mapped());
     lock.unlock();

@@ -1,9 +1,9 @@
 // Where kernels run that are too slow for the thread that schedules them.
 #pragma once
 
-#include <condition_variable>
 #include <deque>
 
+#include "base/mutex.h"
 #include "base/reactor.h"
 #include "kernels/invocation.h"
 
@@ -75,16 +75,16 @@ class DeviceThreads final : public Compute {
 
  private:
   struct Lane {
-    std::mutex mutex;  // Guards the next two.
-    std::multimap<std::uint64_t, std::pair<Task, Task>> queue;
-    bool stopping = false;
-    std::condition_variable changed;
+    Mutex mutex;
+    std::multimap<std::uint64_t, std::pair<Task, Task>> queue PLAIT_GUARDED_BY(mutex);
+    bool stopping PLAIT_GUARDED_BY(mutex) = false;
+    Condition changed;
     std::thread thread;
   };
   struct Door {
     explicit Door(Reactor* open) : reactor(open) {}
-    std::mutex mutex;  // Guards `reactor`.
-    Reactor* reactor;
+    Mutex mutex;
+    Reactor* reactor PLAIT_GUARDED_BY(mutex);
   };
 
   void Serve(Lane& lane);

@@ -42,7 +42,7 @@ Status Update(Invocation& call) {
             kAdds ? Merged(call, ReduceOp::kSum, old, call.value(1), old->dtype(), old->shape())
                   : InShape(call, call.value(1), old->dtype(), old->shape()));
   call.OnSuccess([&cell = *call.value(0).variable(), updated] {
-    const std::lock_guard lock(cell.mutex);
+    const MutexLock lock(cell.mutex);
     cell.current = updated;
   });
   return {};

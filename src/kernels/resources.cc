@@ -12,7 +12,7 @@ Result<std::shared_ptr<void>> Resources::Find(int device, std::string_view name,
   const std::pair key(device, std::string(name));
   std::shared_ptr<void> made;
   while (true) {
-    if (const std::lock_guard lock(mutex_); made || places_.contains(key)) {
+    if (const MutexLock lock(mutex_); made || places_.contains(key)) {
       const auto [place, first] = places_.try_emplace(key, entries_.size());
       if (first) entries_.push_back({made, &type});
       const Entry& entry = entries_[place->second];
@@ -27,7 +27,7 @@ Result<std::shared_ptr<void>> Resources::Find(int device, std::string_view name,
 void Resources::Release() {
   std::vector<Entry> entries;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     entries.swap(entries_);
     places_.clear();
   }

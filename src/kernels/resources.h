@@ -4,11 +4,11 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <typeinfo>
 #include <vector>
 
+#include "base/mutex.h"
 #include "plait/status.h"
 
 namespace plait::kernels {
@@ -34,9 +34,9 @@ class Resources {
     const std::type_info* type;
   };
 
-  std::mutex mutex_;  // Guards the rest.
-  std::vector<Entry> entries_;
-  std::map<std::pair<int, std::string>, std::size_t> places_;
+  Mutex mutex_;
+  std::vector<Entry> entries_ PLAIT_GUARDED_BY(mutex_);
+  std::map<std::pair<int, std::string>, std::size_t> places_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace plait::kernels

@@ -77,7 +77,7 @@ template <Status (*kUpdate)(Invocation&, Value&)>
 Status Update(Invocation& call) {
   PLAIT_RETURN_IF_ERROR(call.AllocateInferred().status());
   Cell& cell = *call.value(0).variable();
-  const std::lock_guard lock(cell.mutex);
+  const MutexLock lock(cell.mutex);
   return kUpdate(call, cell.current);
 }
 

@@ -17,7 +17,7 @@
 
 #include "base/clock.h"
 #include "base/random.h"
-#include "transport/tls.h"
+#include "transport/tls/tls.h"
 
 namespace plait {
 

@@ -1,7 +1,6 @@
 #include "node/link_broker.h"
 
 #include "base/log.h"
-#include "transport/stream_link.h"
 
 namespace plait {
 
@@ -77,29 +76,17 @@ void LinkBroker::OnDeparture(int peer) {
 }
 
 void LinkBroker::Upgrade(int peer, std::unique_ptr<Socket> socket) {
-  if (roster_.KindBetween(rank_, peer) == LinkKind::kTcp) {
-    const bool ucx = roster_.members[rank_].ucx || roster_.members[peer].ucx;
-    if (!ucx) sockets_[peer] = socket.get();
-    return Settle(peer,
-                  ucx ? MakeUcxLink(std::move(socket), ports_) : MakeStreamLink(std::move(socket)));
-  }
-  if (const Status status = OpenShm(peer, std::move(socket)); !status.ok()) Settle(peer, status);
-}
-
-Status LinkBroker::OpenShm(int peer, std::unique_ptr<Socket> socket) {
-  if (!arena_) {
-    Result<std::shared_ptr<shm::Arena>> arena = shm::Arena::Create();
-    if (!arena.ok()) return arena.status();
-    arena_ = *std::move(arena);
-  }
-  Result<std::unique_ptr<shm::Opening>> opening = shm::Opening::Start(
-      scheduler_, arena_, std::move(socket), [this, peer](Result<std::unique_ptr<Link>> link) {
-        openings_.erase(peer);
-        Settle(peer, std::move(link));
-      });
-  if (!opening.ok()) return opening.status();
-  openings_[peer] = *std::move(opening);
-  return {};
+  const bool ucx = roster_.members[rank_].ucx || roster_.members[peer].ucx;
+  const Medium medium = roster_.KindBetween(rank_, peer) != LinkKind::kTcp ? Medium::kSharedMemory
+                        : ucx                                              ? Medium::kUcx
+                                                                           : Medium::kSocket;
+  if (medium == Medium::kSocket) sockets_[peer] = socket.get();
+  const auto settle = [this, peer](Result<std::unique_ptr<Link>> link) {
+    openings_.erase(peer);
+    Settle(peer, std::move(link));
+  };
+  if (auto opening = OpenLink(scheduler_, std::move(socket), medium, ports_, arena_, settle))
+    openings_[peer] = std::move(opening);
 }
 
 void LinkBroker::Settle(int peer, Result<std::unique_ptr<Link>> link) {

@@ -9,8 +9,7 @@
 #include "node/events.h"
 #include "node/roster.h"
 #include "transport/local_link.h"
-#include "transport/shm_opening.h"
-#include "transport/ucx.h"
+#include "transport/open_link.h"
 
 namespace plait {
 
@@ -34,7 +33,6 @@ class LinkBroker {
 
  private:
   void Upgrade(int peer, std::unique_ptr<Socket> socket);
-  Status OpenShm(int peer, std::unique_ptr<Socket> socket);
   void Settle(int peer, Result<std::unique_ptr<Link>> link);
 
   Scheduler& scheduler_;

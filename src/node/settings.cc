@@ -5,7 +5,7 @@
 
 #include "base/try.h"
 #include "node/environment.h"
-#include "transport/ucx.h"
+#include "transport/ucx/link.h"
 
 namespace plait {
 namespace {

@@ -9,7 +9,7 @@
 #include "base/log.h"
 #include "plait/future.h"
 #include "transport/interfaces.h"
-#include "transport/tls.h"
+#include "transport/tls/tls.h"
 
 namespace plait {
 

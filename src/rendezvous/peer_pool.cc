@@ -6,8 +6,6 @@
 #include "base/wire.h"
 #include "base/wording.h"
 #include "node/host.h"
-#include "transport/stream_link.h"
-#include "transport/ucx.h"
 
 namespace plait::rendezvous {
 namespace {
@@ -111,12 +109,10 @@ void PeerPool::Dial(Dialing dialing, std::uint64_t peer) {
   auto done = [this, peer, dialing = std::move(dialing)](Result<Connection> connection) mutable {
     Entry* dialled = Find(dialing.channel.lock().get());
     if (dialled == nullptr) return;
+    if (connection.ok()) return Upgrade(*dialled, *std::move(connection));
     const auto [tried, patience] = dialing.tries.front();
     dialing.tries.pop_front();
-    if (connection.ok()) dialing.tries.clear();
-    const Status status =
-        connection.ok() ? Upgrade(*dialled, *std::move(connection)) : connection.status();
-    if (status.ok()) return;
+    const Status& status = connection.status();
     const std::string_view earlier = dialing.failure.message();
     dialing.failure =
         status.WithContext(earlier.empty() ? tried : fmt::format("{}, and {}", earlier, tried));
@@ -137,31 +133,26 @@ void PeerPool::Accept(Connection connection) {
   const auto known = preferred_.find(peer);
   const bool awaited =
       known != preferred_.end() && std::exchange(known->second->awaits_caller, false);
-  Entry& entry = awaited ? *known->second : Add(peer);
-  const Status status = Upgrade(entry, std::move(connection));
-  if (!status.ok()) entry.channel->Break(status);
+  Upgrade(awaited ? *known->second : Add(peer), std::move(connection));
 }
 
-Status PeerPool::Upgrade(Entry& entry, Connection connection) {
-  std::unique_ptr<Socket>& socket = connection.socket;
+void PeerPool::Upgrade(Entry& entry, Connection connection) {
+  const bool ucx = connection.introduction.purpose == Purpose::kUcxRendezvous;
+  const Medium medium = connection.socket->remote().starts_with("unix:") ? Medium::kSharedMemory
+                        : ucx                                            ? Medium::kUcx
+                                                                         : Medium::kSocket;
+  if (medium == Medium::kUcx && settings_.tls)
+    return entry.channel->Break(Invalid("links over UCX cannot be encrypted"));
   const auto attach = [&entry](Result<std::unique_ptr<Link>> link) {
     Channel& channel = *entry.channel;
     if (link.ok()) Log(LogLevel::kDebug, "{} link to task {:x}", (*link)->kind(), channel.peer());
     link.ok() ? channel.Attach(*std::move(link)) : channel.Break(link.status());
     entry.opening.reset();
   };
-  if (!socket->remote().starts_with("unix:")) {
-    const bool ucx = connection.introduction.purpose == Purpose::kUcxRendezvous;
-    if (ucx && settings_.tls) return Invalid("links over UCX cannot be encrypted");
-    attach(ucx ? MakeUcxLink(std::move(socket), {settings_.first_port, settings_.last_port})
-               : MakeStreamLink(std::move(socket)));
-    return {};
-  }
   // An arena of its own, which goes with the link: a worker outlives many clients.
-  PLAIT_TRY(std::shared_ptr<shm::Arena> arena, shm::Arena::Create());
-  PLAIT_TRY(entry.opening,
-            shm::Opening::Start(scheduler_, std::move(arena), std::move(socket), attach));
-  return {};
+  std::shared_ptr<shm::Arena> arena;
+  entry.opening = OpenLink(scheduler_, std::move(connection.socket), medium,
+                           {settings_.first_port, settings_.last_port}, arena, attach);
 }
 
 void PeerPool::Withdraw(StepId step) {

@@ -8,7 +8,7 @@
 #include "node/connector.h"
 #include "node/settings.h"
 #include "rendezvous/channel.h"
-#include "transport/shm_opening.h"
+#include "transport/open_link.h"
 
 namespace plait::rendezvous {
 
@@ -76,7 +76,7 @@ class PeerPool final : public Poller {
   Entry& Add(std::uint64_t peer);
   Entry* Find(const Channel* channel);
   void Accept(Connection connection);
-  Status Upgrade(Entry& entry, Connection connection);
+  void Upgrade(Entry& entry, Connection connection);
   void Tick();
 
   Scheduler& scheduler_;

@@ -1,8 +1,8 @@
 #include "plait/accelerator.h"
 
 #include <cstring>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "base/try.h"
 #include "base/wording.h"
 #include "tensor/shape.h"
@@ -19,7 +19,10 @@ class Ferry : public std::enable_shared_from_this<Ferry> {
   Future<> Start(std::vector<Future<>> earlier) {
     Future<> future = promise_.future();
     if (earlier.empty()) earlier.push_back(Future<>::Ready({}));
-    unready_ = under_way_ = earlier.size();
+    {
+      const MutexLock lock(mutex_);
+      unready_ = under_way_ = earlier.size();
+    }
     for (const Future<>& wait : earlier) {
       wait.OnReady([self = shared_from_this()](const Status& status) { self->OnEnd(status); });
     }
@@ -31,7 +34,7 @@ class Ferry : public std::enable_shared_from_this<Ferry> {
   static constexpr std::size_t kWindow = 3;
 
   void OnEnd(const Status& status) {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     if (error_.ok()) error_ = status;
     --under_way_;
     if (unready_ > 0) --unready_;
@@ -49,9 +52,10 @@ class Ferry : public std::enable_shared_from_this<Ferry> {
     }
     starting_ = false;
     if (under_way_ > 0) return;
+    const Status outcome = error_;
     lock.unlock();
     from_ = to_ = {};
-    promise_.Set(error_);
+    promise_.Set(outcome);
   }
 
   void Fetch(std::size_t at, std::size_t bytes) {
@@ -84,12 +88,12 @@ class Ferry : public std::enable_shared_from_this<Ferry> {
   Tensor from_;
   Tensor to_;
   Promise<> promise_;
-  std::mutex mutex_;  // Guards all below.
-  std::size_t unready_ = 0;
-  std::size_t under_way_ = 0;
-  std::size_t next_ = 0;
-  bool starting_ = false;
-  Status error_;
+  Mutex mutex_;
+  std::size_t unready_ PLAIT_GUARDED_BY(mutex_) = 0;
+  std::size_t under_way_ PLAIT_GUARDED_BY(mutex_) = 0;
+  std::size_t next_ PLAIT_GUARDED_BY(mutex_) = 0;
+  bool starting_ PLAIT_GUARDED_BY(mutex_) = false;
+  Status error_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace

@@ -16,12 +16,12 @@ MappedHeap& MappedHeap::Get() {
 MappedHeap::MappedHeap() {
   // Fork takes locks in the reverse order of registration, and ours comes before the descriptors'.
   Fd::PrepareForFork();
-  pthread_atfork([] { Get().mutex_.lock(); },
-                 [] {
+  pthread_atfork([]() PLAIT_UNCHECKED { Get().mutex_.lock(); },
+                 []() PLAIT_UNCHECKED {
                    ++Get().forks_;
                    Get().mutex_.unlock();
                  },
-                 [] {
+                 []() PLAIT_UNCHECKED {
                    MappedHeap& heap = Get();
                    heap.inherited_.merge(heap.blocks_);
                    heap.free_.clear();
@@ -40,7 +40,7 @@ Status MappedHeap::OpenFile() {
 }
 
 Result<int> MappedHeap::fd() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   PLAIT_RETURN_IF_ERROR(OpenFile());
   return file_->fd();
 }
@@ -56,7 +56,7 @@ Result<std::shared_ptr<void>> MappedHeap::Allocate(std::size_t bytes) {
   }
   const std::size_t size = SharedFile::RoundToPages(std::max<std::size_t>(bytes, 1));
 
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   PLAIT_RETURN_IF_ERROR(OpenFile());
   const auto gap = free_by_size_.lower_bound({size, 0});
   const std::uint64_t offset = gap == free_by_size_.end() ? file_->size() : gap->second;
@@ -73,7 +73,7 @@ Result<std::shared_ptr<void>> MappedHeap::Allocate(std::size_t bytes) {
 }
 
 void MappedHeap::Free(std::uintptr_t address) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (inherited_.erase(address) > 0) return;
   const auto entry = blocks_.extract(address);
   std::uint64_t offset = entry.mapped().offset;
@@ -108,7 +108,7 @@ std::uint64_t MappedHeap::TakeGap(std::uint64_t offset) {
 std::optional<std::uint64_t> MappedHeap::Find(const void* data, std::size_t bytes) {
   if (!used_.load(std::memory_order_relaxed)) return std::nullopt;
   const auto address = reinterpret_cast<std::uintptr_t>(data);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto after = blocks_.upper_bound(address);
   if (after == blocks_.begin()) return std::nullopt;
   const auto& [start, block] = *std::prev(after);

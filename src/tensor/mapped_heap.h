@@ -8,10 +8,10 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <set>
 
+#include "base/mutex.h"
 #include "tensor/shared_file.h"
 
 namespace plait {
@@ -38,20 +38,23 @@ class MappedHeap {
   };
 
   MappedHeap();
-  Status OpenFile();
+  Status OpenFile() PLAIT_REQUIRES(mutex_);
   void Free(std::uintptr_t address);
-  void AddGap(std::uint64_t offset, std::uint64_t size);
+  void AddGap(std::uint64_t offset, std::uint64_t size) PLAIT_REQUIRES(mutex_);
   // Gives the size of the gap that began there, or 0.
-  std::uint64_t TakeGap(std::uint64_t offset);
+  std::uint64_t TakeGap(std::uint64_t offset) PLAIT_REQUIRES(mutex_);
 
   std::atomic<bool> used_{false};  // Spares the lock in processes that never allocate.
-  std::mutex mutex_;               // Guards all below, and is held across fork.
-  std::optional<SharedFile> file_;
-  std::map<std::uintptr_t, Block> blocks_;       // By address.
-  std::map<std::uintptr_t, Block> inherited_;    // The same, in the file of an ancestor.
-  std::map<std::uint64_t, std::uint64_t> free_;  // Offset to size; no two touch.
-  std::set<std::pair<std::uint64_t, std::uint64_t>> free_by_size_;  // The same, turned round.
-  std::uint64_t forks_ = 0;
+  Mutex mutex_;                    // Held across fork.
+  std::optional<SharedFile> file_ PLAIT_GUARDED_BY(mutex_);
+  std::map<std::uintptr_t, Block> blocks_ PLAIT_GUARDED_BY(mutex_);  // By address.
+  std::map<std::uintptr_t, Block> inherited_
+      PLAIT_GUARDED_BY(mutex_);  // The same, in the file of an ancestor.
+  std::map<std::uint64_t, std::uint64_t> free_
+      PLAIT_GUARDED_BY(mutex_);  // Offset to size; no two touch.
+  std::set<std::pair<std::uint64_t, std::uint64_t>> free_by_size_
+      PLAIT_GUARDED_BY(mutex_);  // The same, turned round.
+  std::uint64_t forks_ PLAIT_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace plait

@@ -3,9 +3,9 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <utility>
 
+#include "base/mutex.h"
 #include "plait/accelerator.h"
 
 namespace plait {
@@ -140,14 +140,14 @@ struct Memory {
 // A variable. Its type and shape never change.
 struct Cell {
   Value Read() {
-    const std::lock_guard lock(mutex);
+    const MutexLock lock(mutex);
     return current;
   }
 
-  // Guards `current`. Uses are ordered before they run, so it is contended only by a graph that
+  // Uses are ordered before they run, so it is contended only by a graph that
   // leaves two of them unordered.
-  std::mutex mutex;
-  Value current;
+  Mutex mutex;
+  Value current PLAIT_GUARDED_BY(mutex);
 };
 
 }  // namespace plait

@@ -2,6 +2,7 @@
 
 #include "base/fd.h"
 #include "base/fifo.h"
+#include "base/mutex.h"
 #include "base/try.h"
 #include "transport/parcel.h"
 
@@ -28,15 +29,15 @@ struct LocalHub::Pair {
   End& EndOf(int rank, int peer) { return rank < peer ? lower : higher; }
 
   void Abandon(End& other) {
-    const std::lock_guard lock(mutex);
+    const MutexLock lock(mutex);
     other.peer_gone = true;
     other.Tell();
   }
 
-  std::mutex mutex;  // Guards both ends and the pool.
+  Mutex mutex;  // Also guards both ends, which the links know by reference.
   End lower;
   End higher;
-  ParcelPool pool;
+  ParcelPool pool PLAIT_GUARDED_BY(mutex);
 };
 
 namespace {
@@ -53,7 +54,7 @@ class LocalLink final : public Link {
   bool Send(const Outgoing& outgoing) override {
     constexpr std::size_t kSmallestLoan = 1024;
     const bool lend = outgoing.lend && outgoing.header.payload_bytes >= kSmallestLoan;
-    std::unique_lock lock(pair_->mutex);
+    MutexLock lock(pair_->mutex);
     std::unique_ptr<Parcel> parcel = pair_->pool.Take();
     lock.unlock();
     parcel->header = outgoing.header;
@@ -74,7 +75,7 @@ class LocalLink final : public Link {
     if (!own_.news.load(std::memory_order_relaxed)) return false;
     bool peer_gone = false;
     {
-      const std::lock_guard lock(pair_->mutex);
+      const MutexLock lock(pair_->mutex);
       own_.news.store(false, std::memory_order_relaxed);
       std::swap(own_.arrived, arrived_);
       std::swap(own_.returned, returned_);
@@ -95,7 +96,7 @@ class LocalLink final : public Link {
 
   void Release(Message* message) override {
     std::unique_ptr<Parcel> parcel(static_cast<Parcel*>(message));
-    const std::lock_guard lock(pair_->mutex);
+    const MutexLock lock(pair_->mutex);
     if (parcel->lender != nullptr) {
       other_.returned.Push({parcel->lender, parcel->cookie});
       other_.Tell();
@@ -107,7 +108,7 @@ class LocalLink final : public Link {
 
   // A loan that the peer holds cannot be revoked: its owner could free it under the reader.
   void Withdraw(Client* client) override {
-    const std::lock_guard lock(pair_->mutex);
+    const MutexLock lock(pair_->mutex);
     other_.arrived.RemoveIf([&](const std::unique_ptr<Parcel>& parcel) {
       if (parcel->lender == client) client->OnSent(parcel->cookie);
       return parcel->lender == client;
@@ -116,14 +117,14 @@ class LocalLink final : public Link {
 
   bool Arm(Watches watches) override {
     watches[0] = {own_.doorbell.fd(), POLLIN, 0};
-    const std::lock_guard lock(pair_->mutex);
+    const MutexLock lock(pair_->mutex);
     own_.asleep = true;
     return !own_.news.load(std::memory_order_relaxed);
   }
 
   void Disarm(Watches watches) override {
     if (watches[0].revents != 0) own_.doorbell.Clear();
-    const std::lock_guard lock(pair_->mutex);
+    const MutexLock lock(pair_->mutex);
     own_.asleep = false;
   }
 
@@ -141,7 +142,7 @@ class LocalLink final : public Link {
 }  // namespace
 
 Result<std::unique_ptr<Link>> LocalHub::Take(int rank, int peer) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::shared_ptr<Pair> pair;
   if (auto entry = untaken_.extract({rank, peer})) {
     pair = std::move(entry.mapped());
@@ -159,7 +160,7 @@ Result<std::unique_ptr<Link>> LocalHub::Take(int rank, int peer) {
 }
 
 void LocalHub::Leave(int rank) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   left_.insert(rank);
   std::erase_if(untaken_, [&](const auto& entry) {
     const auto& [taker, peer] = entry.first;

@@ -3,9 +3,9 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <set>
 
+#include "base/mutex.h"
 #include "transport/link.h"
 
 namespace plait {
@@ -26,9 +26,10 @@ class LocalHub {
 
  private:
   const bool may_sleep_;
-  std::mutex mutex_;                                              // Guards both.
-  std::map<std::pair<int, int>, std::shared_ptr<Pair>> untaken_;  // By the taker and its peer.
-  std::set<int> left_;
+  Mutex mutex_;
+  std::map<std::pair<int, int>, std::shared_ptr<Pair>> untaken_
+      PLAIT_GUARDED_BY(mutex_);  // By the taker and its peer.
+  std::set<int> left_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace plait

@@ -1,4 +1,4 @@
-#include "collective/planner.h"
+#include "collective/algorithms/planner.h"
 
 #include <gtest/gtest.h>
 
@@ -7,9 +7,9 @@
 #include <numeric>
 #include <set>
 
+#include "collective/algorithms/ring.h"
+#include "collective/algorithms/tree.h"
 #include "collective/calls.h"
-#include "collective/ring.h"
-#include "collective/tree.h"
 
 namespace plait {
 namespace {

@@ -4,8 +4,8 @@
 #include <cstring>
 #include <random>
 
+#include "collective/algorithms/planner.h"
 #include "collective/job.h"
-#include "collective/planner.h"
 
 namespace plait {
 namespace {

@@ -22,13 +22,13 @@ if(TARGET plait_cuda)
   # A process that has loaded this has one GPU.
   add_library(mock_cuda SHARED mock_cuda.cc)
   target_compile_options(mock_cuda PRIVATE -ffp-contract=off)
-  target_link_libraries(mock_cuda PRIVATE test_device plait_cuda_host plait::core)
+  target_link_libraries(mock_cuda PRIVATE test_device plait_cuda_host plait_whole)
   # PyTorch must not take it for its own CUDA.
   file(CONFIGURE OUTPUT mock.map CONTENT "{ local: cuda*; };")
   target_link_options(mock_cuda PRIVATE -Wl,--version-script=${CMAKE_CURRENT_BINARY_DIR}/mock.map)
 
   add_executable(mock_cuda_test)
-  target_link_libraries(mock_cuda_test PRIVATE device_suite plait::core -Wl,--no-as-needed mock_cuda)
+  target_link_libraries(mock_cuda_test PRIVATE device_suite plait_whole -Wl,--no-as-needed mock_cuda)
   add_test(NAME mock_cuda COMMAND mock_cuda_test --gtest_brief=1 --gtest_filter=*/cuda:*Gpus.*)
   set_tests_properties(mock_cuda PROPERTIES TIMEOUT 900 FAIL_REGULAR_EXPRESSION "SKIPPED;Failure")
 endif()

@@ -3,8 +3,8 @@
 #include <barrier>
 #include <cstring>
 
+#include "collective/algorithms/planner.h"
 #include "collective/job.h"
-#include "collective/planner.h"
 #include "device/suite.h"
 
 namespace plait {

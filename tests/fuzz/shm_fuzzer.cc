@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "fuzz/intruder.h"
-#include "transport/shm_link.h"
+#include "transport/shm/link.h"
 
 namespace plait {
 namespace {

@@ -56,7 +56,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_manual_lists_every_setting():
-    code = "".join(p.read_text() for p in (ROOT / "src").glob("*/*.cc"))
+    code = "".join(p.read_text() for p in (ROOT / "src").rglob("*.cc"))
     used = set(re.findall(r'"(PLAIT_[A-Z_]+)"', code))
     assert "PLAIT_TOKEN" in used
     assert used <= set(re.findall(r"PLAIT_[A-Z_]+", (ROOT / "docs/settings.md").read_text()))

@@ -499,6 +499,9 @@ def test_a_steps_resources_are_shared_on_each_device_and_released_on_every_path(
 ):
     devices = [f"{W0}/device:CPU:0", f"{W0}/device:CPU:1", f"{W1}/device:CPU:0"]
 
+    def tally(n):
+        return ops.run("tally", n).reshape(())
+
     def live():
         return [int(ops.run("live_tallies", on(task, 0))) for task in (W0, W1)]
 
@@ -506,7 +509,7 @@ def test_a_steps_resources_are_shared_on_each_device_and_released_on_every_path(
     def use(x):
         for device in devices:
             with plait.device(device):
-                x = x * 10 + plait.while_loop(lambda n: n < 3, lambda n: ops.run("tally", n), x * 0)
+                x = x * 10 + plait.while_loop(lambda n: n < 3, tally, x * 0)
         x = latch.gate(x)
         return ops.run("misbehave", x, how="throw") if ending == "failure" else x
 
@@ -526,7 +529,7 @@ def test_a_steps_resources_are_shared_on_each_device_and_released_on_every_path(
 def test_an_op_outside_a_function_has_resources_of_its_own(cluster):
     x = on(W0, 0)
     assert [int(ops.run("tally", x)) for _ in range(2)] == [1, 1]
-    with pytest.raises(plait.ArgumentError, match='resource "tally" has another type'):
+    with pytest.raises(plait.OpError, match='resource "tally" has another type'):
         ops.run("tally", x, mistyped=True).wait()
     assert int(ops.run("live_tallies", x)) == 0
 

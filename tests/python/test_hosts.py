@@ -261,19 +261,19 @@ def test_a_link_that_passes_only_small_packets_is_named_on_every_rank(make_hosts
     succeed(3, body, call, env=env, prefix=three.enter)
 
 
-# Ranks 0 and 3 are no neighbours, and need no link until then.
+# Ranks 1 and 4 are no neighbours, and need no link until then.
 def test_a_pair_that_is_first_found_to_be_blocked_in_a_call_is_named(make_hosts):
     def body():
         with plait.init() as world:
             with pytest.raises(plait.PeerError, match=r"no link to tcp:192.0.2.[23]:500\d") as e:
                 world.all_to_all(np.ones((6, 100_000)))
-            assert e.value.ranks == [0, 3]
+            assert e.value.ranks == [1, 4]
 
-    three, layout = make_hosts(3), [1, 0, 0, 2, 0, 0]
+    three, layout = make_hosts(3), [0, 1, 0, 0, 2, 0]
     for host, other in ((1, "192.0.2.3"), (2, "192.0.2.2")):
         three.ip(host, f"route add unreachable {other}")
     env = {
-        "MASTER_ADDR": "192.0.2.2",
+        "MASTER_ADDR": "192.0.2.1",
         "PLAIT_PORTS": "5000-5009",
         "PLAIT_PEER_TIMEOUT": "3",
         "PLAIT_TRANSPORT": "tcp",

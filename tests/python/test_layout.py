@@ -3,8 +3,10 @@
 import ast
 import graphlib
 import re
+from pathlib import Path
 
-from jobs import ROOT
+import plait
+from jobs import ROOT, run
 
 LAYERS = ["base", "tensor", "cuda", "transport", "node", "bootstrap", "collective"]
 LAYERS += ["rendezvous", "kernels", "graph", "dataflow"]
@@ -17,11 +19,14 @@ def includes(path):
 
 
 def test_a_folder_includes_only_those_before_it():
-    assert {str(path.parent.relative_to(ROOT / "src")) for path in SOURCES} == set(LAYERS)
-    for depth, layer in enumerate(LAYERS):
-        for path in (ROOT / "src" / layer).iterdir():
-            folders = {name.rpartition("/")[0] for quote, name in includes(path) if quote == '"'}
-            assert folders <= {"plait", *LAYERS[: depth + 1]}, path
+    def layer_of(name):
+        return re.match(r"(remote/)?\w+", str(name))[0]
+
+    layers = {path: layer_of(path.relative_to(ROOT / "src")) for path in SOURCES}
+    assert set(layers.values()) == set(LAYERS)
+    for path, layer in layers.items():
+        used = {layer_of(name) for quote, name in includes(path) if quote == '"'}
+        assert used <= {"plait", *LAYERS[: LAYERS.index(layer) + 1]}, path
 
 
 def test_public_headers_need_only_the_standard_library():
@@ -51,3 +56,42 @@ def test_no_python_module_imports_itself_by_way_of_others():
                 imports[name] |= paths.keys() & wanted
     assert "plait._scope" in imports["plait._handle"]
     graphlib.TopologicalSorter(imports).prepare()
+
+
+def symbols(library, *flags):
+    """The names in the namespace plait, from their mangled form: each part follows its length."""
+    names = set()
+    for rest in re.findall(r"\b_Z(?:T.)?NK?5plait(\w+)", run("nm", "-D", *flags, library).out):
+        parts = []
+        while length := re.match(r"\d+", rest):
+            end = length.end() + int(length[0])
+            parts.append(rest[length.end() : end])
+            rest = rest[end:]  # noqa: PLW2901
+        special = {"C": parts[-1], "D": "~" + parts[-1]}.get(rest[0])
+        names.add("::".join([*parts, special] if special else parts))
+    return names
+
+
+def test_the_libraries_export_what_is_public_and_what_plaits_own_parts_need():
+    package = Path(plait._core.__file__).parent
+    headers = "".join(path.read_text() for path in (ROOT / "include/plait").iterdir())
+    classes = re.findall(r"^(?:class|struct) (?:\[\[\w+\]\] )?(\w+) [:{]", headers, re.MULTILINE)
+    declared = set(re.findall(r"^\w.* (\w+)\(.*[;,]$", headers, re.MULTILINE))
+    public = {*classes, *declared, "internal"}
+    core, rpc = (package / f"lib/libplait_{name}.so.1" for name in ("core", "rpc"))
+    parts = [rpc, package / "bin/plait", plait._core.__file__]
+    needed = {name.split("::")[0] for part in parts for name in symbols(part, "-u")}
+    # Without nvcc, the part that needs these is not built.
+    needed |= {"CheckBatch", "fork_depth"}
+    exported = symbols(core, "--defined-only") | symbols(rpc, "--defined-only")
+    assert {name for name in exported if name.split("::")[0] not in public | needed} == set()
+
+    # What a public header declares and a source file defines.
+    defined = "".join(path.read_text() for path in SOURCES if path.suffix == ".cc")
+    members = set(re.findall(r"^(?:\S.* )?((\w+)::~?\w+)\(", defined, re.MULTILINE))
+    functions = set(re.findall(r"^\S.* (\w+)\(", defined, re.MULTILINE)) & declared
+    wanted = {name for name, owner in members if owner in public} | functions
+    wanted.remove("Cluster::Own")  # A private template.
+    assert len(wanted) > 100
+    assert wanted - {name.removeprefix("internal::") for name in exported} == set()
+    assert "[libplait_core.so.1]" in run("readelf", "-d", core).out

@@ -6,8 +6,8 @@
 #include <cmath>
 #include <random>
 
+#include "collective/algorithms/planner.h"
 #include "collective/calls.h"
-#include "collective/planner.h"
 #include "sim/cluster.h"
 #include "status_matchers.h"
 

@@ -19,10 +19,11 @@ void PollingHost::Wake() {
   });
 }
 
-SimWorker::SimWorker(World& world, std::string own_task, const std::string& name, int devices)
+SimWorker::SimWorker(World& world, std::string own_task, const std::string& name, int devices,
+                     std::size_t memory_limit)
     : PollingHost(world),
       task(std::move(own_task)),
-      worker(platform(), *this, Simulated(), {task, name, name, 1, devices, 1 << 30},
+      worker(platform(), *this, Simulated(), {task, name, name, 1, devices, memory_limit},
              kernels::Registry::Shared(), [this] { Wake(); }) {
   peer_pool = &worker.peer_pool();
   if (!peer_pool->Listen(name).ok()) std::abort();

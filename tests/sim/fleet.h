@@ -30,7 +30,8 @@ class PollingHost {
 
 class SimWorker final : public PollingHost, kernels::Compute {
  public:
-  SimWorker(World& world, std::string task, const std::string& name, int devices);
+  SimWorker(World& world, std::string task, const std::string& name, int devices,
+            std::size_t memory_limit = 1 << 30);
 
   const std::string task;
   eager::Worker worker;

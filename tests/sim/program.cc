@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "collective/algorithms/planner.h"
 #include "collective/calls.h"
-#include "collective/planner.h"
 #include "plait/group.h"
 
 namespace plait::sim {

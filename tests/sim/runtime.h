@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "collective/executor.h"
+#include "collective/engine/executor.h"
 #include "node/node.h"
 #include "sim/world.h"
 

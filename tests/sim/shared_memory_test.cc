@@ -8,12 +8,12 @@
 #include <numeric>
 
 #include "collective/calls.h"
-#include "collective/executor.h"
+#include "collective/engine/executor.h"
 #include "sim/seeds.h"
 #include "sim/world.h"
 #include "status_matchers.h"
 #include "tensor/mapped_heap.h"
-#include "transport/shm_link.h"
+#include "transport/shm/link.h"
 
 namespace plait::sim {
 namespace {

@@ -8,7 +8,7 @@
 #include <filesystem>
 
 #include "base/random.h"
-#include "transport/tls.h"
+#include "transport/tls/tls.h"
 
 namespace plait {
 

@@ -12,10 +12,10 @@
 #include "status_matchers.h"
 #include "transport/authority.h"
 #include "transport/local_link.h"
-#include "transport/shm_opening.h"
+#include "transport/shm/opening.h"
 #include "transport/stream_link.h"
 #include "transport/system_network.h"
-#include "transport/ucx.h"
+#include "transport/ucx/link.h"
 
 namespace plait {
 namespace {

@@ -1,4 +1,4 @@
-#include "transport/tls.h"
+#include "transport/tls/tls.h"
 
 #include "status_matchers.h"
 #include "transport/authority.h"

@@ -5,8 +5,9 @@
 #include <c10/core/InferenceMode.h>
 #include <pybind11/pybind11.h>
 
-#include <mutex>
 #include <unordered_map>
+
+#include "plait/mutex.h"
 
 namespace plait::remote {
 namespace {
@@ -73,12 +74,16 @@ std::shared_ptr<const Forecast> Rehearse(const c10::OperatorHandle& op, const Tr
 
 std::shared_ptr<const Forecast> Foresee(const c10::OperatorHandle& op, const Traits& traits,
                                         std::span<const c10::IValue> arguments) {
-  static std::mutex mutex;  // Guards `known`.
-  static auto* const known = new std::unordered_map<std::string, std::shared_ptr<const Forecast>>;
+  struct Known {
+    internal::Mutex mutex;
+    std::unordered_map<std::string, std::shared_ptr<const Forecast>> by_key PLAIT_GUARDED_BY(mutex);
+  };
+  static auto* const known = new Known;
   std::string key = KeyOf(op, traits, arguments);
   {
-    const std::lock_guard lock(mutex);
-    if (const auto entry = known->find(key); entry != known->end()) return entry->second;
+    const internal::MutexLock lock(known->mutex);
+    if (const auto entry = known->by_key.find(key); entry != known->by_key.end())
+      return entry->second;
   }
   std::shared_ptr<const Forecast> forecast;
   {
@@ -92,9 +97,9 @@ std::shared_ptr<const Forecast> Foresee(const c10::OperatorHandle& op, const Tra
     }));
   }
   if (!forecast && traits.ignores_numbers) return nullptr;  // One of those may have been at fault.
-  const std::lock_guard lock(mutex);
-  if (known->size() == kMostForecasts) known->clear();
-  known->emplace(std::move(key), forecast);
+  const internal::MutexLock lock(known->mutex);
+  if (known->by_key.size() == kMostForecasts) known->by_key.clear();
+  known->by_key.emplace(std::move(key), forecast);
   return forecast;
 }
 

@@ -5,8 +5,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include <mutex>
-
+#include "plait/mutex.h"
 #include "python.h"
 #include "storage.h"
 
@@ -16,8 +15,8 @@ namespace {
 constexpr c10::DeviceType kType = c10::DeviceType::PrivateUse1;
 
 struct Table {
-  std::mutex mutex;  // Guards `places`.
-  std::array<PlacePtr, kMostPlaces> places;
+  internal::Mutex mutex;
+  std::array<PlacePtr, kMostPlaces> places PLAIT_GUARDED_BY(mutex);
   std::atomic<int> count{0};  // Above every index that there has been. Publishes nothing.
 };
 
@@ -81,7 +80,7 @@ class Hooks final : public at::PrivateUse1HooksInterface {
 
 void SetPlace(int index, PlacePtr place) {
   Table& table = TheTable();
-  const std::lock_guard lock(table.mutex);
+  const internal::MutexLock lock(table.mutex);
   std::swap(table.places.at(index), place);
   table.count.store(std::max(table.count.load(), index + 1), std::memory_order_relaxed);
 }
@@ -89,7 +88,7 @@ void SetPlace(int index, PlacePtr place) {
 PlacePtr PlaceOf(c10::Device device) {
   const int index = static_cast<std::uint8_t>(device.has_index() ? device.index() : current_index);
   Table& table = TheTable();
-  if (const std::lock_guard lock(table.mutex); index < kMostPlaces && table.places[index]) {
+  if (const internal::MutexLock lock(table.mutex); index < kMostPlaces && table.places[index]) {
     return table.places[index];
   }
   Raise({Code::kFailedPrecondition,

@@ -190,7 +190,7 @@ Handles Cluster::Collect(const CollectiveCall& call, const Handles& members,
     key += specs.emplace_back(Spec{member.dtype(), member.spec().shape}).ToString();
   }
   const Result<Function> function = [&]() -> Result<Function> {
-    const std::lock_guard lock(driver_->mutex);
+    const MutexLock lock(driver_->mutex);
     auto& kept = driver_->collectives;
     if (const auto known = kept.find(key); known != kept.end()) return known->second;
     PLAIT_TRY(graph::Draft draft, graph::DraftCollective(call, specs));

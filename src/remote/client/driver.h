@@ -1,6 +1,7 @@
 // A client in a real process: its reactor, its way to workers, and the waiting that users do.
 #pragma once
 
+#include "base/mutex.h"
 #include "remote/client/client.h"
 #include "transport/system_network.h"
 
@@ -115,8 +116,9 @@ struct Driver : std::enable_shared_from_this<Driver> {
   std::optional<Client> client;
   std::once_flag closing;
 
-  std::mutex mutex;                             // Guards `collectives`.
-  std::map<std::string, Function> collectives;  // By kind, operator and the members' specs.
+  Mutex mutex;
+  std::map<std::string, Function> collectives
+      PLAIT_GUARDED_BY(mutex);  // By kind, operator and the members' specs.
 };
 
 }  // namespace plait::eager

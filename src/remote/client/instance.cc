@@ -97,7 +97,7 @@ Result<std::shared_ptr<eager::Instance>> Function::Impl::Instantiate(
     return entry.second->spoilt.load(std::memory_order_relaxed) ||
            (std::get<0>(entry.first) == context && entry.second->epoch != survey.epoch);
   };
-  const std::lock_guard lock(mutex);
+  const MutexLock lock(mutex);
   const auto known = instances.find(key);
   if (known != instances.end() && !stale(*known)) return known->second;
   std::erase_if(instances, stale);

@@ -1,8 +1,7 @@
 // A function as it is placed for one call site, and the cache of those.
 #pragma once
 
-#include <mutex>
-
+#include "base/mutex.h"
 #include "graph/partitioner.h"
 #include "remote/client/op.h"
 
@@ -64,8 +63,8 @@ struct Function::Impl {
                                                        const DeviceName& scope, bool fuse);
 
   const std::shared_ptr<const graph::Draft> draft;
-  std::mutex mutex;  // Guards `instances`, and is held while one is made.
-  std::map<Key, std::shared_ptr<eager::Instance>> instances;
+  Mutex mutex;  // Held while an instance is made.
+  std::map<Key, std::shared_ptr<eager::Instance>> instances PLAIT_GUARDED_BY(mutex);
 };
 
 }  // namespace plait

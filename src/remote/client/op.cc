@@ -16,7 +16,7 @@ Op::~Op() {
 
 void DeferredReleases::Add(const Release& release) {
   if (fork_depth_ != fork_depth.load(std::memory_order_relaxed)) return;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!summon_) return;
   releases_.push_back(release);
   any_.store(true, std::memory_order_relaxed);
@@ -24,24 +24,24 @@ void DeferredReleases::Add(const Release& release) {
 }
 
 std::vector<DeferredReleases::Release> DeferredReleases::Collect() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   any_.store(false, std::memory_order_relaxed);
   return std::exchange(releases_, {});
 }
 
 bool DeferredReleases::Rest() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   summoned_ = !releases_.empty();
   return !summoned_;
 }
 
 bool DeferredReleases::closed() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return !summon_;
 }
 
 void DeferredReleases::Close() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   summon_ = nullptr;
   releases_.clear();
 }

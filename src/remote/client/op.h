@@ -1,6 +1,7 @@
 // What a client keeps: the ops that it has issued, and its references to their outputs.
 #pragma once
 
+#include "base/mutex.h"
 #include "graph/draft.h"
 #include "remote/protocol/messages.h"
 
@@ -76,10 +77,10 @@ class DeferredReleases {
  private:
   const std::uint32_t fork_depth_ = fork_depth.load(std::memory_order_relaxed);
   std::atomic<bool> any_{false};  // Publishes nothing.
-  std::mutex mutex_;              // Guards the rest.
-  std::function<void()> summon_;
-  std::vector<Release> releases_;
-  bool summoned_ = false;
+  Mutex mutex_;
+  std::function<void()> summon_ PLAIT_GUARDED_BY(mutex_);
+  std::vector<Release> releases_ PLAIT_GUARDED_BY(mutex_);
+  bool summoned_ PLAIT_GUARDED_BY(mutex_) = false;
 };
 
 struct Ref;

@@ -78,17 +78,23 @@ void Tracker::CheckDeadlines() {
 
 void Tracker::Expire(const OpPtr& op, Duration timeout) {
   if (op->settled) return;
-  // The worker to name is that of the earliest op which this one still waits for.
+  // The workers to name are those of the earliest op which this one still waits for. Any of them
+  // may only be waiting for another.
+  constexpr std::size_t kMostNamed = 8;
   OpPtr first = op;
   for (OpPtr input; (input = first->latest_input.lock()) && !input->settled;) first = input;
-  const auto open = std::ranges::find_if(first->parts, &Op::Part::open);
-  const bool known = first->inputs_left == 0 && open != first->parts.end();
-  const Queue* slow = known ? queues_[open->worker].get() : nullptr;
+  std::vector<const Queue*> slow;
+  for (const Op::Part& part : first->parts) {
+    if (first->inputs_left == 0 && part.open) slow.push_back(queues_[part.worker].get());
+  }
+  std::string who = slow.empty() ? "an input" : slow[0]->Describe();
+  for (std::size_t i = 1; i < std::min(slow.size(), kMostNamed); ++i)
+    who += " and " + slow[i]->Describe();
+  if (slow.size() > kMostNamed) who += fmt::format(" and {} more", slow.size() - kMostNamed);
   const Status cause(
       Code::kDeadlineExceeded,
-      fmt::format("its deadline of {:g} s passed while it waited for {}", Seconds(timeout),
-                  slow != nullptr ? slow->Describe() : "an input"));
-  Fail(op, slow != nullptr ? cause.WithTask(slow->task()) : cause);
+      fmt::format("its deadline of {:g} s passed while it waited for {}", Seconds(timeout), who));
+  Fail(op, slow.empty() ? cause : cause.WithTask(slow[0]->task()));
 }
 
 Status Tracker::Word(const Op& op, const Status& cause, int device, int node) const {

@@ -7,6 +7,7 @@
 #include <grpcpp/grpcpp.h>
 #include <plait/worker.grpc.pb.h>
 
+#include "base/mutex.h"
 #include "remote/client/driver.h"
 #include "remote/grpc/credentials.h"
 #include "remote/grpc/entry.h"
@@ -186,7 +187,7 @@ class GrpcFleet final : public eager::Fleet {
 
   void Hurry() override {
     if (polling_.load() || hurried_.exchange(true)) return;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     roused_.notify_one();
   }
 
@@ -220,8 +221,8 @@ class GrpcFleet final : public eager::Fleet {
     constexpr Duration kStandBack = std::chrono::milliseconds(1);
     while (true) {
       while (!hurried_.load() && SystemClock().Now() < helped_.load() + kStandBack) {
-        std::unique_lock lock(mutex_);
-        roused_.wait_for(lock, kStandBack, [this] { return hurried_.load(); });
+        MutexLock lock(mutex_);
+        if (!hurried_.load()) roused_.Wait(mutex_, SystemClock().Now() + kStandBack);
       }
       void* tag = nullptr;
       bool ok = false;
@@ -243,8 +244,8 @@ class GrpcFleet final : public eager::Fleet {
   std::atomic<bool> polling_{false};
   std::atomic<bool> hurried_{false};
   std::atomic<TimePoint> helped_{};
-  std::mutex mutex_;  // Only for the wait.
-  std::condition_variable roused_;
+  Mutex mutex_;  // Only for the wait.
+  Condition roused_;
 };
 
 }  // namespace

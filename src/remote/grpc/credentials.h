@@ -4,7 +4,7 @@
 #include <grpcpp/security/credentials.h>
 #include <grpcpp/security/server_credentials.h>
 
-#include "transport/tls.h"
+#include "transport/tls/tls.h"
 
 namespace plait::rpc {
 

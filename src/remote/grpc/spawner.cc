@@ -138,7 +138,7 @@ Result<std::vector<std::string>> Spawner::Spawn(
     const std::function<bool()>& interrupted) {
   std::vector<Result<Fd>> pipes;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (stopped_) return Status(Code::kFailedPrecondition, "the cluster is closed");
     Promise<> launched;
     const Future<> future = launched.future();
@@ -161,7 +161,7 @@ Result<std::vector<std::string>> Spawner::Spawn(
 }
 
 void Spawner::Stop() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   stopped_ = true;
   // On the loop, since its thread's end would kill them.
   loop_->Post([this] {

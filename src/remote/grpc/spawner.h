@@ -7,6 +7,7 @@
 #include <map>
 
 #include "base/event_loop.h"
+#include "base/mutex.h"
 #include "plait/cluster.h"
 
 namespace plait::rpc {
@@ -30,8 +31,8 @@ class Spawner {
 
   std::vector<std::string> command_;
   std::vector<std::string> environment_;
-  std::mutex mutex_;  // Guards `stopped_`, and is held while the loop is given work.
-  bool stopped_ = false;
+  Mutex mutex_;  // Held while the loop is given work.
+  bool stopped_ PLAIT_GUARDED_BY(mutex_) = false;
   std::unique_ptr<EventLoop> loop_;
   std::map<int, Fd> children_;  // The loop's own: by pid, what is readable once it has exited.
 };

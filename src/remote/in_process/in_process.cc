@@ -1,5 +1,6 @@
 // A cluster whose workers are threads of the client's process.
 
+#include "base/mutex.h"
 #include "remote/client/driver.h"
 #include "remote/in_process/pipe.h"
 #include "remote/worker/worker_host.h"
@@ -19,7 +20,7 @@ class ThreadFleet final : public Fleet {
     for (const auto& [job, task] : tasks) {
       const char* host = settings_.transport >= Transport::kTcp ? "127.0.0.1" : "";
       PLAIT_TRY(auto worker_host, WorkerHost::Start(job, task, options_, settings_, host));
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       worker_hosts_[addresses.emplace_back(fmt::format("thread {}", worker_hosts_.size()))] =
           std::move(worker_host);
     }
@@ -27,7 +28,7 @@ class ThreadFleet final : public Fleet {
   }
 
   std::unique_ptr<Stream> Dial(const std::string& address, Stream::Events& events) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto known = worker_hosts_.find(address);
     if (known == worker_hosts_.end()) {
       return MakeBrokenPipe(reactor_, events,
@@ -41,7 +42,7 @@ class ThreadFleet final : public Fleet {
   }
 
   void Stop() override {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     const auto worker_hosts = std::exchange(worker_hosts_, {});
     lock.unlock();
   }
@@ -50,8 +51,8 @@ class ThreadFleet final : public Fleet {
   Reactor& reactor_;
   const Settings settings_;
   const WorkerOptions options_;
-  std::mutex mutex_;  // Guards worker_hosts_.
-  std::map<std::string, std::unique_ptr<WorkerHost>> worker_hosts_;
+  Mutex mutex_;
+  std::map<std::string, std::unique_ptr<WorkerHost>> worker_hosts_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace

@@ -1,0 +1,13 @@
+// The spans of a member's calls.
+#pragma once
+
+#include "base/tracer.h"
+#include "collective/engine/operation.h"
+
+namespace plait {
+
+// `node` is the same on all members, and differs from that of any other node.
+std::uint64_t BeginSpan(Tracer& tracer, std::uint64_t node, const Operation& operation);
+void EndSpan(Tracer& tracer, std::uint64_t node, const Operation& operation);
+
+}  // namespace plait

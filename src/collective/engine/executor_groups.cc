@@ -1,0 +1,197 @@
+// The executor's part in membership: making, shrinking and closing groups, and bringing the node's
+// news of a rank to each group that it is in.
+
+#include <fmt/core.h>
+
+#include <numeric>
+
+#include "base/hash.h"
+#include "collective/engine/executor.h"
+
+namespace plait {
+
+std::shared_ptr<GroupState> Executor::AddWorld(const std::string& name, Duration timeout) {
+  std::vector<int> everybody(roster_->size());
+  std::iota(everybody.begin(), everybody.end(), 0);
+  auto world = std::make_shared<GroupState>(peers_, *roster_, rank_, 0, name, everybody, timeout);
+  groups_.Add(world);
+  return world;
+}
+
+std::shared_ptr<GroupState> Executor::AddSubgroup(GroupState& parent, const std::string& name,
+                                                  std::span<const int> ranks, Duration timeout) {
+  std::vector<int> members;
+  members.reserve(ranks.size());
+  for (const int rank : ranks) members.push_back(parent.members[rank]);
+  Hash id;
+  id.Add(parent.id).AddAll(name).AddAll(members);
+  id.Add(parent.subgroups_made[id.value()]++);
+  auto group =
+      std::make_shared<GroupState>(peers_, *roster_, rank_, id.value(), name, members, timeout);
+  for (const Trouble& trouble : parent.troubles) {
+    if (group->rank_of[trouble.rank] >= 0)
+      group->troubles.emplace_back(trouble).calls_ended.reset();
+  }
+  if (const auto failure = groups_.Add(group); failure && group->rank_of[failure->origin] >= 0) {
+    FailHere(*group, group->ordered, 0, failure->cause);
+  }
+  return group;
+}
+
+Future<Survivors> Executor::BeginShrinking(GroupState& group, Addresses next) {
+  group.shrinking_since = clock_.Now();
+  std::erase_if(summons_, [&](const Summons& summons) { return summons.group == &group; });
+  const Status departure = Blame::InGroup(group);
+  const Status own(Code::kCancelled, fmt::format("rank {} is shrinking the group", group.rank),
+                   {group.rank});
+  if (group.ordered.failure.ok())
+    Fail(group, group.ordered, group.ordered.ended, departure.ok() ? own : departure);
+  std::vector<int> left;
+  for (const Trouble& trouble : group.troubles) {
+    if (trouble.departure && trouble.departure->how == Departure::How::kLeft)
+      left.push_back(group.rank_of[trouble.rank]);
+  }
+  return node_.AgreeOnSurvivors(
+      {group.id, group.members, group.rank, std::move(left), std::move(next)});
+}
+
+bool Executor::DeclineOffers(GroupState& group) {
+  group.mailbox.Decline();
+  FlushLinks();
+  return group.mailbox.has_sends();
+}
+
+void Executor::Close(GroupState& group, std::string_view reason, bool last) {
+  AbortForClosing(group, reason);
+  group.closed = true;
+  group.DropMessages();
+  std::erase_if(summons_, [&](const Summons& summons) { return summons.group == &group; });
+  if (group.shrinking_since != kNever)
+    node_.GiveUpAgreeing(group.id, {Code::kCancelled, "the group was closed"});
+  Farewell farewell = {group.id, std::string(reason), group.ordered.ended};
+  for (const int peer : peers_.open()) {
+    if (group.rank_of[peer] < 0) continue;
+    farewell.linked.push_back(peer);
+    if (!last) peers_.Post(peer, {.group = group.id, .type = kCloseMessage});
+  }
+  FlushLinks();
+  if (group.size() > 1) node_.Announce(Notice::Topic::kFarewell, farewell.Encode());
+}
+
+void Executor::Disconnect() {
+  groups_.DropMessages();
+  peers_.Clear();
+}
+
+void Executor::Handle(NodeEvent event) {
+  if (const auto* answers = std::get_if<ActivityEvent>(&event)) return OnActivities(*answers);
+  if (const auto* departure = std::get_if<Departure>(&event)) {
+    peers_.OnDeparture(*departure);
+    next_review_ = TimePoint::min();
+    return OnDeparture(nullptr, *departure);
+  }
+  if (auto* opened = std::get_if<LinkEvent>(&event)) {
+    if (!opened->link.ok()) return OnLinkDown(opened->peer, opened->link.status());
+    peers_.OnLink(opened->peer, *std::move(opened->link));
+    return ForEachCall(nullptr, [](Operation& operation) { operation.Wake(); });
+  }
+  const auto* notice = std::get_if<Notice>(&event);
+  if (notice == nullptr) return;
+  if (notice->topic == Notice::Topic::kAbort) return OnAbort(*notice);
+  if (notice->topic == Notice::Topic::kAgreement) return OnVote(*notice);
+  if (notice->topic == Notice::Topic::kFarewell) {
+    if (const auto farewell = Farewell::Decode(notice->body)) OnFarewell(notice->origin, *farewell);
+  } else if (const auto failure = LinkFailure::Decode(notice->body, roster_->size())) {
+    OnLinkFailure(*failure);
+  }
+}
+
+template <typename Change>
+void Executor::AddTrouble(GroupState* only, int rank, Change change) {
+  const auto add = [&](GroupState& group) {
+    if (group.rank_of[rank] < 0) return;
+    change(group, TroubleOf(group.troubles, rank));
+    ForEachCall(&group, [](Operation& operation) { operation.Wake(); });
+  };
+  if (only != nullptr) return add(*only);
+  for (const auto& [id, group] : groups_.all()) add(*group);
+}
+
+void Executor::OnDeparture(GroupState* only, const Departure& departure) {
+  std::erase_if(summons_, [&](const Summons& summons) {
+    return summons.rank == departure.rank && (only == nullptr || summons.group == only);
+  });
+  AddTrouble(only, departure.rank, [&](const GroupState& /*group*/, Trouble& trouble) {
+    if (trouble.departure) return;
+    trouble.departure = departure;
+    trouble.departed_at = clock_.Now();
+  });
+}
+
+void Executor::OnCutOff(GroupState* only, int rank, const Status& why) {
+  AddTrouble(only, rank, [&](const GroupState& /*group*/, Trouble& trouble) {
+    if (!trouble.link_failure.ok()) return;
+    trouble.link_failure = why;
+    trouble.link_failed_at = clock_.Now();
+  });
+}
+
+void Executor::OnLinkDown(int rank, const Status& why) {
+  if (why.code() == Code::kResourceExhausted) return ReportLinkFailure({rank_, rank, why});
+  peers_.OnLinkDown(rank);
+  OnCutOff(nullptr, rank, why);
+}
+
+void Executor::ReportLinkFailure(const LinkFailure& failure) {
+  node_.Announce(Notice::Topic::kLinkFailure, failure.Encode());
+  OnLinkFailure(failure);
+}
+
+// Other ranks hear of it through the calls that it fails.
+void Executor::OnLinkFailure(const LinkFailure& failure) {
+  if (failure.other == LinkFailure::kAnyOpening) {
+    for (int peer = 0; peer < roster_->size(); ++peer) {
+      if (!peers_.Opening(peer) || roster_->KindBetween(rank_, peer) == LinkKind::kInProcess)
+        continue;
+      if (failure.rank == rank_) ReportLinkFailure({rank_, peer, failure.why});
+      if (failure.rank == peer) ReportLinkFailure({peer, rank_, failure.why});
+    }
+    return;
+  }
+  if (failure.rank != rank_ && failure.other != rank_) return;
+  const int peer = failure.rank == rank_ ? failure.other : failure.rank;
+  peers_.OnLinkDown(peer);
+  OnCutOff(nullptr, peer, failure.why);
+  AddTrouble(nullptr, peer, [&](const GroupState& /*group*/, Trouble& trouble) {
+    if (!trouble.verdict && !trouble.departure) trouble.verdict = failure;
+  });
+}
+
+void Executor::OnFarewell(int origin, const Farewell& farewell) {
+  const bool linked = origin != rank_ && std::ranges::count(farewell.linked, rank_) > 0;
+  if (linked) {
+    peers_.Reach(origin);  // Each member of a process must take its own end of their link.
+    peers_.CountCloses(origin, 1);
+  }
+  GroupState* group = groups_.Find(farewell.group);
+  if (group == nullptr || group->rank_of[origin] < 0) return;
+  if (Trouble& trouble = TroubleOf(group->troubles, origin); !trouble.departure) {
+    trouble.calls_ended = farewell.calls_ended;
+    if (group->shrinking_since != kNever) node_.NoteLeft(group->id, group->rank_of[origin]);
+  }
+  OnDeparture(group, {origin, Departure::How::kLeft, farewell.reason});
+  if (!linked) OnCutOff(group, origin, {Code::kUnavailable, "it has closed the group"});
+}
+
+void Executor::OnVote(const Notice& notice) {
+  const GroupState* group = groups_.Find(Agreement::GroupOf(notice));
+  if (group == nullptr || group->closed || group->shrinking_since != kNever ||
+      group->rank_of[notice.origin] < 0) {
+    return;
+  }
+  if (summons_.empty()) summons_checked_ = clock_.Now();
+  summons_.push_back({group, notice.origin});
+  next_deadline_ = TimePoint::min();
+}
+
+}  // namespace plait

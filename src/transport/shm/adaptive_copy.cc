@@ -1,0 +1,38 @@
+#include "transport/shm/adaptive_copy.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+
+namespace plait {
+namespace {
+
+// The first copies are all trials. They outlast the page faults of fresh memory.
+constexpr std::uint32_t kFirstTrials = 24;
+// A trial of the slower way then comes less than once in a hundred, and stays out of the p99.
+constexpr std::uint32_t kTrialPeriod = 127;
+// Streaming sends the reader to memory, which the writer's time does not show.
+constexpr float kStreamingHandicap = 1.2F;
+
+}  // namespace
+
+void AdaptiveCopy::CopyLarge(std::byte* to, const std::byte* from, std::size_t bytes) {
+  SizeClass& size = classes_[bytes < 4 * kSmallest ? 0 : bytes < 16 * kSmallest ? 1 : 2];
+  if (++size.copies % kTrialPeriod != 0 && size.trials >= kFirstTrials) {
+    return (size.streaming ? StreamingCopy : ordinary_)(to, from, bytes);
+  }
+  const std::uint32_t trial = size.trials++;
+  const auto start = std::chrono::steady_clock::now();
+  (trial % 2 == 1 ? StreamingCopy : ordinary_)(to, from, bytes);
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // Waits for the stores.
+  const std::chrono::duration<float, std::nano> time = std::chrono::steady_clock::now() - start;
+  size.costs[trial % 2][trial / 2 % kSamples] = time.count() / static_cast<float>(bytes);
+
+  const auto median = [](std::array<float, kSamples> costs) {
+    std::ranges::sort(costs);
+    return costs[kSamples / 2];
+  };
+  size.streaming = median(size.costs[1]) * kStreamingHandicap < median(size.costs[0]);
+}
+
+}  // namespace plait

@@ -1,0 +1,53 @@
+#include "transport/shm/arena.h"
+
+#include <algorithm>
+
+namespace plait::shm {
+
+static_assert(kLongestPayload + kLongestKey <= SharedFileView::kLongestRange);
+
+Result<std::shared_ptr<Arena>> Arena::Create() {
+  Result<SharedFile> file = SharedFile::Create("plait-links");
+  if (!file.ok()) return file.status();
+  return std::make_shared<Arena>(*std::move(file));
+}
+
+Result<Arena::Share> Arena::Grow() {
+  const std::size_t outbox_bytes = SharedFile::RoundToPages(sizeof(Outbox));
+  const std::size_t slot_bytes = SharedFile::RoundToPages(kLongestPayload + kLongestKey);
+  const std::uint64_t offset = file_.size();
+  Result<Mapping> mapping = file_.Map(offset, outbox_bytes + kSlotsPerLink * slot_bytes);
+  if (!mapping.ok()) return mapping.status();
+  auto& [memory, slots] = shares_.emplace_back(*std::move(mapping), std::vector<Slot>());
+  for (std::size_t at = outbox_bytes; at < memory.size(); at += slot_bytes) {
+    slots.push_back({memory.data() + at, offset + at});
+  }
+  return Share{new (memory.data()) Outbox(), offset, &slots};
+}
+
+void Arena::AddSlots(const Share& share) {
+  for (Slot& slot : *share.slots) free_.insert(free_.begin(), &slot);
+}
+
+Arena::Slot* Arena::Stage(const Outgoing& outgoing, bool lent) {
+  const std::uint64_t content = lent ? 0 : outgoing.content;
+  if (content == 0 || content != last_content_) {
+    last_staged_ = free_.back();
+    last_content_ = content;
+    free_.pop_back();
+    const std::size_t bytes = lent ? 0 : outgoing.header.payload_bytes;
+    copier_.Copy(last_staged_->data, outgoing.payload, bytes);
+    std::copy_n(outgoing.key, outgoing.header.key_bytes,
+                reinterpret_cast<char*>(last_staged_->data + bytes));
+  } else if (last_staged_->users == 0) {
+    std::erase(free_, last_staged_);
+  }
+  ++last_staged_->users;
+  return last_staged_;
+}
+
+void Arena::Unstage(Slot* slot) {
+  if (--slot->users == 0) free_.push_back(slot);
+}
+
+}  // namespace plait::shm
