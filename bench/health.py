@@ -1,10 +1,10 @@
-"""The cases of compare.py that have no peer: how soon a fault shows, and what a job takes up."""
+"""The cases of compare.py that time no single call: how soon a fault shows, and what a job takes up."""
 
 import json
 import signal
 import sys
 
-from collectives import python_ranks
+from collectives import backends, python_ranks
 from growth import COUNTS, KINDS
 from launches import (
     HERE,
@@ -64,4 +64,25 @@ def growth(launches: int) -> None:
     for row, kind in enumerate(KINDS):
         own = slice(row * len(COUNTS), (row + 1) * len(COUNTS))
         print_row(kind, *(rounded(1000 * time) for link in jobs for time in seconds[link][own]))
+    print()
+
+
+def groups(launches: int) -> None:
+    contenders = backends(4, "groups.py", plain_gloo=False)
+    contenders = {
+        "Plait": contenders["Plait"],
+        "Plait, TCP": ["env", "PLAIT_TRANSPORT=tcp", *contenders["Plait"]],
+    } | contenders
+    figures = by_turns("groups", contenders, launches, lambda job: rows_of(job)[0]["figures"])
+    print_head(
+        "4 ranks, for each group",
+        "descriptors",
+        "threads",
+        "KiB",
+        "making it, and a call (µs)",
+        "8 B beside a large call (µs)",
+        "that call (µs)",
+    )
+    for name, row in figures.items():
+        print_row(name, *map(rounded, row))
     print()

@@ -5,11 +5,13 @@ import sys
 
 import chart
 import peers
+from collectives import native
 from launches import (
     BUILD,
     HERE,
     Command,
     by_turns,
+    name_size,
     print_head,
     print_row,
     print_times,
@@ -80,5 +82,17 @@ def functions(launches: int) -> None:
     names, times = timed("functions", contenders, launches)
     print_times("functions (µs)", names, times)
     chart.note("partitioned functions", "torch RPC, TensorFlow", ratios_of(times))
-    alone("500 tensors, fused and not", contender("plait", "fusion"), launches)
+    alone("fused and not", contender("plait", "fusion"), launches)
     alone("a first call", contender("plait", "instantiation"), launches)
+
+
+def devices(launches: int) -> None:
+    sizes = [8, 64 << 10, 1 << 20, 16 << 20, 128 << 20]
+    print_head("all-reduce: µs (over a group's time)", *map(name_size, sizes))
+    for workers in (2, 4):
+        script = [sys.executable, str(HERE / "device_collectives.py"), str(workers)]
+        contenders = {"devices": [*script, *map(str, sizes)], **native(workers, sizes)}
+        own, group = by_turns(f"{workers} workers", contenders, launches).values()
+        cells = [f"{rounded(a)} ({a / b:.1f})" for a, b in zip(own, group, strict=True)]
+        print_row(f"{workers} workers", *cells)
+    print()

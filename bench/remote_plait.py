@@ -79,6 +79,23 @@ def fusion() -> Works:
                 messages = pull.profile()[1].messages
                 yield f"messages: {messages}", lambda pull=pull: pull().numpy(), 64 * TENSORS, 1  # type: ignore[misc]
 
+        def circle(x: Any) -> Any:
+            """200 values go to the other worker and back in each of 100 iterations."""
+
+            def body(i: Any, *values: Any) -> Any:
+                with plait.device(PS):
+                    there = [value + 1.0 for value in values]
+                return i + 1, *map(ops.identity, there)
+
+            return plait.while_loop(lambda i, *_: i < 100, body, (0, *[x] * 200))[1:]
+
+        zero = plait.tensor(np.float32(0))
+        for fuse in (True, False):
+            loop = plait.function(circle, fuse=fuse)
+            with plait.device(W0):
+                name = f"an iteration; messages: {loop.profile(zero)[1].messages / 101:.0f}"
+                yield name, lambda loop=loop: loop(zero)[-1].numpy(), 100, 100  # type: ignore[misc]
+
 
 def instantiation() -> Works:
     """The first call of a chain that changes worker every ten nodes, from its tracing on."""
