@@ -28,15 +28,17 @@ std::ptrdiff_t Entries(const char* folder) {
 TEST_P(Subgroups, AThousandAddNoDescriptorAndNoThread) {
   Run([](const Group& world) {
     EXPECT_OK(world.Barrier());
-    const std::ptrdiff_t descriptors = Entries("/proc/self/fd");
-    const std::ptrdiff_t threads = Entries("/proc/self/task");
+    // The ranks share this process, and counting takes a descriptor itself.
+    const auto count = [&](const char* folder) { return world.rank() == 0 ? Entries(folder) : 0; };
+    const std::ptrdiff_t descriptors = count("/proc/self/fd");
+    const std::ptrdiff_t threads = count("/proc/self/task");
     std::vector<Group> groups;
     for (int made = 0; made < 1000; ++made) {
       EXPECT_EQ(SumOfRanks(groups.emplace_back(*world.Subgroup({3, 1, 0, 2}))), 6);
     }
     // Those of start-up may have gone since.
-    EXPECT_LE(Entries("/proc/self/fd"), descriptors);
-    EXPECT_LE(Entries("/proc/self/task"), threads);
+    EXPECT_LE(count("/proc/self/fd"), descriptors);
+    EXPECT_LE(count("/proc/self/task"), threads);
     EXPECT_OK(world.Barrier());
   });
 }

@@ -314,9 +314,14 @@ def test_collectives_among_any_devices(cluster, rows):
         f"{PS}/device:CPU:1",
         f"{W1}/device:CPU:0",
     ]
-    values = np.random.default_rng(0).normal(size=(4, rows, 3)).astype("float32")
+    reals = np.random.default_rng(0).normal(size=(4, rows, 3)).astype("float32")
+    sums = [result.numpy() for result in ops.all_reduce(list(map(on, devices, reals)))]
+    np.testing.assert_array_equal(sums, [sums[0]] * 4)
+    # The order of a sum follows the hosts. It has three roundings, and the values below have none.
+    assert (abs(sums[0] - reals.sum(0, "float64")) <= 3 * 2**-24 * abs(reals).sum(0)).all()
+    values = np.round(reals * 1024) / 1024
     members = [on(device, value) for device, value in zip(devices, values, strict=True)]
-    total = ((values[0] + values[1]) + values[2]) + values[3]
+    total = values.sum(0)
     for results, expected in [
         (ops.all_reduce(members), [total] * 4),
         (ops.all_reduce(members, "mean"), [total / 4] * 4),
@@ -374,7 +379,7 @@ def test_an_algorithm_is_really_used_and_a_wrong_one_refused(cluster):
         )
 
     assert messages() == messages(algorithm="one_shot") == 6 < messages(algorithm="ring")
-    with pytest.raises(plait.ArgumentError, match=r"algorithm.*tree.*ring"):
+    with pytest.raises(plait.OpError, match=r"algorithm.*tree.*ring"):
         ops.all_gather(members, algorithm="tree")[0].wait()
 
 
