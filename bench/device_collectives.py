@@ -16,7 +16,10 @@ def main() -> None:
             members = [ones.to(device) for device in cluster.devices]
 
             def all_reduce(members: list[plait.Handle] = members) -> plait.Handle:
-                return plait.ops.all_reduce(members)[-1][-1]
+                results = plait.ops.all_reduce(members)
+                for result in results:
+                    result.wait()
+                return results[-1][-1]  # type: ignore[no-any-return]
 
             measure("all_reduce", all_reduce, workers, 1)
 

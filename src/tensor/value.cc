@@ -1,6 +1,5 @@
 #include "tensor/value.h"
 
-#include <sys/mman.h>
 #include <sys/sysinfo.h>
 
 #include <cstdlib>
@@ -8,25 +7,11 @@
 
 #include "base/try.h"
 #include "base/wording.h"
+#include "tensor/huge_pages.h"
 #include "tensor/shape.h"
 #include "tensor/strided.h"
 
 namespace plait {
-namespace {
-
-constexpr std::size_t kHugePage = 2 << 20;
-
-// A fault for every small page would cost more than filling the tensor.
-bool WantsHugePages(std::size_t bytes) { return bytes >= 2 * kHugePage; }
-
-void* AllocateHugePages(std::size_t bytes) {
-  void* data = nullptr;
-  if (posix_memalign(&data, kHugePage, bytes) != 0) return nullptr;
-  madvise(data, bytes, MADV_HUGEPAGE);
-  return data;
-}
-
-}  // namespace
 
 Status Ledger::Charge(std::size_t bytes) {
   std::size_t used = bytes_.load(std::memory_order_relaxed);
@@ -170,7 +155,7 @@ void Value::Destroy(Block* block) {
     delete block;
     return;
   }
-  if (WantsHugePages(bytes)) std::free(block->tensor.data());
+  if (WantsHugePages(bytes)) FreeHugePages(block->tensor.data(), bytes);
   block->~Block();
   std::free(block);
 }
