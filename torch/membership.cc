@@ -68,8 +68,6 @@ void Backend::Adopt(const Group& group) {
     }
   });
   const internal::MutexLock lock(mutex_);
-  const internal::MutexLock hooks_lock(abort_hooks_->mutex);
-  if (!abort_hooks_->by_id.empty()) opened->Watch();
   session_.swap(opened);
 }
 
@@ -187,10 +185,8 @@ Backend::WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& options) {
 
 #ifdef C10D_BACKEND_HAS_HOOKS
 void Backend::registerAbortHook(std::int64_t id, c10d::AbortHook hook) {
-  const internal::MutexLock lock(mutex_);
-  const internal::MutexLock hooks_lock(abort_hooks_->mutex);
+  const internal::MutexLock lock(abort_hooks_->mutex);
   abort_hooks_->by_id[id] = std::move(hook);
-  if (session_) session_->Watch();
 }
 
 void Backend::unregisterAbortHook(std::int64_t id) {

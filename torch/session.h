@@ -37,9 +37,7 @@ class Session : public std::enable_shared_from_this<Session> {
   // Those, and the latest collective. Some may have ended.
   std::vector<Future<>> awaited();
   void NoteFailure();
-  // Whether `on_failure` must run even for a call that nobody asks about.
-  bool watched() const { return watched_; }
-  void Watch() { watched_ = true; }
+
   // Without a reason, or if `orderly`, calls in flight get time to finish first.
   void Close(const std::string& reason, bool orderly = false);
 
@@ -50,7 +48,6 @@ class Session : public std::enable_shared_from_this<Session> {
   const int pid_;
   std::atomic<std::uint64_t> calls_{0};  // Publishes nothing.
   std::atomic<bool> failed_{false};      // Publishes nothing.
-  std::atomic<bool> watched_{false};     // Publishes nothing.
   internal::Mutex mutex_;
   std::optional<Future<>> latest_ PLAIT_GUARDED_BY(mutex_);
   std::vector<Future<>> transfers_ PLAIT_GUARDED_BY(mutex_);

@@ -42,8 +42,10 @@ void Work::FollowAny(const Future<T>& future) {
   if (future.ready() && StatusOf(future.Wait()).code() == Code::kInvalidArgument)
     throw StatusError(StatusOf(future.Wait()));
   pending_ = future;
-  const auto session = session_.lock();
-  if (recordFunctionEndCallback_ || (session && session->watched())) SettleWhenEnded({});
+  if (recordFunctionEndCallback_) return SettleWhenEnded({});
+  future.OnFailure([weak = session_] {
+    if (const auto session = weak.lock()) session->NoteFailure();
+  });
 }
 
 void Work::Follow(const Future<>& future) { FollowAny(future); }

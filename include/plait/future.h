@@ -48,9 +48,11 @@ class FutureState {
   bool ready() const { return ready_.load(std::memory_order_acquire); }
   bool WaitFor(Duration timeout);
   void OnReady(std::function<void()> callback);
+  // Returns false, and does nothing, if the outcome exists.
+  bool OnFailure(std::function<void()> callback);
   void Cancel();
   void ExpireAfter(Duration timeout);
-  void Publish();
+  void Publish(bool failed);
 
  private:
   const std::weak_ptr<Producer> producer_;
@@ -60,6 +62,7 @@ class FutureState {
   Mutex mutex_;
   Condition became_ready_;
   std::vector<std::function<void()>> callbacks_ PLAIT_GUARDED_BY(mutex_);
+  std::vector<std::function<void()>> on_failure_ PLAIT_GUARDED_BY(mutex_);
 };
 
 template <typename Outcome>
@@ -105,6 +108,11 @@ class [[nodiscard]] Future {
         [state = state_, callback = std::move(callback)] { callback(*state->outcome); });
   }
 
+  // The same, but only if the outcome is an error. Success then wakes no thread.
+  void OnFailure(const std::function<void()>& callback) const {
+    if (!state_->OnFailure(callback) && !state_->outcome->ok()) callback();
+  }
+
   // Asks for the work to be given up. The outcome is then kCancelled, unless it was there first.
   void Cancel() const { state_->Cancel(); }
 
@@ -141,7 +149,7 @@ class Promise {
   void Set(Outcome outcome) {
     const auto state = std::move(state_);
     state->outcome.emplace(std::move(outcome));
-    state->Publish();
+    state->Publish(!state->outcome->ok());
   }
 
  private:

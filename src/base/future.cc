@@ -26,6 +26,13 @@ void FutureState::OnReady(std::function<void()> callback) {
   callback();
 }
 
+bool FutureState::OnFailure(std::function<void()> callback) {
+  const MutexLock lock(mutex_);
+  if (ready()) return false;
+  on_failure_.push_back(std::move(callback));
+  return true;
+}
+
 void FutureState::Cancel() {
   if (ready()) return;
   if (const auto producer = producer_.lock()) producer->Cancel(ticket_);
@@ -36,10 +43,16 @@ void FutureState::ExpireAfter(Duration timeout) {
   if (const auto producer = producer_.lock()) producer->ExpireAfter(ticket_, timeout);
 }
 
-void FutureState::Publish() {
+void FutureState::Publish(bool failed) {
   std::vector<std::function<void()>> callbacks;
+  std::vector<std::function<void()>> on_failure;
   {
     const MutexLock lock(mutex_);
+    on_failure.swap(on_failure_);
+    for (std::size_t i = 0; failed && i < on_failure.size(); ++i) {
+      std::function<void()>& callback = on_failure[i];
+      callbacks_.push_back(runner_ ? runner_->Wrap(std::move(callback)) : std::move(callback));
+    }
     ready_.store(true, std::memory_order_release);
     callbacks.swap(callbacks_);
   }

@@ -33,6 +33,20 @@ TEST_F(CompletionExecutorTest, CallbacksRunOneAtATimeInTheOrderOfSendingOff) {
   EXPECT_EQ(order, expected);
 }
 
+TEST_F(CompletionExecutorTest, ACallbackForFailureRunsOnlyThenAndNotInsideSet) {
+  for (const bool fails : {false, true}) {
+    Promise<> promise({}, 0, queue);
+    const Future<> future = promise.future();
+    std::vector<bool> on_executor;
+    const auto note = [&] { on_executor.push_back(CompletionExecutor::InCallback()); };
+    future.OnFailure(note);
+    promise.Set(fails ? Status(Code::kCancelled, "by the test") : Status());
+    queue->AwaitIdle();
+    future.OnFailure(note);
+    EXPECT_EQ(on_executor, fails ? std::vector({true, false}) : std::vector<bool>());
+  }
+}
+
 TEST_F(CompletionExecutorTest, ACallbackMayWaitForOneThatItHasAdded) {
   bool through = false;
   std::latch inner(1);
