@@ -66,6 +66,11 @@ class Executor final : private Receiver {
     FlushLinks();
     return ended;
   }
+  // See Transfer::TrySend. A Poll must follow.
+  bool TrySend(GroupState& group, const Call& call) {
+    return call.kind == Collective::kSend && !group.closed && tracer_ == nullptr &&
+           group.troubles.empty() && Transfer::TrySend(group, call, peers_);
+  }
   // See Group::Refuse.
   Status Refuse(GroupState& group, std::string_view kind, const Status& cause,
                 std::string_view key);

@@ -340,9 +340,16 @@ bool ProgressEngine::RunFastPath(GroupState& group, Call& call) {
   });
 }
 
+bool ProgressEngine::SendAtOnce(GroupState& group, const Call& call) {
+  if (!executor_->TrySend(group, call)) return false;
+  Step();
+  Leave();
+  return true;
+}
+
 Status ProgressEngine::Run(GroupState& group, Call call, int* source) {
   const Entry entry(*this);
-  if (!draining() && RunFastPath(group, call)) return {};
+  if ((!draining() && RunFastPath(group, call)) || SendAtOnce(group, call)) return {};
   const Result<Operation*> submitted = executor_->Submit(group, call, nullptr);
   if (!submitted.ok()) return Refused(group, submitted.status());
   Operation* operation = *submitted;
@@ -360,9 +367,12 @@ Status ProgressEngine::Run(GroupState& group, Call call, int* source) {
 template <typename T>
 Future<T> ProgressEngine::Start(GroupState& group, const Call& call,
                                 std::shared_ptr<CallbackRunner> runner) {
+  const Entry entry(*this);
+  if constexpr (std::is_void_v<T>) {
+    if (SendAtOnce(group, call)) return Future<>::Ready({});
+  }
   auto made = std::make_unique<Operation::Detached>();
   Operation::Detached& detached = *made;
-  const Entry entry(*this);
   const Result<Operation*> submitted = executor_->Submit(group, call, std::move(made));
   if (!submitted.ok()) return Future<T>::Ready(Refused(group, submitted.status()));
   auto& promise =

@@ -115,6 +115,7 @@ class ProgressEngine final : public Producer, public std::enable_shared_from_thi
   template <typename Done>
   void DriveWith(const Patience& patience, Duration slice, Done done) PLAIT_REQUIRES(mutex_);
   bool RunFastPath(GroupState& group, Call& call) PLAIT_REQUIRES(mutex_);
+  bool SendAtOnce(GroupState& group, const Call& call) PLAIT_REQUIRES(mutex_);
   bool Pause(Waiter& waiter, bool moved) PLAIT_REQUIRES(mutex_);
   void AttendCall(Waiter& waiter, TimePoint now) PLAIT_REQUIRES(mutex_);
   Status Refused(const GroupState& group, Status error) PLAIT_REQUIRES(mutex_);

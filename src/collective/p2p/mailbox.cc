@@ -46,6 +46,10 @@ bool Mailbox::TakeRoom(int rank, std::size_t bytes) {
   return true;
 }
 
+void Mailbox::ReturnRoom(int rank, std::size_t bytes) {
+  room_taken_[rank] -= kRoomForAnOffer + bytes;
+}
+
 void Mailbox::GiveRoom(int rank, std::size_t bytes) {
   std::uint64_t& freed = room_freed_[rank] += kRoomForAnOffer + bytes;
   if (freed < kRoomWorthTelling) return;

@@ -40,6 +40,7 @@ class Mailbox {
   void OnOffered(const Operation& send);
   // Whether `rank` has room for this payload, which is then counted until it has been received.
   bool TakeRoom(int rank, std::size_t bytes);
+  void ReturnRoom(int rank, std::size_t bytes);  // For one that was not sent after all.
   void GiveRoom(int rank, std::size_t bytes);
 
   // The receive gets its offer through Accept, now or later.

@@ -2,6 +2,7 @@
 
 #include "base/hash.h"
 #include "collective/engine/operation.h"
+#include "collective/validation.h"
 #include "plait/group.h"
 
 namespace plait {
@@ -23,7 +24,39 @@ std::string Elements(std::uint64_t count, DType dtype, std::string_view opaque_n
                      named ? opaque_name : "");
 }
 
+Header OfferOf(const Call& send, std::uint64_t number, bool rides) {
+  const Tensor& tensor = *send.subject();
+  const Offer offer = {tensor.count(), send.tag, tensor.dtype(), {}, number};
+  return {.payload_bytes = static_cast<std::uint32_t>(rides ? tensor.bytes() : 0),
+          .type = kOfferMessage,
+          .flags = rides ? Offer::kHasPayload : std::uint8_t{0},
+          .words = std::bit_cast<Signature::Words>(offer)};
+}
+
 }  // namespace
+
+bool Transfer::TrySend(GroupState& group, const Call& call, PeerTable& peers) {
+  Mailbox& mailbox = group.mailbox;
+  if (mailbox.has_sends() || !group.ordered.failure.ok() || call.options->cancellation ||
+      !Validate(call, group.rank, group.size()).ok()) {
+    return false;
+  }
+  const Tensor& tensor = *call.subject();
+  Link* link = peers.link(group.members[call.root]);
+  if (link == nullptr || tensor.bytes() > kLargestRider || tensor.dtype() == DType::kBytes ||
+      tensor.accelerator() != nullptr || !NeedsNoStaging(tensor) ||
+      !mailbox.TakeRoom(call.root, tensor.bytes())) {
+    return false;
+  }
+  Outgoing outgoing = {.header = OfferOf(call, mailbox.NextTransfer(), true),
+                       .payload = tensor.data(),
+                       .now_or_never = true};
+  outgoing.header.group = group.id;
+  outgoing.header.cpu = CurrentCpu();
+  if (link->Send(outgoing)) return true;
+  mailbox.ReturnRoom(call.root, tensor.bytes());
+  return false;
+}
 
 void Transfer::Start(const Call& call, Mailbox& mailbox) {
   call_ = &call;
@@ -57,14 +90,7 @@ Result<Transfer::Progress> Transfer::AdvanceSend(Operation& operation, Port& por
   if (!offered_) {
     if (!port.Reach(peer_) || !mailbox_->MayOffer(operation)) return Progress::kWaiting;
     rides_ = bytes_ <= kLargestRider && mailbox_->TakeRoom(peer_, bytes_);
-    const Tensor& tensor = *call_->subject();
-    const Offer offer = {tensor.count(), call_->tag, tensor.dtype(), {}, number_};
-    Outgoing outgoing = {
-        .header = {.payload_bytes = static_cast<std::uint32_t>(rides_ ? bytes_ : 0),
-                   .type = kOfferMessage,
-                   .flags = rides_ ? Offer::kHasPayload : std::uint8_t{0},
-                   .words = std::bit_cast<Signature::Words>(offer)},
-        .payload = buffers.inputs[0]};
+    Outgoing outgoing = {.header = OfferOf(*call_, number_, rides_), .payload = buffers.inputs[0]};
     if (DeviceRun* device = operation.device()) {
       outgoing.payload = device->Payload(DeviceRun::kWholeCall, 0);
     }

@@ -7,9 +7,15 @@
 
 namespace plait {
 
+struct GroupState;
+
 class Transfer {
  public:
   enum class Progress : std::uint8_t { kWaiting, kDelivered, kPiecesFollow };
+
+  // The short way for a small send, which needs no operation if its link takes it at once.
+  // Otherwise this does nothing, and returns false.
+  static bool TrySend(GroupState& group, const Call& call, PeerTable& peers);
 
   // A send takes its number here, and a receive gets it with the offer.
   void Start(const Call& call, Mailbox& mailbox);
