@@ -10,7 +10,7 @@ namespace {
 
 using c10d::OpType;
 
-void AllReduce(Call& call, const Group& group, at::Tensor& tensor, ReduceOp op) {
+void AllReduce(TorchCall& call, const Group& group, at::Tensor& tensor, ReduceOp op) {
   if (tensor.is_sparse()) return AllReduceSparse(call, group, tensor, op);
   call.Make<const Tensor&, ReduceOp, const CallOptions&>(&Group::AllReduce, &Group::AllReduceAsync,
                                                          call.View(tensor), op);
@@ -27,8 +27,8 @@ Tensors Flatten(const Backend::Lists& lists) {
   return all;
 }
 
-Parts CutRows(const Call& call, const at::Tensor& tensor, const std::vector<std::int64_t>& rows,
-              int ranks) {
+Parts CutRows(const TorchCall& call, const at::Tensor& tensor,
+              const std::vector<std::int64_t>& rows, int ranks) {
   Tensor whole = call.View(tensor);
   const std::int64_t height = tensor.dim() == 0 ? 1 : tensor.size(0);
   if (rows.empty()) {
@@ -50,7 +50,7 @@ Parts CutRows(const Call& call, const at::Tensor& tensor, const std::vector<std:
 }  // namespace
 
 Backend::WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
-  Call call = Begin(OpType::ALLREDUCE, "all_reduce", options, tensors, tensors);
+  TorchCall call = Begin(OpType::ALLREDUCE, "all_reduce", options, tensors, tensors);
   return call.Run([&] { AllReduce(call, group(), Only(tensors), Convert(options.reduceOp)); });
 }
 
@@ -61,14 +61,14 @@ Backend::WorkPtr Backend::allreduce_sparse(Tensors& tensors,
 
 Backend::WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                               const c10d::AllreduceCoalescedOptions& options) {
-  Call call = Begin(OpType::ALLREDUCE_COALESCED, "all_reduce", options, tensors, tensors);
+  TorchCall call = Begin(OpType::ALLREDUCE_COALESCED, "all_reduce", options, tensors, tensors);
   return call.Run([&] {
     for (at::Tensor& tensor : tensors) AllReduce(call, group(), tensor, Convert(options.reduceOp));
   });
 }
 
 Backend::WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
-  Call call = Begin(OpType::REDUCE, "reduce", options, tensors, tensors);
+  TorchCall call = Begin(OpType::REDUCE, "reduce", options, tensors, tensors);
   return call.Run([&] {
     call.Make(&Group::Reduce, &Group::ReduceAsync, call.View(Only(tensors)),
               ToRank(options.rootRank), Convert(options.reduceOp));
@@ -77,7 +77,8 @@ Backend::WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& op
 
 Backend::WorkPtr Backend::reduce_scatter(Tensors& outputs, Lists& inputs,
                                          const c10d::ReduceScatterOptions& options) {
-  Call call = Begin(OpType::REDUCE_SCATTER, "reduce_scatter", options, Flatten(inputs), outputs);
+  TorchCall call =
+      Begin(OpType::REDUCE_SCATTER, "reduce_scatter", options, Flatten(inputs), outputs);
   return call.Run([&] {
     call.Make(&Group::ReduceScatter, &Group::ReduceScatterAsync, call.ViewAll(Only(inputs)),
               call.View(Only(outputs)), Convert(options.reduceOp));
@@ -93,7 +94,7 @@ Backend::WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& i
 
 Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(
     Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& options) {
-  Call call = Begin(OpType::_REDUCE_SCATTER_BASE, "reduce_scatter", options, inputs, outputs);
+  TorchCall call = Begin(OpType::_REDUCE_SCATTER_BASE, "reduce_scatter", options, inputs, outputs);
   return call.Run([&] {
     CheckPaired(outputs, inputs);
     for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -104,7 +105,7 @@ Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(
 }
 
 Backend::WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  Call call = Begin(OpType::BROADCAST, "broadcast", options, tensors, tensors);
+  TorchCall call = Begin(OpType::BROADCAST, "broadcast", options, tensors, tensors);
   return call.Run([&] {
     call.Make(&Group::Broadcast, &Group::BroadcastAsync, call.View(Only(tensors)),
               ToRank(options.rootRank));
@@ -113,7 +114,7 @@ Backend::WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptio
 
 Backend::WorkPtr Backend::allgather(Lists& outputs, Tensors& inputs,
                                     const c10d::AllgatherOptions& options) {
-  Call call = Begin(OpType::ALLGATHER, "all_gather", options, inputs, Flatten(outputs));
+  TorchCall call = Begin(OpType::ALLGATHER, "all_gather", options, inputs, Flatten(outputs));
   return call.Run([&] {
     call.Make(&Group::AllGather, &Group::AllGatherAsync, call.View(Only(inputs)),
               call.ViewAll(Only(outputs)));
@@ -129,7 +130,8 @@ Backend::WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
 
 Backend::WorkPtr Backend::allgather_coalesced(Lists& outputs, Tensors& inputs,
                                               const c10d::AllgatherOptions& options) {
-  Call call = Begin(OpType::ALLGATHER_COALESCED, "all_gather", options, inputs, Flatten(outputs));
+  TorchCall call =
+      Begin(OpType::ALLGATHER_COALESCED, "all_gather", options, inputs, Flatten(outputs));
   return call.Run([&] {
     for (const Tensors& of_rank : outputs) CheckPaired(of_rank, inputs);
     for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -143,7 +145,7 @@ Backend::WorkPtr Backend::allgather_coalesced(Lists& outputs, Tensors& inputs,
 
 Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                           const c10d::AllgatherOptions& options) {
-  Call call = Begin(OpType::_ALLGATHER_BASE, "all_gather", options, inputs, outputs);
+  TorchCall call = Begin(OpType::_ALLGATHER_BASE, "all_gather", options, inputs, outputs);
   return call.Run([&] {
     CheckPaired(outputs, inputs);
     for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -155,7 +157,7 @@ Backend::WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tens
 
 Backend::WorkPtr Backend::gather(Lists& outputs, Tensors& inputs,
                                  const c10d::GatherOptions& options) {
-  Call call = Begin(OpType::GATHER, "gather", options, inputs, Flatten(outputs));
+  TorchCall call = Begin(OpType::GATHER, "gather", options, inputs, Flatten(outputs));
   return call.Run([&] {
     call.Make(&Group::Gather, &Group::GatherAsync, call.View(Only(inputs)),
               options.rootRank == rank_ ? call.ViewAll(Only(outputs)) : Parts(),
@@ -166,7 +168,8 @@ Backend::WorkPtr Backend::gather(Lists& outputs, Tensors& inputs,
 Backend::WorkPtr Backend::gather_single(at::Tensor& output, at::Tensor& input,
                                         const c10d::GatherOptions& options) {
   const bool root = options.rootRank == rank_;
-  Call call = Begin(OpType::GATHER, "gather", options, {input}, root ? Tensors{output} : Tensors());
+  TorchCall call =
+      Begin(OpType::GATHER, "gather", options, {input}, root ? Tensors{output} : Tensors());
   return call.Run([&] {
     call.Make(&Group::Gather, &Group::GatherAsync, call.View(input),
               root ? Parts(call.View(output)) : Parts(), ToRank(options.rootRank));
@@ -175,7 +178,7 @@ Backend::WorkPtr Backend::gather_single(at::Tensor& output, at::Tensor& input,
 
 Backend::WorkPtr Backend::scatter(Tensors& outputs, Lists& inputs,
                                   const c10d::ScatterOptions& options) {
-  Call call = Begin(OpType::SCATTER, "scatter", options, Flatten(inputs), outputs);
+  TorchCall call = Begin(OpType::SCATTER, "scatter", options, Flatten(inputs), outputs);
   return call.Run([&] {
     call.Make(&Group::Scatter, &Group::ScatterAsync,
               options.rootRank == rank_ ? call.ViewAll(Only(inputs)) : Parts(),
@@ -185,7 +188,7 @@ Backend::WorkPtr Backend::scatter(Tensors& outputs, Lists& inputs,
 
 Backend::WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs,
                                    const c10d::AllToAllOptions& options) {
-  Call call = Begin(OpType::ALLTOALL, "all_to_all", options, inputs, outputs);
+  TorchCall call = Begin(OpType::ALLTOALL, "all_to_all", options, inputs, outputs);
   return call.Run([&] {
     call.Make(&Group::AllToAll, &Group::AllToAllAsync, call.ViewAll(inputs), call.ViewAll(outputs));
   });
@@ -195,7 +198,7 @@ Backend::WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                                         std::vector<std::int64_t>& output_rows,
                                         std::vector<std::int64_t>& input_rows,
                                         const c10d::AllToAllOptions& options) {
-  Call call = Begin(OpType::ALLTOALL_BASE, "all_to_all", options, {input}, {output});
+  TorchCall call = Begin(OpType::ALLTOALL_BASE, "all_to_all", options, {input}, {output});
   return call.Run([&] {
     call.Make(&Group::AllToAll, &Group::AllToAllAsync, CutRows(call, input, input_rows, size_),
               CutRows(call, output, output_rows, size_));
@@ -203,7 +206,7 @@ Backend::WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
 }
 
 Backend::WorkPtr Backend::barrier(const c10d::BarrierOptions& options) {
-  Call call = Begin(OpType::BARRIER, "barrier", options, {}, {});
+  TorchCall call = Begin(OpType::BARRIER, "barrier", options, {}, {});
   return call.Run([&] { call.Make(&Group::Barrier, &Group::BarrierAsync); });
 }
 

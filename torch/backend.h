@@ -139,8 +139,8 @@ class Backend final : public c10d::Backend {
                                         int size, const c10::intrusive_ptr<Options>& options) const;
 
   template <typename TorchOptions>
-  Call Begin(c10d::OpType type, const char* name, const TorchOptions& options,
-             const Tensors& inputs, Tensors outputs) {
+  TorchCall Begin(c10d::OpType type, const char* name, const TorchOptions& options,
+                  const Tensors& inputs, Tensors outputs) {
     const auto timeout = options.timeout.count() > 0 ? options.timeout : options_->timeout;
     return {session(),         type, name, options.asyncOp, ToDuration(timeout), inputs,
             std::move(outputs)};

@@ -13,10 +13,10 @@ namespace plait::c10d_adapter {
 
 using Tensors = std::vector<at::Tensor>;
 
-class Call {
+class TorchCall {
  public:
-  Call(std::shared_ptr<Session> session, c10d::OpType type, const char* name, bool async,
-       Duration timeout, const Tensors& inputs, Tensors outputs)
+  TorchCall(std::shared_ptr<Session> session, c10d::OpType type, const char* name, bool async,
+            Duration timeout, const Tensors& inputs, Tensors outputs)
       : session_(std::move(session)),
         name_(name),
         async_(async),

@@ -9,7 +9,8 @@
 namespace plait::c10d_adapter {
 namespace {
 
-at::Tensor GatherRows(Call& call, const at::Tensor& own, const std::vector<std::int64_t>& rows) {
+at::Tensor GatherRows(TorchCall& call, const at::Tensor& own,
+                      const std::vector<std::int64_t>& rows) {
   std::vector<std::int64_t> shape = own.sizes().vec();
   shape[0] = std::reduce(rows.begin(), rows.end());
   at::Tensor all = at::empty(shape, own.options());
@@ -19,7 +20,7 @@ at::Tensor GatherRows(Call& call, const at::Tensor& own, const std::vector<std::
 
 }  // namespace
 
-void AllReduceSparse(Call& call, const Group& group, at::Tensor& tensor, ReduceOp op) {
+void AllReduceSparse(TorchCall& call, const Group& group, at::Tensor& tensor, ReduceOp op) {
   if (op != ReduceOp::kSum) ThrowInvalid("a sparse tensor can only be summed");
   const at::NoGradGuard untracked;
   const at::Tensor own = tensor.coalesce();

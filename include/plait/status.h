@@ -47,7 +47,7 @@ class [[nodiscard]] Status {
 
   // The same error with "`context`: " before its message.
   Status WithContext(std::string_view context) const;
-  // The same error, laid at a worker's door.
+  // The same error, attributed to a worker.
   Status WithTask(std::string_view task) const;
   std::string ToString() const;
 

@@ -14,7 +14,7 @@
 namespace plait {
 namespace {
 
-struct Card {
+struct ProcessInfo {
   std::string Encode() const {
     WireWriter writer;
     writer.Put(kProtocolVersion)
@@ -33,22 +33,22 @@ struct Card {
     return writer.bytes();
   }
 
-  static Result<Card> Decode(std::string_view bytes, int task) {
+  static Result<ProcessInfo> Decode(std::string_view bytes, int task) {
     WireReader reader(bytes);
     const auto version = reader.Get<std::uint32_t>();
-    Card card;
-    for (int* number : {&card.tasks, &card.devices, &card.pid, &card.global_rank})
+    ProcessInfo info;
+    for (int* number : {&info.tasks, &info.devices, &info.pid, &info.global_rank})
       *number = reader.Get<int>();
-    card.transport = reader.Get<Transport>();
-    card.tls = reader.Get<bool>();
+    info.transport = reader.Get<Transport>();
+    info.tls = reader.Get<bool>();
     for (std::string* text :
-         {&card.host_name, &card.host_id, &card.cpus, &card.name, &card.salt, &card.store_host}) {
+         {&info.host_name, &info.host_id, &info.cpus, &info.name, &info.salt, &info.store_host}) {
       *text = reader.GetString();
     }
-    if (version == kProtocolVersion && reader.Finished() && card.devices > 0 &&
-        card.devices <= kMostRanks && card.global_rank < kMostRanks &&
-        card.transport <= Transport::kUcx) {
-      return card;
+    if (version == kProtocolVersion && reader.Finished() && info.devices > 0 &&
+        info.devices <= kMostRanks && info.global_rank < kMostRanks &&
+        info.transport <= Transport::kUcx) {
+      return info;
     }
     return Status(Code::kMismatch,
                   fmt::format("rank {} speaks another protocol (version {}, against {} here): "
@@ -80,8 +80,8 @@ std::string Resolved(const std::string& host) {
   return !host.empty() && address.ok() ? address->host() : "";
 }
 
-Card OwnCard(int tasks, int devices, int global_rank, const std::string& store_host,
-             const Settings& settings) {
+ProcessInfo OwnInfo(int tasks, int devices, int global_rank, const std::string& store_host,
+                    const Settings& settings) {
   return {tasks,
           devices,
           getpid(),
@@ -96,35 +96,35 @@ Card OwnCard(int tasks, int devices, int global_rank, const std::string& store_h
           settings.tls != nullptr};
 }
 
-Result<Roster> DrawRoster(const std::vector<Card>& cards, const Settings& settings) {
+Result<Roster> DrawRoster(const std::vector<ProcessInfo>& infos, const Settings& settings) {
   Roster roster;
-  roster.secret = settings.token + cards[0].salt;
+  roster.secret = settings.token + infos[0].salt;
   std::map<std::string_view, int> hosts;
-  for (const Card& card : cards) hosts.emplace(card.host_id, hosts.size());
-  for (int task = 0; const Card& card : cards) {
-    if (card.transport == Transport::kShm && hosts.size() > 1) {
+  for (const ProcessInfo& info : infos) hosts.emplace(info.host_id, hosts.size());
+  for (int task = 0; const ProcessInfo& info : infos) {
+    if (info.transport == Transport::kShm && hosts.size() > 1) {
       return Status(Code::kInvalidArgument,
                     fmt::format("rank {} has PLAIT_TRANSPORT=shm, but the job spans {} hosts",
                                 roster.size(), hosts.size()));
     }
-    if (card.tls != cards[0].tls) {
+    if (info.tls != infos[0].tls) {
       return Status(Code::kMismatch,
                     fmt::format("rank {} uses TLS and rank {} does not: set PLAIT_TLS_CA and the "
                                 "rest on all or on none",
-                                card.tls ? roster.size() : 0, card.tls ? 0 : roster.size()),
+                                info.tls ? roster.size() : 0, info.tls ? 0 : roster.size()),
                     {roster.size()});
     }
     // UCX is for between hosts. On a single one it is there to be tried out, and so takes all.
-    const bool ucx = card.transport == Transport::kUcx;
+    const bool ucx = info.transport == Transport::kUcx;
     const Transport otherwise = hosts.size() > 1 ? Transport::kAuto : Transport::kTcp;
-    if (roster.size() + card.devices > kMostRanks) {
+    if (roster.size() + info.devices > kMostRanks) {
       return Status(Code::kInvalidArgument,
                     fmt::format("the job has more members than the limit of {}", kMostRanks));
     }
-    for (int device = 0; device < card.devices; ++device) {
-      const int global_rank = card.global_rank < 0 ? roster.size() : card.global_rank + device;
-      roster.members.push_back({card.host_name, card.pid, hosts[card.host_id], task,
-                                ucx ? otherwise : card.transport, card.UnixAddress(device), "",
+    for (int device = 0; device < info.devices; ++device) {
+      const int global_rank = info.global_rank < 0 ? roster.size() : info.global_rank + device;
+      roster.members.push_back({info.host_name, info.pid, hosts[info.host_id], task,
+                                ucx ? otherwise : info.transport, info.UnixAddress(device), "",
                                 global_rank, ucx});
     }
     ++task;
@@ -133,18 +133,19 @@ Result<Roster> DrawRoster(const std::vector<Card>& cards, const Settings& settin
 }
 
 // A launcher that binds each rank to a core of its own leaves them enough between them.
-bool CoresSuffice(const std::vector<Card>& cards, const Card& own, std::optional<double> quota) {
-  const auto kernel = [](const Card& card) {
-    return card.host_id.substr(0, card.host_id.find('/'));
+bool CoresSuffice(const std::vector<ProcessInfo>& infos, const ProcessInfo& own,
+                  std::optional<double> quota) {
+  const auto kernel = [](const ProcessInfo& info) {
+    return info.host_id.substr(0, info.host_id.find('/'));
   };
   std::string cpus;
   int members = 0;
-  for (const Card& card : cards) {
-    if (kernel(card) != kernel(own)) continue;
-    members += card.devices;
-    cpus.resize(std::max(cpus.size(), card.cpus.size()));
-    for (std::size_t i = 0; i < card.cpus.size(); ++i)
-      cpus[i] = static_cast<char>(cpus[i] | card.cpus[i]);
+  for (const ProcessInfo& info : infos) {
+    if (kernel(info) != kernel(own)) continue;
+    members += info.devices;
+    cpus.resize(std::max(cpus.size(), info.cpus.size()));
+    for (std::size_t i = 0; i < info.cpus.size(); ++i)
+      cpus[i] = static_cast<char>(cpus[i] | info.cpus[i]);
   }
   int cores = 0;
   for (const char bits : cpus) cores += std::popcount(static_cast<unsigned char>(bits));
@@ -190,48 +191,49 @@ Result<Bootstrap> RunBootstrap(const StoreAllGather& all_gather, std::span<Node*
   const int task = all_gather.task;
   const int tasks = all_gather.tasks;
   const std::string reached = Resolved(store_host);
-  const Card own = OwnCard(tasks, static_cast<int>(nodes.size()), global_rank, reached, settings);
+  const ProcessInfo own =
+      OwnInfo(tasks, static_cast<int>(nodes.size()), global_rank, reached, settings);
   for (int device = 0; device < own.devices; ++device) {
     PLAIT_RETURN_IF_ERROR(nodes[device]->Listen(own.UnixAddress(device)).status());
   }
-  std::vector<Card> cards(tasks);
+  std::vector<ProcessInfo> infos(tasks);
   PLAIT_RETURN_IF_ERROR(
       all_gather.Run("card", own.Encode(), [&](int other, const std::string& value) {
-        Result<Card> card = Card::Decode(value, other);
-        if (!card.ok()) return card.status();
-        if (card->tasks != tasks) {
+        Result<ProcessInfo> info = ProcessInfo::Decode(value, other);
+        if (!info.ok()) return info.status();
+        if (info->tasks != tasks) {
           return Status(
               Code::kMismatch,
               fmt::format("rank {} was started for a job of {}, but rank {} for one of {}", other,
-                          card->tasks, task, tasks),
+                          info->tasks, task, tasks),
               {other});
         }
-        cards[other] = *std::move(card);
+        infos[other] = *std::move(info);
         return Status();
       }));
 
-  Result<Roster> roster = DrawRoster(cards, settings);
+  Result<Roster> roster = DrawRoster(infos, settings);
   if (!roster.ok()) return roster.status();
   // All must agree on this, and each knows only its own quota.
-  roster->crowded = !CoresSuffice(cards, cards[0], std::nullopt);
+  roster->crowded = !CoresSuffice(infos, infos[0], std::nullopt);
   const auto& members = roster->members;
   if (members.size() > 1 && std::ranges::any_of(members, [](const Roster::Member& member) {
         return member.host != 0 || member.transport == Transport::kTcp;
       })) {
     // On the store's host its name may mean loopback, or nothing. The others know better.
     const auto knows =
-        std::ranges::find_if(cards, [](const Card& it) { return !it.store_host.empty(); });
+        std::ranges::find_if(infos, [](const ProcessInfo& it) { return !it.store_host.empty(); });
     const std::string& toward =
-        own.store_host.empty() && knows != cards.end() ? knows->store_host : reached;
+        own.store_host.empty() && knows != infos.end() ? knows->store_host : reached;
     PLAIT_RETURN_IF_ERROR(ShareTcpAddresses(all_gather, nodes, toward, settings, *roster));
   }
   const auto first = std::ranges::find(members, task, &Roster::Member::task) - members.begin();
   return Bootstrap{std::make_shared<Roster>(*std::move(roster)), static_cast<int>(first),
-                   CoresSuffice(cards, own, CpuQuota())};
+                   CoresSuffice(infos, own, CpuQuota())};
 }
 
 Result<Addresses> ListenLike(const Roster::Member& member, Node& node, const Settings& settings) {
-  Addresses addresses = {Card{.name = Hex(SystemRandom().Bytes(12))}.UnixAddress(0), ""};
+  Addresses addresses = {ProcessInfo{.name = Hex(SystemRandom().Bytes(12))}.UnixAddress(0), ""};
   PLAIT_RETURN_IF_ERROR(node.Listen(addresses.unix_address).status());
   if (member.tcp_address.empty()) return addresses;
   const Result<SocketAddress> old = SocketAddress::Parse(member.tcp_address);

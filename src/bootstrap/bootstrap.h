@@ -1,5 +1,6 @@
-// Start-up through the store: every process posts a card and reads those of the others. Only then
-// is it known whether the job spans hosts, so TCP addresses follow in a second round, if at all.
+// Start-up through the store: every process posts its details and reads those of the others. Only
+// then is it known whether the job spans hosts, so TCP addresses follow in a second round, if at
+// all.
 #pragma once
 
 #include <functional>

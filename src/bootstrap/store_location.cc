@@ -41,9 +41,9 @@ Status Advertise(Relay& relay, const Placement& placement, const Settings& setti
   return Publish(placement.names, NameOfRound(round), fmt::format("{}", fmt::join(words, ",")));
 }
 
-class Seeker {
+class StoreFinder {
  public:
-  Seeker(const Placement& placement, const Settings& settings, const Patience& patience)
+  StoreFinder(const Placement& placement, const Settings& settings, const Patience& patience)
       : placement_(placement), settings_(settings), patience_(patience) {}
 
   // Fails when it is time to give up. `trouble` is what has kept it from the store so far.
@@ -109,7 +109,7 @@ Result<StoreLocation> OpenStore(const Placement& placement, const Settings& sett
       (placement.socket_name.empty() ? Hex(SystemRandom().Bytes(12)) : placement.socket_name);
   std::vector<std::string> addresses = {local};
   std::unique_ptr<Relay> relay;
-  Seeker seeker(placement, settings, patience);
+  StoreFinder finder(placement, settings, patience);
   if (placement.rank == 0) {
     PLAIT_TRY(relay, Relay::Create());
     const std::string secret = advertised ? Hex(SystemRandom().Bytes(16)) : "";
@@ -123,7 +123,7 @@ Result<StoreLocation> OpenStore(const Placement& placement, const Settings& sett
     terms.secret += secret;
     PLAIT_RETURN_IF_ERROR(relay->Start(terms, round, placement.size));
   } else if (advertised) {
-    PLAIT_TRY(addresses, seeker.Advertised(round));
+    PLAIT_TRY(addresses, finder.Advertised(round));
     terms.secret += addresses[0];
     addresses.erase(addresses.begin());
   } else if (placement.socket_name.empty()) {
@@ -138,7 +138,7 @@ Result<StoreLocation> OpenStore(const Placement& placement, const Settings& sett
   while (true) {
     PLAIT_TRY(const bool connected, store->Connect());
     if (connected) break;
-    PLAIT_RETURN_IF_ERROR(seeker.Pause(store->trouble()));
+    PLAIT_RETURN_IF_ERROR(finder.Pause(store->trouble()));
   }
   return StoreLocation{store, placement.rank, placement.size,
                        store->host().empty() ? placement.host : store->host()};

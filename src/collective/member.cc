@@ -90,7 +90,7 @@ void Member::End(std::string_view reason, Ending ending) {
 
   const bool last = runtime_->has_one_member();
   const std::vector<int> buffered_to = engine().Close(*group_, reason, last);
-  ProgressEngine::Patience linger = {std::max(kLinger, peer_timeout), hurried};
+  ProgressEngine::Linger linger = {std::max(kLinger, peer_timeout), hurried};
   if (!orderly)
     linger = {ending == Ending::kHurried && !buffered_to.empty() ? kLinger : kBriefLinger};
   if (!last) {

@@ -15,7 +15,7 @@ Result<std::shared_ptr<Runtime>> Runtime::Create() {
 
 Runtime::Runtime(std::unique_ptr<EventLoop> loop)
     : fork_depth_(fork_depth.load(std::memory_order_relaxed)),
-      machinery_(std::make_shared<Machinery>(std::move(loop))) {}
+      node_thread_(std::make_shared<NodeThread>(std::move(loop))) {}
 
 Result<Runtime::Started> Runtime::Start(const Bootstrap& bootstrap, int rank,
                                         const Settings& settings, const InitOptions& options,
@@ -54,7 +54,7 @@ Result<Runtime::Started> Runtime::Start(const Bootstrap& bootstrap, int rank,
                           return ActivityOf(options_.global_rank, *engine_, patience);
                         },
                     .warn = [](std::string_view text) { Log(LogLevel::kWarning, "{}", text); }});
-  PLAIT_RETURN_IF_ERROR(machinery_->loop->Start("plait-node"));
+  PLAIT_RETURN_IF_ERROR(node_thread_->loop->Start("plait-node"));
   Status started = engine_->StartProgressThread();
   if (started.ok()) started = completions_->Start();
   if (!started.ok()) {
@@ -76,14 +76,14 @@ bool Runtime::has_one_member() {
 }
 
 void Runtime::RemoveMember(std::string_view reason, bool orderly,
-                           const ProgressEngine::Patience& linger) {
+                           const ProgressEngine::Linger& linger) {
   if (const MutexLock lock(mutex_); --members_ > 0) return;
   End(reason, orderly, linger);
 }
 
 // The goodbye goes before the links close, so that peers know why they did, and empty them. A rank
 // that is in a hurry, as after Ctrl-C, waits only briefly for one that is frozen.
-void Runtime::End(std::string_view reason, bool orderly, const ProgressEngine::Patience& linger) {
+void Runtime::End(std::string_view reason, bool orderly, const ProgressEngine::Linger& linger) {
   node()
       .Leave(std::string(reason), std::chrono::milliseconds(orderly ? 1000 : 250))
       .WaitFor(Duration::max());
@@ -91,14 +91,14 @@ void Runtime::End(std::string_view reason, bool orderly, const ProgressEngine::P
   completions_->Stop(!InCallback());
   const MutexLock lock(mutex_);
   predecessors_.clear();
-  machinery_.reset();
+  node_thread_.reset();
 }
 
 void Runtime::Succeed(Runtime& old, bool dropped_any) {
   const MutexLock old_lock(old.mutex_);
   const MutexLock lock(mutex_);
   predecessors_ = old.predecessors_;
-  if (dropped_any) predecessors_.push_back(old.machinery_);
+  if (dropped_any) predecessors_.push_back(old.node_thread_);
 }
 
 }  // namespace plait

@@ -21,7 +21,7 @@ class Runtime {
   static Result<std::shared_ptr<Runtime>> Create();
 
   // Before Start for RunBootstrap, and after it for a member that has not been removed.
-  Node& node() { return machinery_->node; }
+  Node& node() { return node_thread_->node; }
 
   struct Started {
     std::shared_ptr<GroupState> world;  // It needs a Member.
@@ -48,17 +48,17 @@ class Runtime {
   void AddMember();
   bool has_one_member();
   // With the last, the rank leaves the job.
-  void RemoveMember(std::string_view reason, bool orderly, const ProgressEngine::Patience& linger);
+  void RemoveMember(std::string_view reason, bool orderly, const ProgressEngine::Linger& linger);
 
   // For a group that has shrunk from one of `old`. If that has dropped a rank which may still run,
   // its node goes on answering for as long as this one lasts.
   void Succeed(Runtime& old, bool dropped_any);
 
  private:
-  struct Machinery {
-    explicit Machinery(std::unique_ptr<EventLoop> made)
+  struct NodeThread {
+    explicit NodeThread(std::unique_ptr<EventLoop> made)
         : loop(std::move(made)), network(*loop), node({*loop, network, SystemRandom()}) {}
-    ~Machinery() { loop->Stop(); }
+    ~NodeThread() { loop->Stop(); }
 
     std::unique_ptr<EventLoop> loop;
     SystemNetwork network;
@@ -66,7 +66,7 @@ class Runtime {
   };
 
   explicit Runtime(std::unique_ptr<EventLoop> loop);
-  void End(std::string_view reason, bool orderly, const ProgressEngine::Patience& linger);
+  void End(std::string_view reason, bool orderly, const ProgressEngine::Linger& linger);
 
   const std::uint32_t fork_depth_;
   InitOptions options_;
@@ -75,10 +75,10 @@ class Runtime {
   std::shared_ptr<ProgressEngine> engine_;
   const std::shared_ptr<CompletionExecutor> completions_ = std::make_shared<CompletionExecutor>();
 
-  Mutex mutex_;  // Also guards changes of machinery_.
+  Mutex mutex_;  // Also guards changes of node_thread_.
   int members_ PLAIT_GUARDED_BY(mutex_) = 0;
-  std::vector<std::shared_ptr<Machinery>> predecessors_ PLAIT_GUARDED_BY(mutex_);
-  std::shared_ptr<Machinery> machinery_;
+  std::vector<std::shared_ptr<NodeThread>> predecessors_ PLAIT_GUARDED_BY(mutex_);
+  std::shared_ptr<NodeThread> node_thread_;
 };
 
 }  // namespace plait

@@ -51,16 +51,16 @@ Result<Group> MakeSubgroup(Member& parent, const std::vector<int>& ranks,
 }
 
 Result<std::optional<Group>> SplitGroup(const Group& handle, Member& parent, int color, int order) {
-  struct Wish {
+  struct SplitKey {
     int color;
     int order;
   };
-  const std::array own = {Wish{color, order}};
-  std::vector<Wish> wishes(handle.size());
-  Tensor wish = Tensor::Of(own);
-  Tensor all = Tensor::Of(wishes);
-  for (Tensor* tensor : {&wish, &all}) tensor->set_type_name("the colours of a split");
-  PLAIT_RETURN_IF_ERROR(handle.AllGather(wish, all));
+  const std::array own = {SplitKey{color, order}};
+  std::vector<SplitKey> keys(handle.size());
+  Tensor key = Tensor::Of(own);
+  Tensor all = Tensor::Of(keys);
+  for (Tensor* tensor : {&key, &all}) tensor->set_type_name("the colours of a split");
+  PLAIT_RETURN_IF_ERROR(handle.AllGather(key, all));
   // That call may have failed on other ranks alone. The barrier says so, before any waits for them
   // in a group that they will not make.
   if (color < 0) {
@@ -70,9 +70,9 @@ Result<std::optional<Group>> SplitGroup(const Group& handle, Member& parent, int
 
   std::vector<int> ranks;
   for (int rank = 0; rank < handle.size(); ++rank) {
-    if (wishes[rank].color == color) ranks.push_back(rank);
+    if (keys[rank].color == color) ranks.push_back(rank);
   }
-  std::ranges::stable_sort(ranks, {}, [&](int rank) { return wishes[rank].order; });
+  std::ranges::stable_sort(ranks, {}, [&](int rank) { return keys[rank].order; });
   PLAIT_TRY(std::shared_ptr<Group::Impl> member,
             parent.AddSubgroup(fmt::format("{}/{}", handle.name(), color), ranks,
                                parent.group().timeout));

@@ -12,9 +12,9 @@ namespace plait::graph {
 namespace {
 
 // An edge of the function, as one device needs it.
-struct Need {
-  bool operator==(const Need&) const = default;
-  std::size_t operator()(const Need& need) const {
+struct DeviceEdge {
+  bool operator==(const DeviceEdge&) const = default;
+  std::size_t operator()(const DeviceEdge& need) const {
     return Hash().Add(need.edge.node).Add(need.edge.output).Add(need.device).value();
   }
 
@@ -79,7 +79,7 @@ class Cutter {
 
   bool IsCollective(int index) const { return graph_.nodes[index].kind == Kind::kCollective; }
 
-  void Want(Need need) {
+  void Want(DeviceEdge need) {
     if (IsCollective(need.edge.node)) return;
     const int source = plan_.placed[need.edge.node];
     if (source == kFloating) {
@@ -113,7 +113,7 @@ class Cutter {
     }
   }
 
-  Edge Local(Need need) {
+  Edge Local(DeviceEdge need) {
     const auto [node, output] = need.edge;
     if (IsCollective(node)) return local_.at(need);
     if (plan_.placed[node] == need.device) return {copy_of_[node], output};
@@ -208,7 +208,7 @@ class Cutter {
   const Value token_;
   std::map<int, Graph> graphs_;  // By device.
   std::vector<int> copy_of_;     // By node: its index in its device's graph.
-  std::unordered_map<Need, Edge, Need> local_;
+  std::unordered_map<DeviceEdge, Edge, DeviceEdge> local_;
   std::vector<std::set<int>> devices_in_;     // By frame, with the frames inside it.
   std::vector<std::vector<int>> predicates_;  // By frame.
   std::map<std::pair<int, int>, int>

@@ -58,7 +58,7 @@ class Placer {
   }
 
  private:
-  struct Wish {
+  struct Constraint {
     DeviceName name;
     int node;  // The last that added to it.
   };
@@ -91,15 +91,16 @@ class Placer {
     const DeviceName& wanted = node.kind == Kind::kArgument
                                    ? directory_.devices[argument_devices[node.number]].name
                                    : draft_.requests[request];
-    const auto [wish, first] = wishes_.try_emplace(Leader(index), Wish{wanted, index});
+    const auto [constraint, first] =
+        constraints_.try_emplace(Leader(index), Constraint{wanted, index});
     if (first) return {};
-    const std::optional<DeviceName> both = wanted.And(wish->second.name);
+    const std::optional<DeviceName> both = wanted.And(constraint->second.name);
     if (!both) {
       return Invalid("{} and {} must share a device, but one is on {} and the other on {}",
-                     draft_.Describe(wish->second.node), draft_.Describe(index),
-                     wish->second.name.ToString(), wanted.ToString());
+                     draft_.Describe(constraint->second.node), draft_.Describe(index),
+                     constraint->second.name.ToString(), wanted.ToString());
     }
-    wish->second = {*both, index};
+    constraint->second = {*both, index};
     return {};
   }
 
@@ -121,26 +122,28 @@ class Placer {
   Result<int> Choose(int index, const std::vector<int>& placed, const DeviceName& scope) {
     const Node& node = graph_.nodes[index];
     const int preferred = DeviceOfFirstInput(node, placed);
-    const auto wish = wishes_.find(Leader(index));
-    const bool asks = wish != wishes_.end();
+    const auto constraint = constraints_.find(Leader(index));
+    const bool asks = constraint != constraints_.end();
     // What only passes a value on stays with that value.
     if (!asks && node.kind != Kind::kOp && preferred >= 0) return preferred;
     // The devices of the calls around it complete what it asks for, as far as such a device exists.
     const DeviceName& of_calls = draft_.requests[draft_.notes[index].within];
-    const DeviceName own = asks ? wish->second.name : of_calls == DeviceName() ? scope : of_calls;
+    const DeviceName own = asks                       ? constraint->second.name
+                           : of_calls == DeviceName() ? scope
+                                                      : of_calls;
     Result<int> device = directory_.Choose(own.Within(of_calls).Within(scope), preferred);
     if (!device.ok()) device = directory_.Choose(own.Within(of_calls), preferred);
     if (!device.ok()) device = directory_.Choose(own, preferred);
     if (device.ok()) return device;
-    return device.status().WithContext(
-        fmt::format("{} cannot be placed", draft_.Describe(asks ? wish->second.node : index)));
+    return device.status().WithContext(fmt::format(
+        "{} cannot be placed", draft_.Describe(asks ? constraint->second.node : index)));
   }
 
   const Draft& draft_;
   const Graph& graph_;
   const Directory& directory_;
-  std::vector<int> leader_;               // Of the nodes that must share a device.
-  std::unordered_map<int, Wish> wishes_;  // By leader.
+  std::vector<int> leader_;                          // Of the nodes that must share a device.
+  std::unordered_map<int, Constraint> constraints_;  // By leader.
 };
 
 }  // namespace

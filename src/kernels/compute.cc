@@ -58,23 +58,23 @@ void Bring(Compute& compute, const Memory& memory, std::vector<Value> values,
     copies.push_back(memory.Bring(value));
   }
   if (copies.empty()) return done(std::move(values));
-  struct Bringing {
+  struct PendingCopies {
     std::vector<Value> values;
     std::function<void(Result<std::vector<Value>>)> done;
     std::size_t left;
     Status error;
   };
   // Only the scheduler's tasks use it.
-  const auto bringing =
-      std::make_shared<Bringing>(Bringing{std::move(values), std::move(done), copies.size()});
+  const auto pending = std::make_shared<PendingCopies>(
+      PendingCopies{std::move(values), std::move(done), copies.size()});
   for (const Future<>& copy : copies) {
-    copy.OnReady([bringing, post = compute.Poster()](const Status& status) {
-      post([bringing, status] {
-        if (bringing->error.ok()) bringing->error = status;
-        if (--bringing->left > 0) return;
-        std::vector<Value> brought = std::move(bringing->values);
-        const auto then = std::exchange(bringing->done, nullptr);
-        bringing->error.ok() ? then(std::move(brought)) : then(bringing->error);
+    copy.OnReady([pending, post = compute.Poster()](const Status& status) {
+      post([pending, status] {
+        if (pending->error.ok()) pending->error = status;
+        if (--pending->left > 0) return;
+        std::vector<Value> brought = std::move(pending->values);
+        const auto then = std::exchange(pending->done, nullptr);
+        pending->error.ok() ? then(std::move(brought)) : then(pending->error);
       });
     });
   }
@@ -97,8 +97,8 @@ void DeviceThreads::Stop() {
   for (Lane& lane : lanes_) {
     if (lane.thread.joinable()) lane.thread.join();
   }
-  const MutexLock lock(door_->mutex);
-  door_->reactor = nullptr;
+  const MutexLock lock(reactor_ref_->mutex);
+  reactor_ref_->reactor = nullptr;
 }
 
 void DeviceThreads::Run(int device, std::uint64_t ticket, Task work, Task done) {
@@ -111,9 +111,9 @@ void DeviceThreads::Run(int device, std::uint64_t ticket, Task work, Task done) 
 }
 
 std::function<void(Task)> DeviceThreads::Poster() {
-  return [door = door_](Task task) {
-    const MutexLock lock(door->mutex);
-    if (door->reactor != nullptr) door->reactor->Post(std::move(task));
+  return [ref = reactor_ref_](Task task) {
+    const MutexLock lock(ref->mutex);
+    if (ref->reactor != nullptr) ref->reactor->Post(std::move(task));
   };
 }
 

@@ -63,7 +63,7 @@ void Bring(Compute& compute, const Memory& memory, std::vector<Value> values,
 class DeviceThreads final : public Compute {
  public:
   explicit DeviceThreads(Reactor& reactor)
-      : reactor_(reactor), door_(std::make_shared<Door>(&reactor)) {}
+      : reactor_(reactor), reactor_ref_(std::make_shared<ReactorRef>(&reactor)) {}
   ~DeviceThreads() { Stop(); }
 
   Status Start(int devices);
@@ -81,8 +81,8 @@ class DeviceThreads final : public Compute {
     Condition changed;
     std::thread thread;
   };
-  struct Door {
-    explicit Door(Reactor* open) : reactor(open) {}
+  struct ReactorRef {
+    explicit ReactorRef(Reactor* open) : reactor(open) {}
     Mutex mutex;
     Reactor* reactor PLAIT_GUARDED_BY(mutex);
   };
@@ -90,7 +90,7 @@ class DeviceThreads final : public Compute {
   void Serve(Lane& lane);
 
   Reactor& reactor_;
-  const std::shared_ptr<Door> door_;
+  const std::shared_ptr<ReactorRef> reactor_ref_;
   std::deque<Lane> lanes_;
 };
 

@@ -10,24 +10,24 @@
 namespace plait {
 namespace {
 
-void PutCall(WireWriter& writer, const Activity::Call& call) {
+void PutCall(WireWriter& writer, const Activity::CallSummary& call) {
   writer.PutString(call.title).Put(call.group).PutString(call.group_name).Put(call.age.count());
 }
 
-Activity::Call GetCall(WireReader& reader) {
+Activity::CallSummary GetCall(WireReader& reader) {
   return {std::string(reader.GetString()), reader.Get<std::uint64_t>(),
           std::string(reader.GetString()), Duration(reader.Get<Duration::rep>())};
 }
 
-std::string TitleSeenFrom(std::uint64_t group, const Activity::Call& call) {
+std::string TitleSeenFrom(std::uint64_t group, const Activity::CallSummary& call) {
   if (call.group == group || call.group_name.empty()) return call.title;
   return fmt::format("{} on group \"{}\"", call.title, call.group_name);
 }
 
 }  // namespace
 
-void Activity::Add(Call call) {
-  const auto place = std::ranges::upper_bound(calls, call.age, std::greater(), &Call::age);
+void Activity::Add(CallSummary call) {
+  const auto place = std::ranges::upper_bound(calls, call.age, std::greater(), &CallSummary::age);
   calls.insert(place, std::move(call));
   if (calls.size() <= kMostCalls) return;
   calls.pop_back();
@@ -39,7 +39,7 @@ std::string Activity::Encode() const {
   writer.Put(state).PutString(links).Put(more_calls);
   PutCall(writer, last);
   writer.Put(static_cast<std::uint8_t>(calls.size()));
-  for (const Call& call : calls) PutCall(writer, call);
+  for (const CallSummary& call : calls) PutCall(writer, call);
   writer.Put(static_cast<std::uint8_t>(groups.size()));
   for (const Progress& progress : groups) writer.Put(progress.group).Put(progress.made);
   writer.Put(static_cast<std::uint16_t>(keys.size()));
@@ -54,7 +54,7 @@ Activity Activity::Decode(std::string_view bytes) {
   activity.more_calls = reader.Get<std::uint64_t>();
   activity.last = GetCall(reader);
   activity.calls.resize(std::min<std::size_t>(reader.Get<std::uint8_t>(), kMostCalls));
-  for (Call& call : activity.calls) call = GetCall(reader);
+  for (CallSummary& call : activity.calls) call = GetCall(reader);
   activity.groups.resize(reader.Get<std::uint8_t>());
   for (Progress& progress : activity.groups)
     progress = {reader.Get<std::uint64_t>(), reader.Get<std::uint64_t>()};
@@ -69,7 +69,7 @@ std::string Activity::Describe(std::uint64_t group, bool with_ages) const {
   if (state == State::kDeparted) return "is out of the group";
   if (calls.empty()) return "in no call, after " + TitleSeenFrom(group, last);
   std::string text;
-  for (const Call& call : calls) {
+  for (const CallSummary& call : calls) {
     text += fmt::format("{} {}", text.empty() ? "in" : ",", TitleSeenFrom(group, call));
     if (with_ages) text += fmt::format(" for {:.1f} s", Seconds(call.age));
   }

@@ -17,7 +17,7 @@ struct Activity {
     kSilent,    // It has not answered.
     kDeparted,  // It is out of the job.
   };
-  struct Call {
+  struct CallSummary {
     std::string title;
     std::uint64_t group = 0;
     std::string group_name;  // Empty if the title says it all.
@@ -27,14 +27,14 @@ struct Activity {
     std::uint64_t group = 0;
     std::uint64_t made = 0;  // How many calls without a key.
   };
-  // For Call::group: the group is on another node of the rank's.
+  // For CallSummary::group: the group is on another node of the rank's.
   static constexpr std::uint64_t kElsewhere = ~std::uint64_t{0};
   static constexpr std::size_t kMostCalls = 4;
   static constexpr std::size_t kMostKeys = 1024;
   static constexpr std::size_t kMostGroups = 128;
 
   // Keeps the oldest few, and counts the rest.
-  void Add(Call call);
+  void Add(CallSummary call);
 
   std::string Encode() const;
   static Activity Decode(std::string_view bytes);
@@ -44,8 +44,8 @@ struct Activity {
 
   State state = State::kSilent;
   std::vector<Progress> groups;  // Those in which it has made calls most lately.
-  Call last;                     // The last call without a key that has ended in the first of them.
-  std::vector<Call> calls;       // In flight, in any group. Oldest first.
+  CallSummary last;              // The last call without a key that has ended in the first of them.
+  std::vector<CallSummary> calls;  // In flight, in any group. Oldest first.
   std::uint64_t more_calls = 0;
   std::vector<std::uint64_t> keys;  // A hash of each in flight. With kMostKeys there may be more.
   std::string links;

@@ -33,14 +33,14 @@ class ActivityQuery {
     std::uint64_t wave = 0;
     std::string activity;
   };
-  struct Asker {
-    explicit Asker(Scheduler& scheduler) : patience(scheduler) {}
+  struct PendingQuery {
+    explicit PendingQuery(Scheduler& scheduler) : patience(scheduler) {}
     std::uint64_t wave = 0;
     Done done;
     int answered = 0;  // All ranks below this have.
     Timer patience;
   };
-  using Askers = std::list<Asker>;
+  using Askers = std::list<PendingQuery>;
 
   void Join(std::uint64_t wave);
   void Wait(Askers::iterator asker);

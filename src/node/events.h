@@ -44,7 +44,7 @@ struct Notice {
     kSilence,
     kActivity,
     kAgreement,
-    kFarewell,
+    kGroupClosed,
     kLinkFailure
   };
 

@@ -11,7 +11,7 @@
 
 namespace plait::rendezvous {
 
-struct Form {
+struct ValueHeader {
   DType dtype = DType::kBytes;  // That for a dead value.
   Dims shape;
   std::size_t bytes = 0;
@@ -19,7 +19,7 @@ struct Form {
 
 namespace {
 
-constexpr std::size_t kLettersAhead = 2;
+constexpr std::size_t kSendsAhead = 2;
 constexpr int kPiecesPerPoll = 8;
 constexpr std::size_t kMostUploads = 32;  // Of one bundle.
 constexpr std::uint8_t kDead = 255;       // In place of an element type.
@@ -37,11 +37,11 @@ void Describe(const Bundle& bundle, WireWriter& writer) {
   }
 }
 
-bool ReadForms(WireReader& reader, std::vector<Form>& forms) {
+bool ReadForms(WireReader& reader, std::vector<ValueHeader>& forms) {
   const auto count = reader.Get<std::uint16_t>();
   if (count > kLargestBundle) return false;
   forms.resize(count);
-  for (Form& form : forms) {
+  for (ValueHeader& form : forms) {
     const auto type = reader.Get<std::uint8_t>();
     if (type == kDead) continue;
     form.dtype = static_cast<DType>(type);
@@ -55,7 +55,8 @@ bool ReadForms(WireReader& reader, std::vector<Form>& forms) {
   return true;
 }
 
-Result<Bundle> Allocate(const Memory& host, const Memory* into, const std::vector<Form>& forms) {
+Result<Bundle> Allocate(const Memory& host, const Memory* into,
+                        const std::vector<ValueHeader>& forms) {
   Bundle bundle(forms.size());
   for (std::size_t i = 0; i < forms.size(); ++i) {
     if (forms[i].dtype == DType::kBytes) continue;
@@ -85,7 +86,7 @@ class Channel::Pushed final : public Delivery {
 
 class Channel::Offered final : public Delivery {
  public:
-  Offered(std::weak_ptr<Channel> channel, std::uint64_t id, std::vector<Form> forms)
+  Offered(std::weak_ptr<Channel> channel, std::uint64_t id, std::vector<ValueHeader> forms)
       : channel_(std::move(channel)), id_(id), forms_(std::move(forms)) {}
   ~Offered() override {
     if (const auto channel = channel_.lock()) channel->Tell(Type::kDecline, id_);
@@ -96,7 +97,7 @@ class Channel::Offered final : public Delivery {
     if (!channel || !channel->link_) {
       return done(Status(Code::kPeerFailed, "the link to its source broke"));
     }
-    Result<Bundle> bundle = Allocate({channel->home_.ledger}, into, forms_);
+    Result<Bundle> bundle = Allocate({channel->shared_.ledger}, into, forms_);
     if (!bundle.ok()) return done(bundle.status());
     channel_.reset();
     channel->Tell(Type::kPull, id_);
@@ -109,42 +110,42 @@ class Channel::Offered final : public Delivery {
  private:
   std::weak_ptr<Channel> channel_;
   const std::uint64_t id_;
-  const std::vector<Form> forms_;
+  const std::vector<ValueHeader> forms_;
 };
 
 void Channel::Attach(std::unique_ptr<Link> link) {
   link_ = std::move(link);
-  for (Letter& letter : std::exchange(letters_, {})) Post(std::move(letter));
+  for (QueuedSend& send : std::exchange(sends_, {})) Post(std::move(send));
   for (const UseLink& use : std::exchange(awaiting_link_, {})) use(link_);
-  home_.wake();
+  shared_.wake();
 }
 
 void Channel::WithLink(UseLink use) {
   link_ ? use(link_) : awaiting_link_.push_back(std::move(use));
 }
 
-void Channel::Post(Letter letter) {
+void Channel::Post(QueuedSend send) {
   if (!broken_.ok()) return;
-  Letter& kept = letters_.emplace_back(std::move(letter));
+  QueuedSend& kept = sends_.emplace_back(std::move(send));
   if (!link_) return;
   const auto* text = reinterpret_cast<const std::byte*>(kept.text.data());
   if (link_->Send({kept.header, nullptr, kept.piece.bytes > 0 ? kept.piece.data : text, this})) {
-    letters_.pop_back();
+    sends_.pop_back();
   } else {
-    home_.wake();
+    shared_.wake();
   }
   link_->Flush();
 }
 
 void Channel::Tell(Type type, std::uint64_t number) {
-  Letter letter;
-  letter.header.type = static_cast<std::uint8_t>(type);
-  letter.header.words[0] = number;
-  Post(std::move(letter));
+  QueuedSend send;
+  send.header.type = static_cast<std::uint8_t>(type);
+  send.header.words[0] = number;
+  Post(std::move(send));
 }
 
 void Channel::Send(StepId step, const Key& key, Bundle bundle, OnLeft done) {
-  ++home_.bundles_sent;
+  ++shared_.bundles_sent;
   WireWriter writer;
   writer.Put(key.frame).Put(key.iteration).Put(key.edge);
   Describe(bundle, writer);
@@ -153,19 +154,19 @@ void Channel::Send(StepId step, const Key& key, Bundle bundle, OnLeft done) {
   const auto on_host = [](const Value& value) { return Memory().Holds(value); };
   const bool push = bytes <= kLargestPush && Weight(bytes, bundle.size()) <= credit_ &&
                     std::ranges::all_of(bundle, on_host);
-  Letter letter;
-  letter.header.type = static_cast<std::uint8_t>(push ? Type::kPush : Type::kOffer);
-  letter.header.words = {push ? 0 : ++last_offer_, step.context, step.step};
-  letter.text.reserve(push ? bytes : 0);
-  letter.text = writer.bytes();
+  QueuedSend send;
+  send.header.type = static_cast<std::uint8_t>(push ? Type::kPush : Type::kOffer);
+  send.header.words = {push ? 0 : ++last_offer_, step.context, step.step};
+  send.text.reserve(push ? bytes : 0);
+  send.text = writer.bytes();
   if (push) {
     credit_ -= Weight(bytes, bundle.size());
     for (const Value& value : std::exchange(bundle, {})) {
-      if (value) letter.text.append(reinterpret_cast<const char*>(value->data()), value->bytes());
+      if (value) send.text.append(reinterpret_cast<const char*>(value->data()), value->bytes());
     }
   }
-  letter.header.payload_bytes = static_cast<std::uint32_t>(letter.text.size());
-  Post(std::move(letter));
+  send.header.payload_bytes = static_cast<std::uint32_t>(send.text.size());
+  Post(std::move(send));
   if (push) return done({});
   offers_.emplace(last_offer_,
                   Offer{last_offer_, step, Source(std::move(bundle)), std::move(done)});
@@ -183,18 +184,18 @@ void Channel::Withdraw(StepId step) {
 bool Channel::Stream() {
   int sent = 0;
   for (std::size_t idle = 0;
-       sent < kPiecesPerPoll && idle < streams_.size() && letters_.size() < kLettersAhead;) {
+       sent < kPiecesPerPoll && idle < streams_.size() && sends_.size() < kSendsAhead;) {
     // Each takes a turn, so that a huge one does not hold up the others.
     Offer offer = std::move(streams_.front());
     streams_.pop_front();
-    Result<std::optional<Piece>> piece = offer.source.Next(home_.bell);
+    Result<std::optional<Piece>> piece = offer.source.Next(shared_.bell);
     const bool moves = piece.ok() && *piece;
     if (moves) {
-      Letter letter = {.piece = std::move(**piece)};
-      letter.header.type = static_cast<std::uint8_t>(Type::kPiece);
-      letter.header.words[0] = offer.id;
-      letter.header.payload_bytes = static_cast<std::uint32_t>(letter.piece.bytes);
-      Post(std::move(letter));
+      QueuedSend send = {.piece = std::move(**piece)};
+      send.header.type = static_cast<std::uint8_t>(Type::kPiece);
+      send.header.words[0] = offer.id;
+      send.header.payload_bytes = static_cast<std::uint32_t>(send.piece.bytes);
+      Post(std::move(send));
     }
     const bool ends = !piece.ok() || offer.source.done();
     moves || ends ? void(++sent) : void(++idle);
@@ -293,7 +294,7 @@ bool Channel::TakeBundle(const Message& message) {
   WireReader reader({reinterpret_cast<const char*>(message.payload), header.payload_bytes});
   const Key key = {peer_, reader.Get<std::uint64_t>(), reader.Get<std::uint64_t>(),
                    reader.Get<std::uint32_t>()};
-  std::vector<Form> forms;
+  std::vector<ValueHeader> forms;
   if (!ReadForms(reader, forms)) return false;
   std::unique_ptr<Delivery> delivery;
   if (static_cast<Type>(header.type) == Type::kOffer) {
@@ -301,18 +302,18 @@ bool Channel::TakeBundle(const Message& message) {
     delivery = std::make_unique<Offered>(weak_from_this(), header.words[0], std::move(forms));
   } else {
     std::size_t bytes = 0;
-    for (const Form& form : forms) bytes += form.bytes;
+    for (const ValueHeader& form : forms) bytes += form.bytes;
     const char* elements = reader.GetRaw(bytes).data();
     const std::size_t weight = Weight(header.payload_bytes, forms.size());
     if (!reader.Finished() || weight > kPushWindow - held_) return false;
     held_ += weight;
-    Result<Bundle> bundle = Allocate({home_.ledger}, nullptr, forms);
+    Result<Bundle> bundle = Allocate({shared_.ledger}, nullptr, forms);
     for (std::size_t i = 0; bundle.ok() && i < forms.size(); elements += forms[i++].bytes) {
       if (forms[i].bytes > 0) std::memcpy((*bundle)[i]->data(), elements, forms[i].bytes);
     }
     delivery = std::make_unique<Pushed>(weak_from_this(), weight, std::move(bundle));
   }
-  if (const auto table = home_.find_table({header.words[1], header.words[2]})) {
+  if (const auto table = shared_.find_table({header.words[1], header.words[2]})) {
     table->Send(key, std::move(delivery));
   }
   return true;
@@ -322,14 +323,14 @@ bool Channel::TakePiece(const Message& message) {
   const auto pull = pulls_.find(message.header.words[0]);
   const std::size_t bytes = message.header.payload_bytes;
   if (pull == pulls_.end() || !pull->second.sink.Fits(bytes)) return false;
-  pull->second.sink.Put(message.payload, bytes, home_.bell);
+  pull->second.sink.Put(message.payload, bytes, shared_.bell);
   return true;
 }
 
 void Channel::PassToCircuit(Message* message) {
   const std::optional<CircuitName> name = CircuitName::Decode(message->key);
   if (!name) Break({Code::kInternal, "a message was malformed"});
-  const std::shared_ptr<Table> table = broken_.ok() ? home_.find_table(name->step) : nullptr;
+  const std::shared_ptr<Table> table = broken_.ok() ? shared_.find_table(name->step) : nullptr;
   const std::shared_ptr<Circuit> circuit = table ? table->CircuitOf(name->key) : nullptr;
   circuit ? circuit->Deliver(link_, message) : link_->Release(message);
 }
@@ -341,7 +342,7 @@ void Channel::Refund(std::size_t bytes) {
 }
 
 int Channel::Tick() {
-  if (letters_.empty()) Tell(Type::kCredit, std::exchange(owed_, 0));
+  if (sends_.empty()) Tell(Type::kCredit, std::exchange(owed_, 0));
   if (Paused()) silent_ticks_ = 0;
   return silent_ticks_++;
 }
@@ -349,12 +350,12 @@ int Channel::Tick() {
 void Channel::Break(const Status& why) {
   if (!broken_.ok()) return;
   broken_ = why;
-  home_.wake();
+  shared_.wake();
 }
 
 void Channel::Close() {
   link_.reset();
-  letters_.clear();
+  sends_.clear();
   const Status cause(Code::kPeerFailed, fmt::format("its link broke: {}", broken_.message()));
   for (const UseLink& use : std::exchange(awaiting_link_, {})) use(cause);
   for (const auto& [id, offer] : std::exchange(offers_, {})) offer.done(cause);

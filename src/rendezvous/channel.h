@@ -19,10 +19,10 @@ inline constexpr std::size_t kPushWindow = 8 << 20;
 // Runs once the bundle has left, or has been declined; with an error if the link broke first.
 using OnLeft = std::function<void(const Status&)>;
 
-class Channel final : public std::enable_shared_from_this<Channel>, Receiver, Client {
+class Channel final : public std::enable_shared_from_this<Channel>, Receiver, BufferOwner {
  public:
   // What the channels of a task share.
-  struct Home {
+  struct Shared {
     std::shared_ptr<Ledger> ledger;
     std::function<std::shared_ptr<Table>(StepId)> find_table;
     std::function<void()> wake;  // Asks for a Poll.
@@ -30,7 +30,7 @@ class Channel final : public std::enable_shared_from_this<Channel>, Receiver, Cl
     std::uint64_t bundles_sent = 0;
   };
 
-  Channel(Home& home, std::uint64_t peer) : home_(home), peer_(peer) {}
+  Channel(Shared& shared, std::uint64_t peer) : shared_(shared), peer_(peer) {}
 
   // Until then, what is sent waits.
   void Attach(std::unique_ptr<Link> link);
@@ -61,7 +61,7 @@ class Channel final : public std::enable_shared_from_this<Channel>, Receiver, Cl
   class Offered;
   enum class Type : std::uint8_t { kPush, kOffer, kPull, kDecline, kPiece, kGone, kCredit };
 
-  struct Letter {
+  struct QueuedSend {
     Header header;
     std::string text;
     Piece piece;  // Instead of the text.
@@ -79,9 +79,9 @@ class Channel final : public std::enable_shared_from_this<Channel>, Receiver, Cl
 
   void OnMessage(Message* message) override { arrived_.push_back(message); }
   Place PlaceFor(const Header& header, std::string_view key) override;
-  void OnSent(std::uint32_t /*cookie*/) override { letters_.pop_front(); }
+  void OnSent(std::uint32_t /*cookie*/) override { sends_.pop_front(); }
 
-  void Post(Letter letter);
+  void Post(QueuedSend send);
   void Tell(Type type, std::uint64_t number);
   bool Stream();
   bool Land();
@@ -92,14 +92,14 @@ class Channel final : public std::enable_shared_from_this<Channel>, Receiver, Cl
   void PassToCircuit(Message* message);
   void Refund(std::size_t bytes);
 
-  Home& home_;
+  Shared& shared_;
   const std::uint64_t peer_;
   std::shared_ptr<Link> link_;
   std::vector<UseLink> awaiting_link_;
   Status broken_;
   int silent_ticks_ = 0;
 
-  std::deque<Letter> letters_;  // Those that the link has not finished with, in order.
+  std::deque<QueuedSend> sends_;  // Those that the link has not finished with, in order.
   std::size_t credit_ = kPushWindow;
   std::uint64_t last_offer_ = 0;
   std::map<std::uint64_t, Offer> offers_;

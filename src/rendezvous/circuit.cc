@@ -29,8 +29,9 @@ std::optional<CircuitName> CircuitName::Decode(std::string_view bytes) {
   return reader.Finished() ? std::optional(name) : std::nullopt;
 }
 
-// It serves one call, and so has one client. The channel polls the real link, and sleeps on it.
-class Circuit::Share final : public Link, Client {
+// It serves one call, and so has one buffer owner. The channel polls the real link, and sleeps on
+// it.
+class Circuit::Share final : public Link, BufferOwner {
  public:
   Share(Circuit& circuit, std::shared_ptr<Link> link, int rank, int peer,
         std::function<void(bool)> on_send)
@@ -43,10 +44,10 @@ class Circuit::Share final : public Link, Client {
   std::string_view kind() const override { return link_->kind(); }
 
   bool Send(const Outgoing& outgoing) override {
-    client_ = outgoing.client;
+    owner_ = outgoing.owner;
     Outgoing routed = outgoing;
     routed.header.group = route_;
-    routed.client = this;
+    routed.owner = this;
     routed.content = 0;  // Other calls on the link count theirs from 1 too.
     const bool taken = link_->Send(routed);
     on_send_(taken);
@@ -66,7 +67,7 @@ class Circuit::Share final : public Link, Client {
   bool Backlogged() const override { return link_->Backlogged(); }
   void Release(Message* message) override { message->link->Release(message); }
   void Flush() override { link_->Flush(); }
-  void Withdraw(Client* /*client*/) override { link_->Withdraw(this); }
+  void Withdraw(BufferOwner* /*owner*/) override { link_->Withdraw(this); }
   bool Arm(Watches /*watches*/) override { return inbox_.empty(); }
   void Disarm(Watches /*watches*/) override {}
   void CheckPeer() override {}
@@ -74,7 +75,7 @@ class Circuit::Share final : public Link, Client {
 
  private:
   void OnSent(std::uint32_t cookie) override {
-    client_->OnSent(cookie);
+    owner_->OnSent(cookie);
     circuit_.Wake();
   }
 
@@ -83,7 +84,7 @@ class Circuit::Share final : public Link, Client {
   const std::uint64_t route_;
   Fifo<Message*>& inbox_;
   const std::function<void(bool)> on_send_;
-  Client* client_ = nullptr;
+  BufferOwner* owner_ = nullptr;
 };
 
 std::unique_ptr<Link> Circuit::LinkThrough(std::shared_ptr<Link> link, int rank, int peer,

@@ -20,11 +20,11 @@ std::uint64_t DrawId(Random& random) {
 }
 
 PeerPool::PeerPool(Platform platform, const Settings& settings, std::string host_id,
-                   Channel::Home home, OnBroken on_broken)
+                   Channel::Shared shared, OnBroken on_broken)
     : scheduler_(platform.scheduler),
       settings_(settings),
       own_{DrawId(platform.random), std::move(host_id)},
-      home_(std::move(home)),
+      shared_(std::move(shared)),
       on_broken_(std::move(on_broken)),
       connector_(platform),
       ticker_(platform.scheduler) {
@@ -56,7 +56,7 @@ Status PeerPool::Listen(std::string_view host) {
 }
 
 PeerPool::Entry& PeerPool::Add(std::uint64_t peer) {
-  Entry& entry = entries_.emplace_back(Entry{std::make_shared<Channel>(home_, peer)});
+  Entry& entry = entries_.emplace_back(Entry{std::make_shared<Channel>(shared_, peer)});
   preferred_[peer] = &entry;
   if (!std::exchange(ticking_, true)) {
     ticker_.Start(settings_.peer_timeout / kTicksPerTimeout, [this] { Tick(); });

@@ -27,7 +27,7 @@ class PeerPool final : public Poller {
   // What was sent to or by that incarnation may be lost. It runs before those sends fail.
   using OnBroken = std::function<void(std::uint64_t, const Status&)>;
 
-  PeerPool(Platform platform, const Settings& settings, std::string host_id, Channel::Home home,
+  PeerPool(Platform platform, const Settings& settings, std::string host_id, Channel::Shared shared,
            OnBroken on_broken);
   ~PeerPool();
 
@@ -41,7 +41,7 @@ class PeerPool final : public Poller {
   // Dials unless there is one.
   Channel& ChannelTo(const Endpoint& peer);
   // Asks for a Poll.
-  void Wake() const { home_.wake(); }
+  void Wake() const { shared_.wake(); }
   void Withdraw(StepId step);
   // For a peer that is known to be lost. Nothing is reported.
   void Forget(std::uint64_t incarnation);
@@ -50,7 +50,7 @@ class PeerPool final : public Poller {
   bool Arm(std::vector<pollfd>& watches) override;
   void Disarm(std::span<pollfd> watches) override;
 
-  std::uint64_t bundles_sent() const { return home_.bundles_sent; }
+  std::uint64_t bundles_sent() const { return shared_.bundles_sent; }
   std::size_t transfers() const;
 
  private:
@@ -82,7 +82,7 @@ class PeerPool final : public Poller {
   Scheduler& scheduler_;
   const Settings settings_;
   Endpoint own_;
-  Channel::Home home_;
+  Channel::Shared shared_;
   const OnBroken on_broken_;
   Connector connector_;
   Timer ticker_;

@@ -12,9 +12,9 @@ namespace {
 
 // One copy between different memories, a few pieces at a time. Each piece that ends starts the
 // next, on the thread that has seen it end.
-class Ferry : public std::enable_shared_from_this<Ferry> {
+class StagedCopy : public std::enable_shared_from_this<StagedCopy> {
  public:
-  Ferry(Tensor from, Tensor to) : from_(std::move(from)), to_(std::move(to)) {}
+  StagedCopy(Tensor from, Tensor to) : from_(std::move(from)), to_(std::move(to)) {}
 
   Future<> Start(std::vector<Future<>> earlier) {
     Future<> future = promise_.future();
@@ -121,7 +121,7 @@ Future<> CopyAsync(const Tensor& from, const Tensor& to) {
     if (tensor->stream()) earlier.push_back(tensor->accelerator()->After(*tensor->stream()));
   }
   if (from.accelerator() != nullptr || to.accelerator() != nullptr) {
-    return std::make_shared<Ferry>(from, to)->Start(std::move(earlier));
+    return std::make_shared<StagedCopy>(from, to)->Start(std::move(earlier));
   }
   if (from.bytes() > 0) std::memmove(to.data(), from.data(), from.bytes());
   return Future<>::Ready({});

@@ -33,20 +33,20 @@ struct Header {
 static_assert(sizeof(Header) == 40);
 
 // The owner of memory that a link is reading or filling.
-class Client {
+class BufferOwner {
  public:
   // The link no longer needs the memory of the send with this cookie.
   virtual void OnSent(std::uint32_t cookie) = 0;
 
  protected:
-  ~Client() = default;
+  ~BufferOwner() = default;
 };
 
 struct Outgoing {
   Header header;
   const char* key = nullptr;
   const std::byte* payload = nullptr;
-  Client* client = nullptr;
+  BufferOwner* owner = nullptr;
   std::uint32_t cookie = 0;
   // Lets the peer read the payload where it is. The send then lasts until the peer has released it.
   bool lend = false;
@@ -80,7 +80,7 @@ class Receiver {
  public:
   struct Place {
     std::byte* data = nullptr;
-    Client* client = nullptr;
+    BufferOwner* owner = nullptr;
   };
 
   virtual void OnMessage(Message* message) = 0;
@@ -100,7 +100,7 @@ class Link {
 
   virtual std::string_view kind() const = 0;
 
-  // Returns true if the link is done with the memory. Otherwise the client gets OnSent later, or
+  // Returns true if the link is done with the memory. Otherwise the owner gets OnSent later, or
   // never if the link closes first. Sends that are not loans finish in order.
   virtual bool Send(const Outgoing& outgoing) = 0;
 
@@ -117,10 +117,10 @@ class Link {
   // Wakes the peer if it sleeps and has news. Call it after a batch of Send, Poll and Release.
   virtual void Flush() = 0;
 
-  // Gives up the client's sends, and stops writing to its places. Each unfinished send gets its
+  // Gives up the owner's sends, and stops writing to its places. Each unfinished send gets its
   // OnSent, at once unless a peer in this process is holding the loan. The peer sees a withdrawn
   // message whole, not at all, or as not Intact.
-  virtual void Withdraw(Client* client) = 0;
+  virtual void Withdraw(BufferOwner* owner) = 0;
 
   // Fills in what to pass to poll(2) to sleep until there is news, or returns false if there is
   // already. Either way Disarm must follow, with the results.

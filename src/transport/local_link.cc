@@ -20,7 +20,7 @@ struct LocalHub::Pair {
     const Doorbell doorbell;
     std::atomic<bool> news{false};  // Publishes nothing: it only says to take the lock.
     Fifo<std::unique_ptr<Parcel>> arrived;
-    Fifo<std::pair<Client*, std::uint32_t>> returned;
+    Fifo<std::pair<BufferOwner*, std::uint32_t>> returned;
     bool asleep = false;
     bool peer_gone = false;
   };
@@ -59,7 +59,7 @@ class LocalLink final : public Link {
     lock.unlock();
     parcel->header = outgoing.header;
     parcel->KeepKey({outgoing.key, outgoing.header.key_bytes});
-    parcel->lender = lend ? outgoing.client : nullptr;
+    parcel->lender = lend ? outgoing.owner : nullptr;
     parcel->cookie = outgoing.cookie;
     parcel->payload = outgoing.payload;
     if (!lend) parcel->KeepPayload(outgoing.payload);
@@ -82,8 +82,8 @@ class LocalLink final : public Link {
       peer_gone = own_.peer_gone;
     }
     while (!returned_.empty()) {
-      const auto [client, cookie] = returned_.Pop();
-      client->OnSent(cookie);
+      const auto [owner, cookie] = returned_.Pop();
+      owner->OnSent(cookie);
     }
     while (!arrived_.empty()) {
       Parcel* parcel = arrived_.Pop().release();
@@ -107,11 +107,11 @@ class LocalLink final : public Link {
   void Flush() override {}
 
   // A loan that the peer holds cannot be revoked: its owner could free it under the reader.
-  void Withdraw(Client* client) override {
+  void Withdraw(BufferOwner* owner) override {
     const MutexLock lock(pair_->mutex);
     other_.arrived.RemoveIf([&](const std::unique_ptr<Parcel>& parcel) {
-      if (parcel->lender == client) client->OnSent(parcel->cookie);
-      return parcel->lender == client;
+      if (parcel->lender == owner) owner->OnSent(parcel->cookie);
+      return parcel->lender == owner;
     });
   }
 
@@ -136,7 +136,7 @@ class LocalLink final : public Link {
   LocalHub::Pair::End& own_;
   LocalHub::Pair::End& other_;
   Fifo<std::unique_ptr<Parcel>> arrived_;
-  Fifo<std::pair<Client*, std::uint32_t>> returned_;
+  Fifo<std::pair<BufferOwner*, std::uint32_t>> returned_;
 };
 
 }  // namespace

@@ -24,7 +24,7 @@ struct Parcel : Message {
   std::string key_storage;
   Scratch storage;
   // For a loan: what its link needs to hand it back.
-  Client* lender = nullptr;
+  BufferOwner* lender = nullptr;
   std::uint32_t cookie = 0;
 };
 

@@ -40,23 +40,23 @@ class StreamLink final : public Link {
 
   void Flush() override {}
 
-  void Withdraw(Client* client) override {
-    if (incoming_ && place_.client == client) {
+  void Withdraw(BufferOwner* owner) override {
+    if (incoming_ && place_.owner == owner) {
       place_ = {incoming_->storage.Reserve(incoming_->header.payload_bytes), nullptr};
       discard_incoming_ = true;
     }
-    if (written_ > 0 && queue_.front().client == client) {
+    if (written_ > 0 && queue_.front().owner == owner) {
       // The stream must stay whole, so the message that has begun goes on from a copy.
       Outgoing& begun = queue_.front();
       orphan_.header = begun.header;
       orphan_.KeepKey({begun.key, begun.header.key_bytes});
       orphan_.KeepPayload(begun.payload);
-      client->OnSent(begun.cookie);
+      owner->OnSent(begun.cookie);
       begun = {orphan_.header, orphan_.key_storage.data(), orphan_.payload};
     }
     queue_.RemoveIf([&](const Outgoing& outgoing) {
-      if (outgoing.client == client) client->OnSent(outgoing.cookie);
-      return outgoing.client == client;
+      if (outgoing.owner == owner) owner->OnSent(outgoing.cookie);
+      return outgoing.owner == owner;
     });
   }
 
@@ -104,7 +104,7 @@ class StreamLink final : public Link {
     const std::size_t before = written_;
     if (!WriteRest(queue_.front())) return written_ != before;
     const Outgoing sent = queue_.Pop();
-    if (sent.client != nullptr) sent.client->OnSent(sent.cookie);
+    if (sent.owner != nullptr) sent.owner->OnSent(sent.cookie);
     return true;
   }
 

@@ -17,7 +17,7 @@ INSTANTIATE_TEST_SUITE_P(, WithParts,
 
 enum class Form : std::uint8_t { kFlat, kList, kMappedStridedList };
 
-// Empty parts, riders and parts of many windows, side by side. Scale 0 makes them all equal.
+// Empty parts, inline parts and parts of many windows, side by side. Scale 0 makes them all equal.
 std::size_t CountOf(int scale, int from, int to) {
   constexpr std::size_t kCounts[] = {3, 0, 600001, 17, 20000};
   return scale == 0 ? 40000 : kCounts[(2 * from + to + scale) % 5];

@@ -114,20 +114,20 @@ TEST(Tree, EveryRankReceivesOnceAndEveryTaskIsEnteredOnce) {
   }
 }
 
-// By sender, receiver, tag and whether it rides.
+// By sender, receiver, tag and whether it is inline.
 using Flows = std::map<std::tuple<int, int, std::uint32_t, bool>, std::size_t>;
 
 void AddFlows(const Plan& plan, int rank, Flows& sends, Flows& receives) {
-  for (const bool rides : {true, false}) {
-    for (const Lane& lane : rides ? plan.riders : plan.lanes) {
+  for (const bool inlined : {true, false}) {
+    for (const Lane& lane : inlined ? plan.inline_lanes : plan.lanes) {
       for (const Step& step : lane.steps) {
         const std::size_t count = step.credit ? 0 : lane.count;
         for (const int to : step.targets) {
-          EXPECT_TRUE(sends.try_emplace({rank, to, step.send_tag, rides}, count).second);
+          EXPECT_TRUE(sends.try_emplace({rank, to, step.send_tag, inlined}, count).second);
         }
         for (const int from : step.sources) {
           EXPECT_TRUE(from < 0 ||
-                      receives.try_emplace({from, rank, step.receive_tag, rides}, count).second);
+                      receives.try_emplace({from, rank, step.receive_tag, inlined}, count).second);
         }
       }
     }
@@ -209,7 +209,7 @@ TEST(Planner, LargeGroupsTalkToLogarithmicallyManyRanks) {
   std::size_t peers = 0;
   for (const Step& step : ExchangeSteps(topology, 3)) peers += step.targets.size();
   EXPECT_EQ(peers, 10U);
-  EXPECT_EQ(PlanOf(topology, 3, Collective::kAllReduce, 10).ride, Ride::kDoubling);
+  EXPECT_EQ(PlanOf(topology, 3, Collective::kAllReduce, 10).inlining, Inlining::kDoubling);
   EXPECT_EQ(PlanOf(topology, 3, Collective::kAllReduce, 1 << 20).algorithm, Algorithm::kRing);
   EXPECT_EQ(PlanOf(topology, 3, Collective::kReduce, 1 << 20).algorithm, Algorithm::kTree);
 }

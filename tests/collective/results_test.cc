@@ -12,7 +12,7 @@ namespace {
 
 class Results : public Jobs {
  protected:
-  // Around the sizes at which rides, parts and pieces end, and beyond a window of pieces.
+  // Around the sizes at which inline payloads, parts and pieces end, and beyond a window of pieces.
   static std::vector<std::size_t> Counts() {
     const auto size = static_cast<std::size_t>(Size());
     std::vector<std::size_t> counts = {0,    1,    size - 1, size * 16 + 1, 4097,

@@ -36,9 +36,9 @@ void Run(FuzzedDataProvider input) {
   {
     LocalHub hub(false);
     Steps steps;
-    Channel::Home home = {ledger, [&](StepId id) { return steps.Find(id.step); }, [] {}};
+    Channel::Shared shared = {ledger, [&](StepId id) { return steps.Find(id.step); }, [] {}};
     const std::unique_ptr<Link> link = *hub.Take(1, 0);
-    const auto channel = std::make_shared<Channel>(home, 7);
+    const auto channel = std::make_shared<Channel>(shared, 7);
     channel->Attach(*hub.Take(0, 1));
     for (std::uint32_t edge = 0; edge < 3; ++edge, ++open)
       steps.Find(1)->Receive({.source = 7, .edge = edge}, [&](const Result<Bundle>&) { --open; });

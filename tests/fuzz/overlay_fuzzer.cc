@@ -1,4 +1,4 @@
-// Anything on an overlay connection: frames, and in them aborts, farewells, activities and votes.
+// Anything on an overlay connection: frames, and in them aborts, closings, activities and votes.
 
 #include <fuzzer/FuzzedDataProvider.h>
 

@@ -11,7 +11,7 @@ namespace plait::sim {
 namespace {
 
 // What it is given must fit the wire.
-struct EncodingOutlet final : eager::Outlet {
+struct EncodingWriter final : eager::ReplyWriter {
   void Write(eager::Reply reply) override {
     v1::Reply wire;
     rpc::Encode(reply, wire);
@@ -23,10 +23,10 @@ void Run(const v1::Request& wire) {
   SetLogLevel(LogLevel::kOff);
   World world(1);
   SimWorker host(world, "/job:w/task:0", "host", 2, 1 << 20);
-  EncodingOutlet outlet;
+  EncodingWriter replies;
   const std::vector<float> elements = {1, 2, 3, 4};
   const eager::Input tensor = {.constant = *Value::Copy(nullptr, Tensor::Of(elements))};
-  const auto context = host.worker.Accept(outlet);
+  const auto context = host.worker.Accept(replies);
   context->Take({eager::Opening{.context = 1},
                  {{1, 0, 1, false, eager::RunOp{"identity", {tensor}}},
                   {2, 0, 1, false, eager::RunOp{"variable", {tensor}}}}});

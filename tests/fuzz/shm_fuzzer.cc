@@ -10,7 +10,7 @@ namespace plait {
 namespace {
 
 // Reads all of every message, and holds on to some.
-struct Reader final : Receiver, Client {
+struct Reader final : Receiver, BufferOwner {
   void OnMessage(Message* message) override {
     sum += std::ranges::count(message->key, 'x');
     sum += std::count(message->payload, message->payload + message->header.payload_bytes,
@@ -52,7 +52,7 @@ void Run(std::span<const std::uint8_t> bytes) {
     take(&cell.at, sizeof cell.at);
     outbox->released = released << number % 57;
     cell.stamp = number + 1;
-    link->Send({.header = {.payload_bytes = 100}, .payload = memory.data(), .client = &reader});
+    link->Send({.header = {.payload_bytes = 100}, .payload = memory.data(), .owner = &reader});
     link->Poll(reader);
     link->Flush();
   }

@@ -1,5 +1,5 @@
-// Anything in the store, in place of another process's card, its addresses and its reason to give
-// up.
+// Anything in the store, in place of another process's details, its addresses and its reason to
+// give up.
 
 #include <fuzzer/FuzzedDataProvider.h>
 

@@ -40,10 +40,10 @@ class ChannelTest : public testing::Test {
   std::vector<Status> left;
   std::vector<Result<Bundle>> received;
   LocalHub hub;
-  Channel::Home home = {std::make_shared<Ledger>(64 << 20),
-                        [this](StepId id) { return steps.Find(id.step); }, [] {}};
-  std::shared_ptr<Channel> sender = std::make_shared<Channel>(home, 8);
-  std::shared_ptr<Channel> receiver = std::make_shared<Channel>(home, 7);
+  Channel::Shared shared = {std::make_shared<Ledger>(64 << 20),
+                            [this](StepId id) { return steps.Find(id.step); }, [] {}};
+  std::shared_ptr<Channel> sender = std::make_shared<Channel>(shared, 8);
+  std::shared_ptr<Channel> receiver = std::make_shared<Channel>(shared, 7);
   Steps steps;
 };
 
@@ -66,7 +66,7 @@ TEST_F(ChannelTest, LiveDeadAndEmptyValuesKeepTheirPlacesPushedOrPulled) {
 TEST_F(ChannelTest, WhatNobodyReceivesTakesBoundedMemoryThere) {
   for (std::uint32_t edge = 0; edge < 200; ++edge) Send(edge, {Bytes(200'000)});
   Settle();
-  EXPECT_LE(home.ledger->bytes(), kPushWindow);
+  EXPECT_LE(shared.ledger->bytes(), kPushWindow);
   EXPECT_LT(left.size(), 50);
   for (std::uint32_t edge = 200; edge-- > 0;) Receive(edge);
   Settle();
@@ -84,7 +84,7 @@ TEST_F(ChannelTest, AStepThatEndsDeclinesWhatCameAndWhatComes) {
   Send(2, {Bytes(1'000'000)});
   Settle();
   EXPECT_EQ(left.size(), 3);
-  EXPECT_EQ(home.ledger->bytes() + sender->transfers() + steps.size(), 0);
+  EXPECT_EQ(shared.ledger->bytes() + sender->transfers() + steps.size(), 0);
 }
 
 TEST_F(ChannelTest, APullOfWhatWasWithdrawnFailsAndOneAboveTheLimitToo) {
@@ -99,7 +99,7 @@ TEST_F(ChannelTest, APullOfWhatWasWithdrawnFailsAndOneAboveTheLimitToo) {
   ASSERT_EQ(received.size(), 2);
   EXPECT_TRUE(received[0].status().derived());
   EXPECT_TRUE(FailedWith(received[1].status(), Code::kResourceExhausted, {"memory limit"}));
-  EXPECT_EQ(home.ledger->bytes() + sender->transfers() + receiver->transfers(), 0);
+  EXPECT_EQ(shared.ledger->bytes() + sender->transfers() + receiver->transfers(), 0);
 }
 
 TEST_F(ChannelTest, RandomMessagesAtWorstBreakTheLine) {
@@ -107,7 +107,7 @@ TEST_F(ChannelTest, RandomMessagesAtWorstBreakTheLine) {
   int broken = 0;
   for (int trial = 0; trial < 3000; ++trial) {
     LocalHub own;
-    const auto victim = std::make_shared<Channel>(home, 7);
+    const auto victim = std::make_shared<Channel>(shared, 7);
     const std::unique_ptr<Link> intruder = *own.Take(0, 1);
     victim->Attach(*own.Take(1, 0));
     // A key, and then mostly small numbers, which make counts, types and shapes.
@@ -123,7 +123,7 @@ TEST_F(ChannelTest, RandomMessagesAtWorstBreakTheLine) {
   }
   EXPECT_GT(broken, 500);
   steps.CloseAll();
-  EXPECT_EQ(home.ledger->bytes(), 0);
+  EXPECT_EQ(shared.ledger->bytes(), 0);
 }
 
 }  // namespace

@@ -217,9 +217,9 @@ TEST_P(Accuracy, OrdinaryNumbersCrossBetweenHostsInTheirOwnSize) {
     Make(Collective::kAllReduce, format, ReduceOp::kSum, {}, inputs, false);  // It opens the links.
     BytesBetweenHosts();
     Make(Collective::kAllReduce, format, ReduceOp::kSum, {}, inputs, false);
-    constexpr std::size_t kHeadersAndRiders = 4096;
+    constexpr std::size_t kHeadersAndInlinePayloads = 4096;
     EXPECT_LE(BytesBetweenHosts(),
-              2 * (hosts - 1) * count * SizeOf(format.dtype) + hosts * kHeadersAndRiders);
+              2 * (hosts - 1) * count * SizeOf(format.dtype) + hosts * kHeadersAndInlinePayloads);
   }
 }
 

@@ -106,7 +106,7 @@ TEST_F(ScriptedWorker, ADerivedErrorThatComesFirstDoesNotHideItsRoot) {
 
 // Whatever a worker accepts must run without harm, and be freed when it is given up.
 TEST(ScriptedClient, DamagedGraphsAreRefusedOrRunSafely) {
-  struct Tally final : eager::Outlet {
+  struct Tally final : eager::ReplyWriter {
     void Write(Reply reply) override {
       for (const auto* entries : {&reply.entries, &reply.finished}) {
         for (const Entry& entry : *entries) {
@@ -137,11 +137,11 @@ TEST(ScriptedClient, DamagedGraphsAreRefusedOrRunSafely) {
     const eager::Input tensor = {.constant = *Value::Copy(nullptr, Tensor::Of(elements))};
     const eager::Input variable = {{2}};
     const auto context = host.worker.Accept(tally);
-    context->Take(
-        {eager::Opening{.context = 1},
-         {{1, 0, 1, false, eager::Register{{{0, graph}}}},
-          {2, 0, 1, false, eager::RunOp{"variable", {tensor}}},
-          {3, 0, 4, false, eager::Call{1, {tensor, tensor, variable, variable, variable}}}}});
+    context->Take({eager::Opening{.context = 1},
+                   {{1, 0, 1, false, eager::Register{{{0, graph}}}},
+                    {2, 0, 1, false, eager::RunOp{"variable", {tensor}}},
+                    {3, 0, 4, false,
+                     eager::RunFunction{1, {tensor, tensor, variable, variable, variable}}}}});
     // The damage may have made a loop endless, and a small op takes no simulated time.
     world.RunUntil([left = 200]() mutable { return --left == 0; }, kSilence);
     context->End({}, true);

@@ -31,13 +31,13 @@ class Trial {
 
   int Draw(int count) { return static_cast<int>(world.Draw(count - 1)); }
   eager::Client& client() { return fleet.client(); }
-  eager::Wish Anywhere() {
+  eager::IssueOptions Anywhere() {
     return {*DeviceName::Parse(devices[Draw(static_cast<int>(devices.size()))])};
   }
 
-  RefPtr Upload(std::uint64_t number, const eager::Wish& wish) {
+  RefPtr Upload(std::uint64_t number, const eager::IssueOptions& how) {
     const std::vector<std::uint64_t> elements(length, number);
-    return client().Upload(*Value::Copy(nullptr, Tensor::Of(elements)), wish);
+    return client().Upload(*Value::Copy(nullptr, Tensor::Of(elements)), how);
   }
 
   void Pause(Duration time) {
@@ -50,7 +50,7 @@ class Trial {
              [this] { fleet.Inflict(fault, victim); });
   }
 
-  // A cut between two workers can be laid at either's door, but both are named.
+  // A cut between two workers can be blamed on either, but both are named.
   bool Blames(const Status& status) {
     const std::string& task = fleet.worker(victim).task;
     return fault != Fleet::Fault::kNone && status.code() == Code::kPeerFailed &&
@@ -125,21 +125,21 @@ void RunEagerProgram(Trial& trial) {
     const auto pick = [&] { return held.begin() + trial.Draw(static_cast<int>(held.size())); };
     const Known a = *pick();
     const Known b = *pick();
-    eager::Wish wish = trial.Anywhere();
+    eager::IssueOptions how = trial.Anywhere();
     Known made = {
         nullptr, {}, a.at_risk || b.at_risk, a.number_known && b.number_known, {a.ref->op}};
-    if (trial.Draw(12) == 0) wish.timeout = trial.world.Delay() * 4;
+    if (trial.Draw(12) == 0) how.timeout = trial.world.Delay() * 4;
     const bool both = a.number && b.number;
     switch (trial.Draw(9)) {
       case 0:
         made = upload();
         break;
       case 1:
-        made.ref = client.Copy(a.ref, wish);
+        made.ref = client.Copy(a.ref, how);
         made.number = a.number;
         break;
       case 2:
-        made.ref = client.Run("remainder", {a.ref, b.ref}, {}, wish)[0];
+        made.ref = client.Run("remainder", {a.ref, b.ref}, {}, how)[0];
         if (both && *b.number != 0) made.number = *a.number % *b.number;
         break;
       case 3:
@@ -149,7 +149,7 @@ void RunEagerProgram(Trial& trial) {
         break;
       case 4:
         made = variable;
-        made.ref = client.Run("identity", {variable.ref}, {}, wish)[0];
+        made.ref = client.Run("identity", {variable.ref}, {}, how)[0];
         break;
       case 5:
         check(a);
@@ -158,12 +158,12 @@ void RunEagerProgram(Trial& trial) {
         if (held.size() > 1) held.erase(pick());
         break;
       default:
-        made.ref = client.Run("add", {a.ref, b.ref}, {}, wish)[0];
+        made.ref = client.Run("add", {a.ref, b.ref}, {}, how)[0];
         if (both) made.number = *a.number + *b.number;
     }
     if (trial.Draw(3) == 0) trial.Pause(trial.world.Delay());
     if (!made.ref) continue;
-    made.at_risk |= wish.timeout.has_value();
+    made.at_risk |= how.timeout.has_value();
     if (trial.Draw(12) == 0) {
       made.at_risk = true;
       trial.fleet.client_host().After(trial.world.Delay() * trial.Draw(4),
@@ -182,7 +182,8 @@ void RunFunction(Trial& trial, const RandomFunction& random,
   const Result<Function> function = random.Build(trial.length, devices);
   ASSERT_OK(function.status());
   const auto somewhere = [&] {
-    return devices.size() > 1 ? trial.Anywhere() : eager::Wish{*DeviceName::Parse(devices[0])};
+    return devices.size() > 1 ? trial.Anywhere()
+                              : eager::IssueOptions{*DeviceName::Parse(devices[0])};
   };
   std::vector<std::uint64_t> expected_variables = {3, 4, 5};
   eager::Refs variables;
@@ -191,16 +192,16 @@ void RunFunction(Trial& trial, const RandomFunction& random,
   }
   std::vector<Number> expected;
   eager::Refs results;
-  const eager::Wish wish = {devices.size() > 1 ? DeviceName() : somewhere().device};
+  const eager::IssueOptions how = {devices.size() > 1 ? DeviceName() : somewhere().device};
   for (const std::uint64_t first : {1, 6}) {
     eager::Operands arguments = {trial.Upload(first, somewhere()), trial.Upload(7, somewhere())};
     arguments.insert(arguments.end(), variables.begin(), variables.end());
     Function::Impl& impl = *function->impl();
-    const Result<std::vector<int>> placed = client.Bind(*impl.draft, arguments, wish);
-    const auto instance = placed.ok() ? impl.Instantiate(client.context(), *client.survey(),
-                                                         *placed, wish.device, fuse)
+    const Result<std::vector<int>> placed = client.Bind(*impl.draft, arguments, how);
+    const auto instance = placed.ok() ? impl.Instantiate(client.context(), *client.cluster_view(),
+                                                         *placed, how.device, fuse)
                                       : placed.status();
-    for (RefPtr& ref : client.Call(impl.draft, instance, arguments, wish, false).second)
+    for (RefPtr& ref : client.Call(impl.draft, instance, arguments, how, false).second)
       results.push_back(std::move(ref));
     for (const Number number : random.Interpret({first, 7}, expected_variables))
       expected.push_back(number);
@@ -267,7 +268,7 @@ TEST(Remote, TheRootOfAFailedCallWinsOverWhatItCausesElsewhere) {
     Trial trial(seed);
     eager::Client& client = trial.client();
     const auto instance =
-        function.impl()->Instantiate(client.context(), *client.survey(), {}, {}, true);
+        function.impl()->Instantiate(client.context(), *client.cluster_view(), {}, {}, true);
     const RefPtr sum = client.Call(function.impl()->draft, instance, {}, {}, false).second[0];
     const Status error = trial.fleet.Fetch(sum).status();
     function.impl()->instances.clear();

@@ -21,7 +21,7 @@ namespace plait {
 namespace {
 
 // One end of a link, with all that it has sent and received.
-struct End final : Client, Receiver {
+struct End final : BufferOwner, Receiver {
   ~End() { Hang(); }
 
   void Hang() {

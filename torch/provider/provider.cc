@@ -125,9 +125,9 @@ class Autocast {
   const c10::impl::ForceDispatchKeyGuard keys_;
 };
 
-class Call {
+class BoxedCall {
  public:
-  Call(KernelContext& context, Reader& reader, const c10::OperatorName& name)
+  BoxedCall(KernelContext& context, Reader& reader, const c10::OperatorName& name)
       : context_(context),
         reader_(reader),
         op_(Find(name)),
@@ -284,7 +284,7 @@ Status Run(KernelContext& context) {
     name.overload_name = reader.GetText();
     at::internal::lazy_init_num_threads();
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
-    WithDefaultType(reader.Get<c10::ScalarType>(), [&] { Call(context, reader, name).Run(); });
+    WithDefaultType(reader.Get<c10::ScalarType>(), [&] { BoxedCall(context, reader, name).Run(); });
     return {};
   } catch (const Refused& refused) {
     return failure(refused.status.code(), refused.status.message());

@@ -13,12 +13,12 @@ constexpr std::size_t kMostRails = 4;
 constexpr std::size_t kSmallestRail = 64 << 10;
 
 // Where a rank is.
-struct Seat {
+struct Location {
   std::size_t host = 0;
   std::size_t position = 0;
 };
 
-Seat SeatOf(const Hosts& hosts, int rank) {
+Location LocationOf(const Hosts& hosts, int rank) {
   for (std::size_t host = 0;; ++host) {
     const auto found = std::ranges::find(hosts[host], rank);
     if (found != hosts[host].end())
@@ -67,7 +67,7 @@ std::vector<Step> FieldSteps(const Edges& inside, const Edges& up, const Edges& 
 }
 
 // The edges of a rank on the paths by which the part of `origin` reaches everybody.
-Edges SpreadEdges(const Hosts& hosts, Seat own, Seat origin) {
+Edges SpreadEdges(const Hosts& hosts, Location own, Location origin) {
   const std::size_t count = hosts.size();
   // Parts enter a host at up to kMostRails of its ranks, which so share the network's work.
   const auto gate = [&](std::size_t host) {
@@ -94,7 +94,7 @@ Edges SpreadEdges(const Hosts& hosts, Seat own, Seat origin) {
 
 template <typename Visit>
 void ForEachOrigin(const Hosts& hosts, int rank, Visit visit) {
-  const Seat own = SeatOf(hosts, rank);
+  const Location own = LocationOf(hosts, rank);
   for (std::size_t host = 0; host < hosts.size(); ++host) {
     for (std::size_t position = 0; position < hosts[host].size(); ++position) {
       visit(hosts[host][position], SpreadEdges(hosts, own, {host, position}));
@@ -111,7 +111,7 @@ bool HostsFormTrees(std::size_t hosts, std::size_t bytes) {
 
 Lanes HierarchicalAllReduce(const Hosts& hosts, int rank, std::size_t count,
                             std::size_t element_bytes) {
-  const Seat own = SeatOf(hosts, rank);
+  const Location own = LocationOf(hosts, rank);
   const std::vector<int>& here = hosts[own.host];
   const std::size_t size = hosts.size();
   const bool trees = HostsFormTrees(size, count * element_bytes);
@@ -153,7 +153,7 @@ Lanes HierarchicalAllReduce(const Hosts& hosts, int rank, std::size_t count,
 }
 
 std::vector<Step> HierarchicalExchange(const Hosts& hosts, int rank) {
-  const Seat own = SeatOf(hosts, rank);
+  const Location own = LocationOf(hosts, rank);
   const std::vector<int>& here = hosts[own.host];
   const Edges inside = HeapEdges(own.position, here.size(), kArityInHost,
                                  [&](std::size_t node) { return here[node]; });

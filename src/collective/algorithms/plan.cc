@@ -22,11 +22,11 @@ std::string Print(const Step& step) {
 
 std::string Plan::ToString() const {
   std::string text = fmt::format("{}{}", Name(algorithm), widening ? ", widened" : "");
-  for (const Lanes* some : {&riders, &lanes}) {
+  for (const Lanes* some : {&inline_lanes, &lanes}) {
     for (const Lane& lane : *some) {
       const int part = std::max(lane.input_part, lane.output_part);
       text += fmt::format("\n{}[{}, {}){}:", part > 0 ? fmt::format("part {} ", part) : "", lane.at,
-                          lane.at + lane.count, some == &riders ? ", riding" : "");
+                          lane.at + lane.count, some == &inline_lanes ? ", inline" : "");
       for (const Step& step : lane.steps) text += Print(step);
     }
   }

@@ -57,7 +57,7 @@ struct Lane {
 using Lanes = std::vector<Lane>;
 
 // How small lanes travel inside the exchange of signatures, and so cost no message of their own.
-enum class Ride : std::uint8_t {
+enum class Inlining : std::uint8_t {
   // They take one hop and have at most one flow to each rank: each flow joins that signature.
   kDirect,
   // They have no steps. Every rank merges them all, laid end to end, as the exchange doubles.
@@ -74,8 +74,8 @@ struct Plan {
   std::string ToString() const;
 
   Algorithm algorithm = Algorithm::kAuto;
-  Ride ride = Ride::kDirect;
-  Lanes riders;
+  Inlining inlining = Inlining::kDirect;
+  Lanes inline_lanes;
   Lanes lanes;            // The rest, which move after the exchange.
   std::size_t piece = 1;  // Elements.
   // How many pieces of a lane may be under way. It bounds the memory of a call.

@@ -26,19 +26,19 @@ struct Tuning {
     if (topology.shared_memory) {
       piece = 64 * kKiB;
       window = pair ? 2 : 4;
-      ride = (pair ? 64 : topology.size <= 4 ? 32 : 16) * kKiB;
+      inline_bytes = (pair ? 64 : topology.size <= 4 ? 32 : 16) * kKiB;
       // Where ranks share cores, each further hop costs every rank a turn.
-      if (topology.crowded && !pair && topology.all_pairs()) ride = 96 * kKiB;
+      if (topology.crowded && !pair && topology.all_pairs()) inline_bytes = 96 * kKiB;
     } else {
       piece = (pair ? 512 : 256) * kKiB;
       window = 2;
-      ride = (pair ? 512 : 32) * kKiB;
+      inline_bytes = (pair ? 512 : 32) * kKiB;
     }
   }
 
   std::size_t piece;  // Over shared memory a window of pieces must stay in the cache.
   std::size_t window;
-  std::size_t ride;  // The most that joins a signature.
+  std::size_t inline_bytes;  // The most that joins a signature.
 };
 
 // For a call that only moves data. One that reduces in place has just read its output.
@@ -85,7 +85,7 @@ struct Task {
 Algorithm Select(const Task& task) {
   if (task.asked != Algorithm::kAuto) return task.asked;
   const Topology& topology = task.topology;
-  const bool small = task.largest() * SizeOf(task.dtype) <= Tuning(topology).ride;
+  const bool small = task.largest() * SizeOf(task.dtype) <= Tuning(topology).inline_bytes;
   const bool flat = topology.flat();
   const bool direct = topology.all_pairs();
   switch (task.kind) {
@@ -239,17 +239,17 @@ Plan PlanWithoutRide(const Task& task) {
 }
 
 // Both ends of a flow know its size, so each lane can decide for itself.
-void BoardDirectRiders(const Task& task, Plan& plan) {
+void InlineDirectly(const Task& task, Plan& plan) {
   const bool all_reduces = task.kind == Collective::kAllReduce;
   if (plan.widening || plan.algorithm != (all_reduces ? Algorithm::kOneShot : Algorithm::kDirect))
     return;
-  const std::size_t most = Tuning(task.topology).ride / SizeOf(task.dtype);
+  const std::size_t most = Tuning(task.topology).inline_bytes / SizeOf(task.dtype);
   for (Lane& lane : std::exchange(plan.lanes, {})) {
-    (lane.count <= most ? plan.riders : plan.lanes).push_back(std::move(lane));
+    (lane.count <= most ? plan.inline_lanes : plan.lanes).push_back(std::move(lane));
   }
 }
 
-void BoardDoublingRiders(const Task& task, Plan& plan) {
+void InlineByDoubling(const Task& task, Plan& plan) {
   const bool gathers = task.kind == Collective::kAllGather;
   const bool doubles = gathers || task.kind == Collective::kBroadcast
                            ? task.asked == Algorithm::kAuto
@@ -257,16 +257,16 @@ void BoardDoublingRiders(const Task& task, Plan& plan) {
   const std::size_t count =
       gathers ? std::reduce(task.outputs.begin(), task.outputs.end()) : task.largest();
   const std::size_t element = ElementBytes(task, plan);
-  if (!doubles || count == 0 || count * element > Tuning(task.topology).ride) return;
-  plan.ride = Ride::kDoubling;
+  if (!doubles || count == 0 || count * element > Tuning(task.topology).inline_bytes) return;
+  plan.inlining = Inlining::kDoubling;
   plan.lanes.clear();
   if (!gathers) {
-    plan.riders = {
+    plan.inline_lanes = {
         {count, 0, task.inputs.empty() ? kNoPart : 0, task.outputs.empty() ? kNoPart : 0, {}}};
   }
   for (int part = 0; gathers && part < task.topology.size; ++part) {
     if (task.outputs[part] == 0) continue;
-    plan.riders.push_back({task.outputs[part], 0, part == task.rank ? 0 : kNoPart, part, {}});
+    plan.inline_lanes.push_back({task.outputs[part], 0, part == task.rank ? 0 : kNoPart, part, {}});
   }
 }
 
@@ -304,9 +304,9 @@ Plan MakePlan(const Topology& topology, int rank, const Call& call) {
   Plan plan = PlanWithoutRide(task);
   if (topology.size == 1) return plan;
   if (topology.all_pairs()) {
-    BoardDirectRiders(task, plan);
+    InlineDirectly(task, plan);
   } else {
-    BoardDoublingRiders(task, plan);
+    InlineByDoubling(task, plan);
   }
   if (!plan.lanes.empty() && topology.shared_memory) {
     plan.if_mapped = PlanForMapped(task, plan);
@@ -348,7 +348,7 @@ Plan MakeGatherPlan(const Topology& topology, int rank, std::size_t bytes) {
 
 std::size_t FastPathBytes(const Topology& topology) {
   const bool fits = topology.size > 1 && topology.shared_memory && topology.all_pairs();
-  return fits ? Tuning(topology).ride : 0;
+  return fits ? Tuning(topology).inline_bytes : 0;
 }
 
 std::vector<Step> ExchangeSteps(const Topology& topology, int rank) {

@@ -16,17 +16,17 @@ std::span<const Algorithm> AlgorithmsFor(Collective kind);
 // The call must be valid. Only the sizes of its tensors are read.
 Plan MakePlan(const Topology& topology, int rank, const Call& call);
 
-// What all ranks follow instead if any has its tensors on an accelerator. Nothing rides, and it
+// What all ranks follow instead if any has its tensors on an accelerator. Nothing is inline, and it
 // gives the same bits.
 Plan MakeDevicePlan(const Topology& topology, int rank, const Call& call);
 
-// One side of a send that did not ride in its offer, as bytes.
+// One side of a send that was not inline in its offer, as bytes.
 Plan MakeTransferPlan(const Topology& topology, bool sends, int peer, std::size_t bytes);
 
-// An all-gather of `bytes` from each rank that needs no exchange of signatures to ride in.
+// An all-gather of `bytes` from each rank that needs no exchange of signatures to carry it.
 Plan MakeGatherPlan(const Topology& topology, int rank, std::size_t bytes);
 
-// Up to this size an all-reduce by default is a one-shot that rides, over shared memory.
+// Up to this size an all-reduce by default is an inline one-shot, over shared memory.
 std::size_t FastPathBytes(const Topology& topology);
 
 // The steps of the exchange of signatures, which depend on nothing but the group.

@@ -10,7 +10,7 @@ constexpr Duration kVerdictTime = std::chrono::seconds(1);
 // If a dead rank finished a call, all others had begun it, and its exchange ends within moments.
 constexpr Duration kExchangeTime = std::chrono::milliseconds(150);
 
-std::string WordFarewell(const Trouble& trouble) {
+std::string DescribeClosing(const Trouble& trouble) {
   std::string text = "left the group";
   // Call #0 is the barrier of start-up.
   if (const auto ended = trouble.calls_ended) {
@@ -44,7 +44,7 @@ Status Word(const Trouble& trouble, const GroupState& group) {
     text = fmt::format("{} has no working link to rank {}: {}", who, group.rank,
                        trouble.link_failure.message());
   } else if (trouble.departure->how == Departure::How::kLeft) {
-    text = fmt::format("{} {}", who, WordFarewell(trouble));
+    text = fmt::format("{} {}", who, DescribeClosing(trouble));
   } else if (rank == group.rank) {
     text = fmt::format("this rank was dropped: {} {}", who, trouble.departure->detail);
   } else {

@@ -4,7 +4,7 @@
 
 namespace plait {
 
-std::string Farewell::Encode() const {
+std::string CloseNotice::Encode() const {
   WireWriter writer;
   writer.Put(group).PutString(reason).Put(calls_ended);
   writer.Put(static_cast<std::uint32_t>(linked.size()));
@@ -12,13 +12,13 @@ std::string Farewell::Encode() const {
   return writer.bytes();
 }
 
-std::optional<Farewell> Farewell::Decode(std::string_view bytes) {
+std::optional<CloseNotice> CloseNotice::Decode(std::string_view bytes) {
   WireReader reader(bytes);
-  Farewell farewell = {reader.Get<std::uint64_t>(), std::string(reader.GetString()),
-                       reader.Get<std::uint64_t>()};
-  farewell.linked.resize(std::min<std::size_t>(reader.Get<std::uint32_t>(), bytes.size()));
-  for (int& rank : farewell.linked) rank = reader.Get<std::int32_t>();
-  return reader.Finished() ? std::optional(std::move(farewell)) : std::nullopt;
+  CloseNotice closing = {reader.Get<std::uint64_t>(), std::string(reader.GetString()),
+                         reader.Get<std::uint64_t>()};
+  closing.linked.resize(std::min<std::size_t>(reader.Get<std::uint32_t>(), bytes.size()));
+  for (int& rank : closing.linked) rank = reader.Get<std::int32_t>();
+  return reader.Finished() ? std::optional(std::move(closing)) : std::nullopt;
 }
 
 }  // namespace plait

@@ -30,9 +30,9 @@ inline Trouble& TroubleOf(Troubles& troubles, int rank) {
 }
 
 // What a rank tells all others when it closes a group.
-struct Farewell {
+struct CloseNotice {
   std::string Encode() const;
-  static std::optional<Farewell> Decode(std::string_view bytes);
+  static std::optional<CloseNotice> Decode(std::string_view bytes);
 
   std::uint64_t group = 0;
   std::string reason;

@@ -31,7 +31,7 @@ void Exchange::Start(const ExchangePattern& pattern, const Signature& signature,
   any_on_device_ = buffers.on_device;
   received_ = unsent_ = 0;
   issued_ = (1U << already_sent) - 1;
-  if (rides() && plan.ride == Ride::kDoubling) LoadAccumulator();
+  if (inlined() && plan.inlining == Inlining::kDoubling) LoadAccumulator();
 }
 
 bool Exchange::Accept(int rank, Message* message) {
@@ -56,14 +56,15 @@ bool Exchange::Advance(Port& port) {
     const Step& step = pattern_->steps[step_];
     if (!Check(step)) return false;
     if (pairwise_) AddBalances(step);
-    if (rides() && plan_->ride == Ride::kDoubling && !step.sources.empty()) MergeAccumulator(step);
+    if (inlined() && plan_->inlining == Inlining::kDoubling && !step.sources.empty())
+      MergeAccumulator(step);
     if (!error_.ok()) return true;
     Send(step, port);
   }
   if (unsent_ != 0) return false;
   if (pairwise_ && signature_.count != 0) agreed_ = false;
-  if (rides() && plan_->ride == Ride::kDirect) LandRiders();
-  if (rides() && plan_->ride == Ride::kDoubling) StoreAccumulator();
+  if (inlined() && plan_->inlining == Inlining::kDirect) StoreInlineLanes();
+  if (inlined() && plan_->inlining == Inlining::kDoubling) StoreAccumulator();
   return true;
 }
 
@@ -99,18 +100,18 @@ void Exchange::Send(const Step& step, Port& port) {
   std::span<const std::byte> previous;
   std::uint64_t content = 0;
   for (const int rank : step.targets) {
-    const std::span<const std::byte> rider = RiderTo(rank);
-    if (rider.data() != previous.data() || rider.size() != previous.size()) {
+    const std::span<const std::byte> payload = PayloadTo(rank);
+    if (payload.data() != previous.data() || payload.size() != previous.size()) {
       content = port.peers->NewContent();
-      previous = rider;
+      previous = payload;
     }
     const auto slot = static_cast<std::uint32_t>(pattern_->SlotOf(rank));
     if ((issued_ & (1U << slot)) != 0) continue;
-    Outgoing outgoing = {.header = {.payload_bytes = static_cast<std::uint32_t>(rider.size()),
+    Outgoing outgoing = {.header = {.payload_bytes = static_cast<std::uint32_t>(payload.size()),
                                     .type = kSignatureMessage,
                                     .flags = flags,
                                     .words = signature_.words()},
-                         .payload = rider.data(),
+                         .payload = payload.data(),
                          .cookie = slot,
                          .content = content};
     issued_ |= 1U << slot;
@@ -118,11 +119,11 @@ void Exchange::Send(const Step& step, Port& port) {
   }
 }
 
-std::span<const std::byte> Exchange::RiderTo(int rank) const {
-  if (!rides()) return {};
-  if (plan_->ride == Ride::kDoubling) return {accumulator_.data(), accumulator_bytes_};
+std::span<const std::byte> Exchange::PayloadTo(int rank) const {
+  if (!inlined()) return {};
+  if (plan_->inlining == Inlining::kDoubling) return {accumulator_.data(), accumulator_bytes_};
   const std::size_t element = SizeOf(buffers_.reduction.dtype);
-  for (const Lane& lane : plan_->riders) {
+  for (const Lane& lane : plan_->inline_lanes) {
     for (const int target : lane.steps[0].targets) {
       if (target == rank) return {buffers_.Input(lane), lane.count * element};
     }
@@ -130,21 +131,21 @@ std::span<const std::byte> Exchange::RiderTo(int rank) const {
   return {};
 }
 
-const std::byte* Exchange::RiderFrom(int rank, std::size_t bytes) {
+const std::byte* Exchange::PayloadFrom(int rank, std::size_t bytes) {
   const Message& message = *messages_[pattern_->SlotOf(rank)];
   if (message.header.payload_bytes != bytes) error_ = ProtocolError(rank);
   return message.payload;
 }
 
-void Exchange::LandRiders() {
+void Exchange::StoreInlineLanes() {
   const std::size_t element = SizeOf(buffers_.reduction.dtype);
-  for (const Lane& lane : plan_->riders) {
+  for (const Lane& lane : plan_->inline_lanes) {
     for (const Step& step : lane.steps) {
       if (step.sources.empty() || step.credit) continue;
       const std::byte* sources[Topology::kMostAllPairs];
       for (std::size_t i = 0; const int rank : step.sources) {
         sources[i++] =
-            rank == kOwnInput ? buffers_.Input(lane) : RiderFrom(rank, lane.count * element);
+            rank == kOwnInput ? buffers_.Input(lane) : PayloadFrom(rank, lane.count * element);
       }
       if (!error_.ok()) return;
       CombineSources(buffers_.reduction, step.final_op, {sources, step.sources.size()},
@@ -165,9 +166,9 @@ void Exchange::LoadAccumulator() {
   const DType dtype = buffers_.reduction.dtype;
   const std::size_t element = SizeOf(plan_->widening ? Widened(dtype) : dtype);
   accumulator_bytes_ = 0;
-  for (const Lane& lane : plan_->riders) accumulator_bytes_ += lane.count * element;
+  for (const Lane& lane : plan_->inline_lanes) accumulator_bytes_ += lane.count * element;
   std::byte* next = accumulator_.Reserve(accumulator_bytes_);
-  for (const Lane& lane : plan_->riders) {
+  for (const Lane& lane : plan_->inline_lanes) {
     if (plan_->widening) {
       WidenScaled(dtype, buffers_.Input(lane), next, lane.count, plan_->widening->headroom);
     } else if (lane.input_part != kNoPart) {
@@ -182,7 +183,7 @@ void Exchange::LoadAccumulator() {
 void Exchange::MergeAccumulator(const Step& step) {
   const std::byte* sources[1 + kArityInHost];
   for (std::size_t i = 0; const int rank : step.sources) {
-    sources[i++] = rank < 0 ? accumulator_.data() : RiderFrom(rank, accumulator_bytes_);
+    sources[i++] = rank < 0 ? accumulator_.data() : PayloadFrom(rank, accumulator_bytes_);
   }
   if (!error_.ok()) return;
   const Reduction reduction = DoublingReduction();
@@ -192,7 +193,7 @@ void Exchange::MergeAccumulator(const Step& step) {
 
 void Exchange::StoreAccumulator() const {
   const DType dtype = buffers_.reduction.dtype;
-  for (const std::byte* next = accumulator_.data(); const Lane& lane : plan_->riders) {
+  for (const std::byte* next = accumulator_.data(); const Lane& lane : plan_->inline_lanes) {
     if (plan_->widening) {
       NarrowScaled(dtype, next, buffers_.Output(lane), lane.count, plan_->widening->headroom);
     } else if (lane.output_part != kNoPart) {

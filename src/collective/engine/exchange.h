@@ -6,8 +6,9 @@
 // it sends on, so at the end every rank has the same verdict. Since that takes word from everybody,
 // the exchange is also a barrier.
 //
-// A small call rides in the same messages. Its output is written only after the verdict. Nothing
-// rides once a rank is known to have its tensors on an accelerator: all then turn to another plan.
+// A small call's data is inline in the same messages. Its output is written only after the verdict.
+// None is inline once a rank is known to have its tensors on an accelerator: all then turn to
+// another plan.
 #pragma once
 
 #include <array>
@@ -47,7 +48,7 @@ class Exchange {
   bool Accept(int rank, Message* message);
   void OnSent(std::uint32_t cookie) { unsent_ &= ~(1U << cookie); }
 
-  // Returns whether the exchange has ended. Then, if agreed(), so have the lanes that ride.
+  // Returns whether the exchange has ended. Then, if agreed(), so have the inline lanes.
   bool Advance(Port& port);
   bool agreed() const { return agreed_; }
   bool all_mapped() const { return all_mapped_; }
@@ -63,13 +64,13 @@ class Exchange {
   void Clear();
 
  private:
-  bool rides() const { return agreed_ && !any_on_device_; }
+  bool inlined() const { return agreed_ && !any_on_device_; }
   bool Check(const Step& step);
   void AddBalances(const Step& step);
   void Send(const Step& step, Port& port);
-  std::span<const std::byte> RiderTo(int rank) const;
-  const std::byte* RiderFrom(int rank, std::size_t bytes);
-  void LandRiders();
+  std::span<const std::byte> PayloadTo(int rank) const;
+  const std::byte* PayloadFrom(int rank, std::size_t bytes);
+  void StoreInlineLanes();
   Reduction DoublingReduction() const;
   void LoadAccumulator();
   void MergeAccumulator(const Step& step);
@@ -93,7 +94,7 @@ class Exchange {
   std::array<Message*, ExchangePattern::kMostPeers> messages_ = {};
   Status error_;
 
-  Scratch accumulator_;  // For Ride::kDoubling.
+  Scratch accumulator_;  // For Inlining::kDoubling.
   std::size_t accumulator_bytes_ = 0;
 };
 

@@ -151,8 +151,8 @@ class Executor final : private Receiver {
 
   // A call that is late is neither warned of nor failed before the ranks have said where they are.
   TimePoint WarningTime(const Operation& operation) const;
-  TimePoint SummonsTime(const Operation& operation) const;
-  Status CheckSummons(const Operation& operation, std::span<const Activity> activities) const;
+  TimePoint ShrinkRequestTime(const Operation& operation) const;
+  Status CheckShrinkRequest(const Operation& operation, std::span<const Activity> activities) const;
   void OnActivities(const ActivityEvent& answers);
   // Has RunTimers look at a call again that is in trouble, or blocked.
   void PlanReview(Operation& operation);
@@ -165,7 +165,7 @@ class Executor final : private Receiver {
   void OnLinkDown(int rank, const Status& why);
   void OnLinkFailure(const LinkFailure& failure);
   void ReportLinkFailure(const LinkFailure& failure);
-  void OnFarewell(int origin, const Farewell& farewell);
+  void OnGroupClosed(int origin, const CloseNotice& closing);
   void OnVote(const Notice& notice);
 
   // Fail is FailHere, and telling the other ranks to do the same.
@@ -188,7 +188,7 @@ class Executor final : private Receiver {
   Blame blame_;
 
   // A rank waits for this one to shrink a group.
-  struct Summons {
+  struct ShrinkRequest {
     const GroupState* group;
     int rank;  // In the node.
   };
@@ -196,8 +196,8 @@ class Executor final : private Receiver {
   GroupTable groups_;
   const GroupState* latest_group_ = nullptr;  // Of the latest call, while it has any in flight.
   std::uint64_t uses_ = 0;
-  std::vector<Summons> summons_;
-  TimePoint summons_checked_;
+  std::vector<ShrinkRequest> shrink_requests_;
+  TimePoint shrink_request_checked_;
   int polled_peer_ = 0;
 
   std::function<void()> bell_;

@@ -40,7 +40,8 @@ std::shared_ptr<GroupState> Executor::AddSubgroup(GroupState& parent, const std:
 
 Future<Survivors> Executor::BeginShrinking(GroupState& group, Addresses next) {
   group.shrinking_since = clock_.Now();
-  std::erase_if(summons_, [&](const Summons& summons) { return summons.group == &group; });
+  std::erase_if(shrink_requests_,
+                [&](const ShrinkRequest& request) { return request.group == &group; });
   const Status departure = Blame::InGroup(group);
   const Status own(Code::kCancelled, fmt::format("rank {} is shrinking the group", group.rank),
                    {group.rank});
@@ -65,17 +66,18 @@ void Executor::Close(GroupState& group, std::string_view reason, bool last) {
   AbortForClosing(group, reason);
   group.closed = true;
   group.DropMessages();
-  std::erase_if(summons_, [&](const Summons& summons) { return summons.group == &group; });
+  std::erase_if(shrink_requests_,
+                [&](const ShrinkRequest& request) { return request.group == &group; });
   if (group.shrinking_since != kNever)
     node_.GiveUpAgreeing(group.id, {Code::kCancelled, "the group was closed"});
-  Farewell farewell = {group.id, std::string(reason), group.ordered.ended};
+  CloseNotice closing = {group.id, std::string(reason), group.ordered.ended};
   for (const int peer : peers_.open()) {
     if (group.rank_of[peer] < 0) continue;
-    farewell.linked.push_back(peer);
+    closing.linked.push_back(peer);
     if (!last) peers_.Post(peer, {.group = group.id, .type = kCloseMessage});
   }
   FlushLinks();
-  if (group.size() > 1) node_.Announce(Notice::Topic::kFarewell, farewell.Encode());
+  if (group.size() > 1) node_.Announce(Notice::Topic::kGroupClosed, closing.Encode());
 }
 
 void Executor::Disconnect() {
@@ -99,8 +101,9 @@ void Executor::Handle(NodeEvent event) {
   if (notice == nullptr) return;
   if (notice->topic == Notice::Topic::kAbort) return OnAbort(*notice);
   if (notice->topic == Notice::Topic::kAgreement) return OnVote(*notice);
-  if (notice->topic == Notice::Topic::kFarewell) {
-    if (const auto farewell = Farewell::Decode(notice->body)) OnFarewell(notice->origin, *farewell);
+  if (notice->topic == Notice::Topic::kGroupClosed) {
+    if (const auto closing = CloseNotice::Decode(notice->body))
+      OnGroupClosed(notice->origin, *closing);
   } else if (const auto failure = LinkFailure::Decode(notice->body, roster_->size())) {
     OnLinkFailure(*failure);
   }
@@ -118,8 +121,8 @@ void Executor::AddTrouble(GroupState* only, int rank, Change change) {
 }
 
 void Executor::OnDeparture(GroupState* only, const Departure& departure) {
-  std::erase_if(summons_, [&](const Summons& summons) {
-    return summons.rank == departure.rank && (only == nullptr || summons.group == only);
+  std::erase_if(shrink_requests_, [&](const ShrinkRequest& request) {
+    return request.rank == departure.rank && (only == nullptr || request.group == only);
   });
   AddTrouble(only, departure.rank, [&](const GroupState& /*group*/, Trouble& trouble) {
     if (trouble.departure) return;
@@ -167,19 +170,19 @@ void Executor::OnLinkFailure(const LinkFailure& failure) {
   });
 }
 
-void Executor::OnFarewell(int origin, const Farewell& farewell) {
-  const bool linked = origin != rank_ && std::ranges::count(farewell.linked, rank_) > 0;
+void Executor::OnGroupClosed(int origin, const CloseNotice& closing) {
+  const bool linked = origin != rank_ && std::ranges::count(closing.linked, rank_) > 0;
   if (linked) {
     peers_.Reach(origin);  // Each member of a process must take its own end of their link.
     peers_.CountCloses(origin, 1);
   }
-  GroupState* group = groups_.Find(farewell.group);
+  GroupState* group = groups_.Find(closing.group);
   if (group == nullptr || group->rank_of[origin] < 0) return;
   if (Trouble& trouble = TroubleOf(group->troubles, origin); !trouble.departure) {
-    trouble.calls_ended = farewell.calls_ended;
+    trouble.calls_ended = closing.calls_ended;
     if (group->shrinking_since != kNever) node_.NoteLeft(group->id, group->rank_of[origin]);
   }
-  OnDeparture(group, {origin, Departure::How::kLeft, farewell.reason});
+  OnDeparture(group, {origin, Departure::How::kLeft, closing.reason});
   if (!linked) OnCutOff(group, origin, {Code::kUnavailable, "it has closed the group"});
 }
 
@@ -189,8 +192,8 @@ void Executor::OnVote(const Notice& notice) {
       group->rank_of[notice.origin] < 0) {
     return;
   }
-  if (summons_.empty()) summons_checked_ = clock_.Now();
-  summons_.push_back({group, notice.origin});
+  if (shrink_requests_.empty()) shrink_request_checked_ = clock_.Now();
+  shrink_requests_.push_back({group, notice.origin});
   next_deadline_ = TimePoint::min();
 }
 

@@ -15,7 +15,7 @@ constexpr Duration kReviewPeriod = std::chrono::milliseconds(20);
 constexpr Duration kBlockedTime = std::chrono::milliseconds(2);
 // How long a call may wait for a rank that is shrinking another group, whose other threads may yet
 // make the call.
-constexpr Duration kSummonsTime = std::chrono::milliseconds(500);
+constexpr Duration kShrinkRequestTime = std::chrono::milliseconds(500);
 
 auto PlaceInQueue(const Call& transfer, std::uint64_t number) {
   return std::tuple(transfer.kind, transfer.root, transfer.tag, number);
@@ -66,14 +66,14 @@ void Executor::SetDeadline(Operation& operation, TimePoint now, Duration timeout
   operation.timeout = timeout;
   operation.deadline = Later(now, timeout);
   next_deadline_ = std::min(
-      {next_deadline_, operation.deadline, WarningTime(operation), SummonsTime(operation)});
+      {next_deadline_, operation.deadline, WarningTime(operation), ShrinkRequestTime(operation)});
 }
 
 void Executor::NoteAwaited(const Operation& operation) {
   std::uint64_t& awaited = operation.stream().awaited;
   if (awaited > operation.number()) return;
   awaited = operation.number() + 1;
-  if (!summons_.empty()) next_deadline_ = TimePoint::min();
+  if (!shrink_requests_.empty()) next_deadline_ = TimePoint::min();
 }
 
 void Executor::PlanReview(Operation& operation) {
@@ -96,19 +96,20 @@ TimePoint Executor::WarningTime(const Operation& operation) const {
 
 // A program may wait for a future in ways that are not seen here. That is assumed of a collective
 // once a rank has gone.
-TimePoint Executor::SummonsTime(const Operation& operation) const {
-  if (summons_.empty()) return kNever;
+TimePoint Executor::ShrinkRequestTime(const Operation& operation) const {
+  if (shrink_requests_.empty()) return kNever;
   const bool awaited =
       operation.number() < operation.stream().awaited ||
-      (!IsTransfer(operation.call().kind) && !Blame::InGroup(*summons_.front().group).ok());
-  return awaited ? Later(std::max(operation.started, summons_checked_), kSummonsTime) : kNever;
+      (!IsTransfer(operation.call().kind) && !Blame::InGroup(*shrink_requests_.front().group).ok());
+  return awaited ? Later(std::max(operation.started, shrink_request_checked_), kShrinkRequestTime)
+                 : kNever;
 }
 
 // A rank that shrinks a group waits for this one, which must not wait for that rank in turn.
-Status Executor::CheckSummons(const Operation& operation,
-                              std::span<const Activity> activities) const {
+Status Executor::CheckShrinkRequest(const Operation& operation,
+                                    std::span<const Activity> activities) const {
   const GroupState& group = operation.group();
-  for (const auto& [shrunk, node_rank] : summons_) {
+  for (const auto& [shrunk, node_rank] : shrink_requests_) {
     const int rank = group.rank_of[node_rank];
     if (rank < 0) continue;
     const bool waits_for_it =
@@ -145,9 +146,9 @@ void Executor::RunTimers(TimePoint now) {
       if (long_enough) node_.AskToDrain(operation.group().members[operation.transfer().peer()]);
       next_review_ = std::min(next_review_, now + (long_enough ? kReviewPeriod : kBlockedTime));
     }
-    const TimePoint summons = SummonsTime(operation);
-    if (summons <= now) max_age = Duration();
-    if (const TimePoint due = std::min({operation.deadline, WarningTime(operation), summons});
+    const TimePoint request = ShrinkRequestTime(operation);
+    if (request <= now) max_age = Duration();
+    if (const TimePoint due = std::min({operation.deadline, WarningTime(operation), request});
         due > now) {
       next_deadline_ = std::min(next_deadline_, due);
     } else if (!operation.aborted()) {
@@ -163,11 +164,11 @@ void Executor::OnActivities(const ActivityEvent& answers) {
   const TimePoint asked = std::exchange(activities_asked_, std::nullopt).value_or(TimePoint::min());
   next_deadline_ = TimePoint::min();
   const Operation* stalled = nullptr;
-  bool summons_checked = false;
+  bool request_checked = false;
   ForEachCall(nullptr, [&](Operation& operation) {
-    if (SummonsTime(operation) <= asked) {
-      summons_checked = true;
-      Fail(operation, CheckSummons(operation, answers.activities));
+    if (ShrinkRequestTime(operation) <= asked) {
+      request_checked = true;
+      Fail(operation, CheckShrinkRequest(operation, answers.activities));
       if (operation.aborted()) return;
     }
     if (operation.deadline <= asked) {
@@ -182,7 +183,7 @@ void Executor::OnActivities(const ActivityEvent& answers) {
       stalled = &operation;
     }
   });
-  if (summons_checked) summons_checked_ = clock_.Now();
+  if (request_checked) shrink_request_checked_ = clock_.Now();
   if (stalled == nullptr || stalled->aborted()) return;
   last_warning_ = clock_.Now();
   node_.Warn(fmt::format("rank {} has waited {:g} s in {} on group \"{}\", and {}",
@@ -207,9 +208,9 @@ void Executor::Report(bool own, Activity& activity) {
   groups.resize(std::min(groups.size(), Activity::kMostGroups));
   for (const GroupState* group : groups)
     activity.groups.push_back({group->id, group->ordered.submitted});
-  activity.last = groups.empty()
-                      ? Activity::Call{"closing its groups"}
-                      : Activity::Call{groups[0]->LastCall(), groups[0]->id, groups[0]->name};
+  activity.last =
+      groups.empty() ? Activity::CallSummary{"closing its groups"}
+                     : Activity::CallSummary{groups[0]->LastCall(), groups[0]->id, groups[0]->name};
   activity.links = DescribeLinks(peers_);
 }
 

@@ -67,7 +67,7 @@ std::shared_ptr<const Plan> GroupState::PlanFor(const Signature& signature, cons
   if (LogEnabled(LogLevel::kDebug) && call.subject() != nullptr) {
     Log(LogLevel::kDebug, "rank {}: {}: {}", rank, plait::Describe(call), plan->ToString());
   }
-  cached_lanes_ += plan->lanes.size() + plan->riders.size() + 1;
+  cached_lanes_ += plan->lanes.size() + plan->inline_lanes.size() + 1;
   return plans_[key] = std::move(plan);
 }
 

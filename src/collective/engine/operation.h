@@ -23,7 +23,7 @@
 
 namespace plait {
 
-class Operation final : public Client {
+class Operation final : public BufferOwner {
  public:
   enum class Phase : std::uint8_t {
     kQueued,
@@ -56,7 +56,7 @@ class Operation final : public Client {
             Tracer* tracer)
       : ready_(ready), bell_(bell), tracer_(tracer) {
     port_.peers = &peers;
-    port_.client = this;
+    port_.owner = this;
   }
 
   // The call must be valid. Its arguments must last until it is done, unless `detached` is given,

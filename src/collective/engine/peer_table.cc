@@ -7,8 +7,7 @@
 namespace plait {
 
 void PeerTable::Post(int rank, const Header& header) {
-  Outgoing outgoing = {
-      .header = header, .client = this, .cookie = static_cast<std::uint32_t>(rank)};
+  Outgoing outgoing = {.header = header, .owner = this, .cookie = static_cast<std::uint32_t>(rank)};
   outgoing.header.cpu = CurrentCpu();
   if (links_[rank]->Send(outgoing)) return;
   ++peers_[rank].unsent;
@@ -67,9 +66,9 @@ void PeerTable::CheckDeparted() {
   }
 }
 
-void PeerTable::Withdraw(Client* client) const {
+void PeerTable::Withdraw(BufferOwner* owner) const {
   for (const std::unique_ptr<Link>& link : links_) {
-    if (link) link->Withdraw(client);
+    if (link) link->Withdraw(owner);
   }
 }
 

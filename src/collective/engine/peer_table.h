@@ -9,7 +9,7 @@
 
 namespace plait {
 
-class PeerTable final : private Client {
+class PeerTable final : private BufferOwner {
  public:
   PeerTable(ControlPlane& node, int size)
       : node_(node), links_(size), peers_(size), cpus_(size, -1) {}
@@ -58,7 +58,7 @@ class PeerTable final : private Client {
   // Looks for the links of ranks that have departed having closed.
   void CheckDeparted();
 
-  void Withdraw(Client* client) const;
+  void Withdraw(BufferOwner* owner) const;
   // Destroys the links.
   void Clear();
 

@@ -35,7 +35,7 @@ struct Port {
     outgoing.header.key_bytes = static_cast<std::uint16_t>(own_key.size());
     outgoing.header.cpu = CurrentCpu();
     outgoing.key = own_key.data();
-    outgoing.client = client;
+    outgoing.owner = owner;
     if (link(rank).Send(outgoing)) return true;
     ++unfinished_sends;
     return false;
@@ -45,7 +45,7 @@ struct Port {
   std::span<const int> members;
   std::uint64_t group = 0;
   std::string_view key;
-  Client* client = nullptr;
+  BufferOwner* owner = nullptr;
   std::uint64_t transfer = 0;  // 0 for a collective.
   bool greets = false;
   std::size_t unfinished_sends = 0;

@@ -476,7 +476,7 @@ void ProgressEngine::ExpireAfter(std::uint64_t ticket, Duration timeout) {
 bool ProgressEngine::Completing() { return completions > 0; }
 
 template <typename Done>
-void ProgressEngine::DriveWith(const Patience& patience, Duration slice, Done done) {
+void ProgressEngine::DriveWith(const Linger& patience, Duration slice, Done done) {
   if (done()) return;
   TimePoint now = SystemClock().Now();
   const TimePoint until = Later(now, patience.limit);
@@ -493,7 +493,7 @@ void ProgressEngine::DriveWith(const Patience& patience, Duration slice, Done do
   }
 }
 
-void ProgressEngine::AwaitSends(GroupState& group, const Patience& patience) {
+void ProgressEngine::AwaitSends(GroupState& group, const Linger& patience) {
   const Entry entry(*this);
   DriveWith(patience, kInterruptPeriod, [&] {
     mutex_.AssertHeld();
@@ -513,13 +513,13 @@ std::vector<int> ProgressEngine::Close(GroupState& group, std::string_view reaso
 }
 
 // Closing a socket that has unread data resets it, and drops what the system has yet to send.
-void ProgressEngine::AwaitDelivery(const std::vector<int>& peers, const Patience& patience) {
+void ProgressEngine::AwaitDelivery(const std::vector<int>& peers, const Linger& patience) {
   const Entry entry(*this);
   const auto draining = std::bind_front(&PeerTable::Draining, &executor_->peers());
   DriveWith(patience, microseconds(200), [&] { return std::ranges::none_of(peers, draining); });
 }
 
-void ProgressEngine::Disconnect(const Patience& patience) {
+void ProgressEngine::Disconnect(const Linger& patience) {
   const Entry entry(*this);
   stopping_ = true;
   const std::vector<int> open = executor_->peers().open();

@@ -59,18 +59,18 @@ class ProgressEngine final : public Producer, public std::enable_shared_from_thi
   void Post(NodeEvent event);
 
   // How long to wait for other ranks in closing.
-  struct Patience {
+  struct Linger {
     Duration limit;
     std::function<bool()> give_up;
   };
   // Waits for the group's sends in flight, which their callers may have dropped.
-  void AwaitSends(GroupState& group, const Patience& patience);
+  void AwaitSends(GroupState& group, const Linger& patience);
   // Executor::Close, until the calls have ended. Returns Mailbox::BufferedTo.
   std::vector<int> Close(GroupState& group, std::string_view reason, bool last);
   // Waits for the system to deliver what has been sent to these ranks of the node.
-  void AwaitDelivery(const std::vector<int>& peers, const Patience& patience);
+  void AwaitDelivery(const std::vector<int>& peers, const Linger& patience);
   // After the last Close: does that for all, and ends the links and the thread. Once only.
-  void Disconnect(const Patience& patience);
+  void Disconnect(const Linger& patience);
 
  private:
   // Holds the mutex, like Enter.
@@ -113,7 +113,7 @@ class ProgressEngine final : public Producer, public std::enable_shared_from_thi
       PLAIT_REQUIRES(mutex_);  // Returns since when nothing has moved.
   // Drives in slices, after each of which `done` is asked even if nothing has moved.
   template <typename Done>
-  void DriveWith(const Patience& patience, Duration slice, Done done) PLAIT_REQUIRES(mutex_);
+  void DriveWith(const Linger& patience, Duration slice, Done done) PLAIT_REQUIRES(mutex_);
   bool RunFastPath(GroupState& group, Call& call) PLAIT_REQUIRES(mutex_);
   bool SendAtOnce(GroupState& group, const Call& call) PLAIT_REQUIRES(mutex_);
   bool Pause(Waiter& waiter, bool moved) PLAIT_REQUIRES(mutex_);

@@ -1,8 +1,8 @@
 // Matches the sends of other ranks with this rank's receives.
 //
-// A send begins with an *offer*. A small payload rides in it, and the send is then over. A large
-// one waits for the receiver's *answer*, and follows in pieces, so it is never buffered. Offers
-// from one rank with one tag match in the order in which they were made, and so do receives.
+// A send begins with an *offer*. A small payload is inline in it, and the send is then over. A
+// large one waits for the receiver's *answer*, and follows in pieces, so it is never buffered.
+// Offers from one rank with one tag match in the order in which they were made, and so do receives.
 //
 // A rank holds only so much from each sender. Past that, small sends wait like large ones.
 #pragma once

@@ -8,7 +8,7 @@
 namespace plait {
 namespace {
 
-constexpr std::size_t kLargestRider = 64 << 10;
+constexpr std::size_t kLargestInlinePayload = 64 << 10;
 
 // Empty unless the type is opaque. The name of a record's type may be too long for a key.
 std::string OpaqueName(const Tensor& tensor) {
@@ -24,12 +24,12 @@ std::string Elements(std::uint64_t count, DType dtype, std::string_view opaque_n
                      named ? opaque_name : "");
 }
 
-Header OfferOf(const Call& send, std::uint64_t number, bool rides) {
+Header OfferOf(const Call& send, std::uint64_t number, bool inlined) {
   const Tensor& tensor = *send.subject();
   const Offer offer = {tensor.count(), send.tag, tensor.dtype(), {}, number};
-  return {.payload_bytes = static_cast<std::uint32_t>(rides ? tensor.bytes() : 0),
+  return {.payload_bytes = static_cast<std::uint32_t>(inlined ? tensor.bytes() : 0),
           .type = kOfferMessage,
-          .flags = rides ? Offer::kHasPayload : std::uint8_t{0},
+          .flags = inlined ? Offer::kHasPayload : std::uint8_t{0},
           .words = std::bit_cast<Signature::Words>(offer)};
 }
 
@@ -43,9 +43,9 @@ bool Transfer::TrySend(GroupState& group, const Call& call, PeerTable& peers) {
   }
   const Tensor& tensor = *call.subject();
   Link* link = peers.link(group.members[call.root]);
-  if (link == nullptr || tensor.bytes() > kLargestRider || tensor.dtype() == DType::kBytes ||
-      tensor.accelerator() != nullptr || !NeedsNoStaging(tensor) ||
-      !mailbox.TakeRoom(call.root, tensor.bytes())) {
+  if (link == nullptr || tensor.bytes() > kLargestInlinePayload ||
+      tensor.dtype() == DType::kBytes || tensor.accelerator() != nullptr ||
+      !NeedsNoStaging(tensor) || !mailbox.TakeRoom(call.root, tensor.bytes())) {
     return false;
   }
   Outgoing outgoing = {.header = OfferOf(call, mailbox.NextTransfer(), true),
@@ -77,7 +77,7 @@ bool Transfer::Accept(int rank, Message* message) {
 }
 
 void Transfer::Prefetch(const Buffers& buffers, DeviceRun& device) const {
-  if (sends() && bytes_ <= kLargestRider) device.Download(buffers.inputs[0], bytes_);
+  if (sends() && bytes_ <= kLargestInlinePayload) device.Download(buffers.inputs[0], bytes_);
 }
 
 Result<Transfer::Progress> Transfer::Advance(Operation& operation, Port& port,
@@ -89,8 +89,9 @@ Result<Transfer::Progress> Transfer::AdvanceSend(Operation& operation, Port& por
                                                  const Buffers& buffers) {
   if (!offered_) {
     if (!port.Reach(peer_) || !mailbox_->MayOffer(operation)) return Progress::kWaiting;
-    rides_ = bytes_ <= kLargestRider && mailbox_->TakeRoom(peer_, bytes_);
-    Outgoing outgoing = {.header = OfferOf(*call_, number_, rides_), .payload = buffers.inputs[0]};
+    inlined_ = bytes_ <= kLargestInlinePayload && mailbox_->TakeRoom(peer_, bytes_);
+    Outgoing outgoing = {.header = OfferOf(*call_, number_, inlined_),
+                         .payload = buffers.inputs[0]};
     if (DeviceRun* device = operation.device()) {
       outgoing.payload = device->Payload(DeviceRun::kWholeCall, 0);
     }
@@ -99,7 +100,7 @@ Result<Transfer::Progress> Transfer::AdvanceSend(Operation& operation, Port& por
   }
   if (port.unfinished_sends > 0) return Progress::kWaiting;
   mailbox_->OnOffered(operation);
-  if (rides_) return Progress::kDelivered;
+  if (inlined_) return Progress::kDelivered;
   if (message_ == nullptr) return Progress::kWaiting;
   if (message_->header.words[0] != 0) return Progress::kPiecesFollow;
   return Status(Code::kPeerFailed, fmt::format("rank {} left the group without receiving", peer_),

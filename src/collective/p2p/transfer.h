@@ -20,7 +20,7 @@ class Transfer {
   // A send takes its number here, and a receive gets it with the offer.
   void Start(const Call& call, Mailbox& mailbox);
   bool Accept(int rank, Message* message);
-  // Adds to the device's next batch the download of a payload that may ride.
+  // Adds to the device's next batch the download of a payload that may be inline.
   void Prefetch(const Buffers& buffers, DeviceRun& device) const;
   Result<Progress> Advance(Operation& operation, Port& port, const Buffers& buffers);
   void Clear();
@@ -46,7 +46,7 @@ class Transfer {
   std::size_t bytes_ = 0;
   std::string opaque_name_;
   bool offered_ = false;
-  bool rides_ = false;
+  bool inlined_ = false;
   Message* message_ = nullptr;  // A receive's offer, or a send's answer.
 };
 

@@ -24,7 +24,7 @@ Client::Client(Platform platform, Dialer& dialer, const Terms& terms, std::funct
                    {.context = rendezvous::DrawId(platform.random), .lease = terms.lease},
                    terms.settings.peer_timeout},
       registry_(kernels::Registry::Shared()),
-      survey_(std::make_shared<Survey>(Survey{directory_})),
+      cluster_view_(std::make_shared<ClusterView>(ClusterView{directory_})),
       tracker_(scheduler_, queues_, directory_, terms.op_timeout),
       peer_pool_(platform, terms.settings, terms.host_id,
                  {nullptr,
@@ -91,22 +91,23 @@ Status Client::OnWelcome(Queue& queue) {
   queue.devices =
       directory->Enter(task, queue.number(), welcome.devices, welcome.gpus, welcome.no_gpus);
   directory_ = directory;
-  Survey survey = {directory_, {}, survey_->epoch + 1};
+  ClusterView cluster_view = {directory_, {}, cluster_view_->epoch + 1};
   std::map<std::string, int> hosts;
   for (const auto& each : queues_) {
     const rendezvous::Endpoint& endpoint = each->welcome().endpoint;
-    survey.incarnations.push_back(endpoint.incarnation);
-    survey.hosts.push_back(endpoint.unix_address.empty()
-                               ? each->number()
-                               : hosts.emplace(endpoint.host_id, each->number()).first->second);
+    cluster_view.incarnations.push_back(endpoint.incarnation);
+    cluster_view.hosts.push_back(
+        endpoint.unix_address.empty()
+            ? each->number()
+            : hosts.emplace(endpoint.host_id, each->number()).first->second);
   }
-  survey_ = std::make_shared<Survey>(std::move(survey));
+  cluster_view_ = std::make_shared<ClusterView>(std::move(cluster_view));
   return {};
 }
 
 // A worker is told of the others only when it is about to deal with one.
 void Client::Announce(Queue& queue) {
-  if (std::exchange(queue.announced_epoch, survey_->epoch) == survey_->epoch) return;
+  if (std::exchange(queue.announced_epoch, cluster_view_->epoch) == cluster_view_->epoch) return;
   View view = {queue.NextView()};
   for (const auto& member : queues_) {
     if (member->up()) view.members.push_back(member->welcome().endpoint);

@@ -12,7 +12,7 @@ using Operand = kernels::Operand<RefPtr>;
 using Operands = std::vector<Operand>;
 
 // How and where something was asked for.
-struct Wish {
+struct IssueOptions {
   DeviceName device;
   std::optional<Duration> timeout;
   Site site;
@@ -44,23 +44,24 @@ class Client final : Queue::Events {
   bool any_lost() const { return any_lost_.load(std::memory_order_relaxed); }
   void Close();
 
-  RefPtr Upload(Value value, const Wish& wish);
-  Refs Run(std::string_view name, Operands inputs, const Attributes& attributes, const Wish& wish);
-  RefPtr Copy(const RefPtr& ref, const Wish& wish);
+  RefPtr Upload(Value value, const IssueOptions& how);
+  Refs Run(std::string_view name, Operands inputs, const Attributes& attributes,
+           const IssueOptions& how);
+  RefPtr Copy(const RefPtr& ref, const IssueOptions& how);
 
   // A call has three stages, since the second is slow and needs nothing of the client. The first
   // checks the arguments, uploads large constants, and gives the device of each.
   Result<std::vector<int>> Bind(const graph::Draft& function, Operands& arguments,
-                                const Wish& wish);
-  const std::shared_ptr<const Survey>& survey() const { return survey_; }
+                                const IssueOptions& how);
+  const std::shared_ptr<const ClusterView>& cluster_view() const { return cluster_view_; }
   // `made` may be the error of an earlier stage.
   std::pair<OpPtr, Refs> Call(const std::shared_ptr<const graph::Draft>& function,
                               const Result<std::shared_ptr<Instance>>& made,
-                              const Operands& arguments, const Wish& wish, bool record);
+                              const Operands& arguments, const IssueOptions& how, bool record);
   CallStats StatsOf(const Op& call) const;
   // Handles that are poisoned from the start: by one of the inputs, or else by `cause`.
-  Refs Refuse(std::string name, std::vector<Spec> specs, const Wish& wish, const Status& cause,
-              const Operands& inputs = {});
+  Refs Refuse(std::string name, std::vector<Spec> specs, const IssueOptions& how,
+              const Status& cause, const Operands& inputs = {});
 
   void Fetch(const RefPtr& given, std::function<void(Result<Value>)> done);
   // Why it cannot be used, as far as is known by now.
@@ -100,12 +101,12 @@ class Client final : Queue::Events {
   Refs Rejected(const OpPtr& op, std::vector<Spec> specs, const Status& error);
   void Keep(Ref& ref, const Queue& queue, std::uint32_t output) const;
   Item ItemOn(int device) const { return {.device = directory_->devices[device].index}; }
-  RefPtr Read(const RefPtr& ref, const Wish& wish);
-  RefPtr UploadTo(int device, Value value, const Wish& wish);
-  RefPtr CopyTo(int device, const RefPtr& ref, const Wish& wish);
-  RefPtr Mirror(int device, const RefPtr& ref, const Wish& wish);
+  RefPtr Read(const RefPtr& ref, const IssueOptions& how);
+  RefPtr UploadTo(int device, Value value, const IssueOptions& how);
+  RefPtr CopyTo(int device, const RefPtr& ref, const IssueOptions& how);
+  RefPtr Mirror(int device, const RefPtr& ref, const IssueOptions& how);
   void FetchOnLink(const OpPtr& op, const Ref& ref);
-  void Ship(Instance& instance, const Wish& wish);
+  void Ship(Instance& instance, const IssueOptions& how);
   std::uint64_t NextSeed() { return seed_.Add(1).value(); }
 
   Scheduler& scheduler_;
@@ -113,7 +114,7 @@ class Client final : Queue::Events {
   Queues queues_;
   std::shared_ptr<const graph::Directory> directory_ = std::make_shared<graph::Directory>();
   std::shared_ptr<const kernels::Registry> registry_;
-  std::shared_ptr<const Survey> survey_;
+  std::shared_ptr<const ClusterView> cluster_view_;
   Tracker tracker_;
   rendezvous::Steps steps_;
   rendezvous::PeerPool peer_pool_;

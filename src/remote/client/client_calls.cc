@@ -8,8 +8,8 @@
 namespace plait::eager {
 
 Result<std::vector<int>> Client::Bind(const graph::Draft& function, Operands& arguments,
-                                      const Wish& wish) {
-  PLAIT_RETURN_IF_ERROR(wish.mistake);
+                                      const IssueOptions& how) {
+  PLAIT_RETURN_IF_ERROR(how.mistake);
   PLAIT_RETURN_IF_ERROR(FirstPoison(arguments));
   PLAIT_RETURN_IF_ERROR(function.CheckArity(arguments.size()));
   std::vector<int> devices(arguments.size());
@@ -22,13 +22,13 @@ Result<std::vector<int>> Client::Bind(const graph::Draft& function, Operands& ar
     }
     if (auto* value = std::get_if<Value>(&argument)) {
       PLAIT_RETURN_IF_ERROR(function.CheckArgument(i, kernels::SpecOf(*value)));
-      PLAIT_TRY(devices[i], directory_->Choose(wish.device));
+      PLAIT_TRY(devices[i], directory_->Choose(how.device));
       if ((*value)->bytes() > kLargestInline)
-        argument = UploadTo(devices[i], std::move(*value), wish);
+        argument = UploadTo(devices[i], std::move(*value), how);
       continue;
     }
     auto& ref = std::get<RefPtr>(argument);
-    if (!wanted.variable) ref = Read(ref, wish);
+    if (!wanted.variable) ref = Read(ref, how);
     if (ref->spec.shape || !ref->op->settled) {
       PLAIT_RETURN_IF_ERROR(function.CheckArgument(i, ref->spec));
     } else {
@@ -43,12 +43,12 @@ Result<std::vector<int>> Client::Bind(const graph::Draft& function, Operands& ar
   return devices;
 }
 
-void Client::Ship(Instance& instance, const Wish& wish) {
+void Client::Ship(Instance& instance, const IssueOptions& how) {
   for (Instance::Component& component : instance.components) {
     Queue& queue = *queues_[component.worker];
     Announce(queue);
     if (component.shipped) continue;
-    const OpPtr op = tracker_.Make(instance.function->Title(), wish.site);
+    const OpPtr op = tracker_.Make(instance.function->Title(), how.site);
     component.shipped = std::make_shared<Ref>();
     component.shipped->op = op;
     Keep(*component.shipped, queue, 0);
@@ -59,7 +59,8 @@ void Client::Ship(Instance& instance, const Wish& wish) {
 
 std::pair<OpPtr, Refs> Client::Call(const std::shared_ptr<const graph::Draft>& function,
                                     const Result<std::shared_ptr<Instance>>& made,
-                                    const Operands& arguments, const Wish& wish, bool record) {
+                                    const Operands& arguments, const IssueOptions& how,
+                                    bool record) {
   Sweep();
   Status poison = FirstPoison(arguments);
   Status mistake = made.ok() ? closed_ : made.status();
@@ -74,9 +75,9 @@ std::pair<OpPtr, Refs> Client::Call(const std::shared_ptr<const graph::Draft>& f
     }
     if (component.shipped && poison.ok()) poison = component.shipped->op->error;
   }
-  if (poison.ok() && mistake.ok()) Ship(**made, wish);
+  if (poison.ok() && mistake.ok()) Ship(**made, how);
 
-  const OpPtr op = tracker_.Make(function->Title(), wish.site);
+  const OpPtr op = tracker_.Make(function->Title(), how.site);
   op->function = function;
   op->has_effect = !function->effects.empty();
   Refs results = Declare(op, function->ResultSpecs());
@@ -88,7 +89,8 @@ std::pair<OpPtr, Refs> Client::Call(const std::shared_ptr<const graph::Draft>& f
     for (const Instance::Component& component : instance.components) {
       Queue& queue = *queues_[component.worker];
       Tracker::Follow(op, component.shipped->op);
-      eager::Call call = {component.shipped->op->id, {}, seed, function->stateful >= 0, record};
+      eager::RunFunction call = {
+          component.shipped->op->id, {}, seed, function->stateful >= 0, record};
       std::size_t bytes = component.inflow + (component.unknown_inflow ? queue.unknown_bytes() : 0);
       call.arguments.reserve(component.arguments.size());
       for (const int number : component.arguments) {
@@ -101,7 +103,7 @@ std::pair<OpPtr, Refs> Client::Call(const std::shared_ptr<const graph::Draft>& f
       }
       tracker_.AddPart(op, queue, {.body = std::move(call)}, component.results, bytes);
     }
-    tracker_.Begin(op, wish.timeout);
+    tracker_.Begin(op, how.timeout);
   }
   // A function whose shipping has failed is made anew for the next call.
   if (made.ok()) {

@@ -1,4 +1,4 @@
-// How the Client brings a value home.
+// How the Client fetches a value.
 
 #include <algorithm>
 

@@ -81,9 +81,9 @@ Refs Client::Rejected(const OpPtr& op, std::vector<Spec> specs, const Status& er
   return Declare(op, std::move(specs));
 }
 
-Refs Client::Refuse(std::string name, std::vector<Spec> specs, const Wish& wish,
+Refs Client::Refuse(std::string name, std::vector<Spec> specs, const IssueOptions& how,
                     const Status& cause, const Operands& inputs) {
-  const OpPtr op = tracker_.Make(std::move(name), wish.site);
+  const OpPtr op = tracker_.Make(std::move(name), how.site);
   const Status poison = FirstPoison(inputs);
   return Rejected(op, std::move(specs), poison.ok() ? tracker_.Word(*op, cause) : poison);
 }
@@ -93,16 +93,16 @@ void Client::Keep(Ref& ref, const Queue& queue, std::uint32_t output) const {
   ref.releases = releases_;
 }
 
-RefPtr Client::Upload(Value value, const Wish& wish) {
-  const Result<int> device = wish.mistake.ok() ? directory_->Choose(wish.device) : wish.mistake;
-  if (device.ok()) return UploadTo(*device, std::move(value), wish);
-  return Refuse("upload", {value ? kernels::SpecOf(value) : Spec()}, wish, device.status())[0];
+RefPtr Client::Upload(Value value, const IssueOptions& how) {
+  const Result<int> device = how.mistake.ok() ? directory_->Choose(how.device) : how.mistake;
+  if (device.ok()) return UploadTo(*device, std::move(value), how);
+  return Refuse("upload", {value ? kernels::SpecOf(value) : Spec()}, how, device.status())[0];
 }
 
-RefPtr Client::UploadTo(int device, Value value, const Wish& wish) {
+RefPtr Client::UploadTo(int device, Value value, const IssueOptions& how) {
   Sweep();
   Queue& queue = QueueAt(device);
-  const OpPtr op = tracker_.Make("upload", wish.site, device);
+  const OpPtr op = tracker_.Make("upload", how.site, device);
   RefPtr ref = Declare(op, {kernels::SpecOf(value)})[0];
   if (const Status status = Usable(queue); !status.ok()) {
     tracker_.Fail(op, status);
@@ -115,7 +115,7 @@ RefPtr Client::UploadTo(int device, Value value, const Wish& wish) {
   op->uses_link = bytes > kLargestInline;
   op->uses_link ? void(item.body = Receive{own}) : void(item.body = eager::Upload{value});
   tracker_.AddPart(op, queue, std::move(item), {0}, bytes);
-  tracker_.Begin(op, wish.timeout);
+  tracker_.Begin(op, how.timeout);
   if (!op->uses_link) return ref;
   // How it ends shows in the worker's entry, or in the breaking of the link.
   const rendezvous::StepId step = {context(), op->id};
@@ -125,22 +125,22 @@ RefPtr Client::UploadTo(int device, Value value, const Wish& wish) {
   return ref;
 }
 
-RefPtr Client::Read(const RefPtr& ref, const Wish& wish) {
+RefPtr Client::Read(const RefPtr& ref, const IssueOptions& how) {
   if (!ref->spec.variable) return ref;
-  return Run("read", {ref}, {}, {{}, wish.timeout, wish.site})[0];
+  return Run("read", {ref}, {}, {{}, how.timeout, how.site})[0];
 }
 
-RefPtr Client::Copy(const RefPtr& ref, const Wish& wish) {
-  const RefPtr source = Read(ref, wish);
+RefPtr Client::Copy(const RefPtr& ref, const IssueOptions& how) {
+  const RefPtr source = Read(ref, how);
   const Result<int> device =
-      wish.mistake.ok() ? directory_->Choose(wish.device, DeviceOf(*source)) : wish.mistake;
-  if (!device.ok()) return Refuse("copy", {source->spec}, wish, device.status())[0];
-  if (QueueAt(*device).number() != source->place.worker) return CopyTo(*device, source, wish);
+      how.mistake.ok() ? directory_->Choose(how.device, DeviceOf(*source)) : how.mistake;
+  if (!device.ok()) return Refuse("copy", {source->spec}, how, device.status())[0];
+  if (QueueAt(*device).number() != source->place.worker) return CopyTo(*device, source, how);
   return Run("identity", {source}, {},
-             {directory_->devices[*device].name, wish.timeout, wish.site})[0];
+             {directory_->devices[*device].name, how.timeout, how.site})[0];
 }
 
-RefPtr Client::CopyTo(int device, const RefPtr& ref, const Wish& wish) {
+RefPtr Client::CopyTo(int device, const RefPtr& ref, const IssueOptions& how) {
   Sweep();
   Queue& to = QueueAt(device);
   const Status poison = Check(*ref);
@@ -149,7 +149,7 @@ RefPtr Client::CopyTo(int device, const RefPtr& ref, const Wish& wish) {
     Announce(*queues_[ref->place.worker]);
     Announce(to);
   }
-  const OpPtr op = tracker_.Make("copy", wish.site, device);
+  const OpPtr op = tracker_.Make("copy", how.site, device);
   if (!possible) {
     return Rejected(op, {ref->spec}, poison.ok() ? tracker_.Word(*op, to.loss()) : poison)[0];
   }
@@ -163,30 +163,30 @@ RefPtr Client::CopyTo(int device, const RefPtr& ref, const Wish& wish) {
   Item receive = ItemOn(device);
   receive.body = Receive{from.incarnation()};
   tracker_.AddPart(op, to, std::move(receive), {0});
-  tracker_.Begin(op, wish.timeout);
+  tracker_.Begin(op, how.timeout);
   return copy;
 }
 
-RefPtr Client::Mirror(int device, const RefPtr& ref, const Wish& wish) {
+RefPtr Client::Mirror(int device, const RefPtr& ref, const IssueOptions& how) {
   const int worker = directory_->devices[device].worker;
   if (ref->place.worker == worker) return ref;
   std::erase_if(ref->mirrors, [&](const Ref::Mirror& mirror) {
-    return mirror.epoch != survey_->epoch || !Check(*mirror.copy).ok();
+    return mirror.epoch != cluster_view_->epoch || !Check(*mirror.copy).ok();
   });
   for (const Ref::Mirror& mirror : ref->mirrors) {
     if (mirror.copy->place.worker == worker) return mirror.copy;
   }
   // Others may come to share it, so it must not have this op's own deadline.
-  RefPtr copy = CopyTo(device, ref, {.site = wish.site});
-  ref->mirrors.push_back({copy, survey_->epoch});
+  RefPtr copy = CopyTo(device, ref, {.site = how.site});
+  ref->mirrors.push_back({copy, cluster_view_->epoch});
   return copy;
 }
 
 Refs Client::Run(std::string_view name, Operands inputs, const Attributes& attributes,
-                 const Wish& wish) {
+                 const IssueOptions& how) {
   Sweep();
   const Result<const kernels::Op*> found = registry_->Find(name);
-  if (!found.ok()) return Refuse(std::string(name), {Spec()}, wish, found.status());
+  if (!found.ok()) return Refuse(std::string(name), {Spec()}, how, found.status());
   const kernels::Op& kind = **found;
   const auto* first = inputs.empty() ? nullptr : std::get_if<RefPtr>(inputs.data());
   const bool uses_variable =
@@ -199,11 +199,11 @@ Refs Client::Run(std::string_view name, Operands inputs, const Attributes& attri
     if (near < 0 && ref != nullptr) near = DeviceOf(**ref);
   }
   const Result<int> device =
-      uses_variable && near >= 0 ? near : directory_->Choose(wish.device, near);
+      uses_variable && near >= 0 ? near : directory_->Choose(how.device, near);
   std::vector<Spec> outputs;
-  Status mistake = wish.mistake.ok() ? device.status() : wish.mistake;
+  Status mistake = how.mistake.ok() ? device.status() : how.mistake;
   specs_.clear();
-  if (wish.mistake.ok()) {
+  if (how.mistake.ok()) {
     Status status =
         kernels::Resolve<RefPtr>(kind, inputs, [](const RefPtr& ref) { return ref->spec; }, specs_);
     for (std::size_t i = uses_variable ? 1 : 0; i < specs_.size(); ++i) specs_[i].variable = false;
@@ -217,13 +217,13 @@ Refs Client::Run(std::string_view name, Operands inputs, const Attributes& attri
        ++i) {
     if (auto* ref = std::get_if<RefPtr>(&inputs[i])) {
       if (!(*ref)->spec.variable && (*ref)->place.worker == QueueAt(*device).number()) continue;
-      *ref = Mirror(*device, Read(*ref, wish), wish);
+      *ref = Mirror(*device, Read(*ref, how), how);
       poison = Check(**ref);
     } else if (std::get<Value>(inputs[i])->bytes() > kLargestInline) {
-      inputs[i] = UploadTo(*device, std::get<Value>(std::move(inputs[i])), wish);
+      inputs[i] = UploadTo(*device, std::get<Value>(std::move(inputs[i])), how);
     }
   }
-  const OpPtr op = tracker_.Make(std::string(name), wish.site, device.ok() ? *device : -1);
+  const OpPtr op = tracker_.Make(std::string(name), how.site, device.ok() ? *device : -1);
   op->has_effect = has_effect;
   if (!poison.ok() || !mistake.ok()) {
     const Result<std::size_t> count = kind.CountOutputs(attributes);
@@ -243,7 +243,7 @@ Refs Client::Run(std::string_view name, Operands inputs, const Attributes& attri
   std::iota(numbers.begin(), numbers.end(), 0);
   for (const int number : numbers) Keep(*refs[number], queue, number);
   tracker_.AddPart(op, queue, std::move(item), std::move(numbers), bytes);
-  tracker_.Begin(op, wish.timeout);
+  tracker_.Begin(op, how.timeout);
   return refs;
 }
 

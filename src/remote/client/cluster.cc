@@ -11,11 +11,11 @@ namespace plait {
 namespace {
 
 using eager::Driver;
+using eager::IssueOptions;
 using eager::RefPtr;
 using eager::Refs;
-using eager::Wish;
 
-Wish WishOf(std::string_view device, std::optional<Duration> timeout, Site site) {
+IssueOptions IssueOptionsOf(std::string_view device, std::optional<Duration> timeout, Site site) {
   Result<DeviceName> name = DeviceName::Parse(device);
   if (!name.ok()) return {.site = site, .mistake = name.status()};
   if (timeout && *timeout <= Duration::zero()) {
@@ -54,10 +54,10 @@ bool Handle::ready() const {
 
 Future<> Handle::Ready() const {
   driver_->LookForLost();
-  return driver_->Begin<void>(ref_->op, [&](const auto& pledge) {
+  return driver_->Begin<void>(ref_->op, [&](const auto& result) {
     ref_->op->observed = true;
     eager::Tracker::Watch(
-        ref_->op, [pledge, ref = ref_] { pledge->Set(pledge->driver->client->Check(*ref)); });
+        ref_->op, [result, ref = ref_] { result->Set(result->driver->client->Check(*ref)); });
   });
 }
 
@@ -70,11 +70,11 @@ Result<Dims> Handle::shape() const {
 
 Future<Tensor> Handle::Fetch() const {
   driver_->LookForLost();
-  return driver_->Begin<Tensor>(ref_->op, [&](const auto& pledge) {
-    driver_->client->Fetch(ref_, [pledge](Result<Value> value) {
+  return driver_->Begin<Tensor>(ref_->op, [&](const auto& result) {
+    driver_->client->Fetch(ref_, [result](Result<Value> value) {
       // One from a worker in this process is still that worker's own.
       if (value.ok() && value->charged()) value = Value::Copy(nullptr, **value);
-      value.ok() ? pledge->Set(value->Share()) : pledge->Set(value.status());
+      value.ok() ? result->Set(value->Share()) : result->Set(value.status());
     });
   });
 }
@@ -138,13 +138,13 @@ Handle Cluster::UploadInPlace(const Tensor& tensor, const OpOptions& options, Si
 Handle Cluster::Put(const Tensor& tensor, bool in_place, const OpOptions& options,
                     Site site) const {
   if (driver_->inherited()) return Wrap(Orphans(1))[0];
-  Wish wish = WishOf(options.device, options.timeout, site);
+  IssueOptions how = IssueOptionsOf(options.device, options.timeout, site);
   Result<Value> copy = in_place && tensor.accelerator() == nullptr ? Value::Adopt(nullptr, tensor)
                                                                    : Value::Copy(nullptr, tensor);
-  if (wish.mistake.ok()) wish.mistake = copy.status();
+  if (how.mistake.ok()) how.mistake = copy.status();
   RefPtr ref;
   driver_->Issue(
-      [&] { ref = driver_->client->Upload(copy.ok() ? *std::move(copy) : Value(), wish); });
+      [&] { ref = driver_->client->Upload(copy.ok() ? *std::move(copy) : Value(), how); });
   return {driver_, std::move(ref)};
 }
 
@@ -156,20 +156,20 @@ Handle Cluster::Run(std::string_view op, const Operands& inputs, const Attribute
 Handles Cluster::RunMany(std::string_view op, const Operands& inputs, const Attributes& attributes,
                          const OpOptions& options, Site site) const {
   if (driver_->inherited()) return Wrap(Orphans(1));
-  Wish wish = WishOf(options.device, options.timeout, site);
+  IssueOptions how = IssueOptionsOf(options.device, options.timeout, site);
   eager::Operands owned;
-  if (wish.mistake.ok()) wish.mistake = Own(inputs, owned);
+  if (how.mistake.ok()) how.mistake = Own(inputs, owned);
   Refs refs;
-  driver_->Issue([&] { refs = driver_->client->Run(op, std::move(owned), attributes, wish); });
+  driver_->Issue([&] { refs = driver_->client->Run(op, std::move(owned), attributes, how); });
   return Wrap(std::move(refs));
 }
 
 Handle Cluster::Copy(const Handle& handle, const OpOptions& to, Site site) const {
   if (driver_->inherited() || handle.driver_ != driver_)
     return Run("identity", {handle}, {}, to, site);
-  const Wish wish = WishOf(to.device, to.timeout, site);
+  const IssueOptions how = IssueOptionsOf(to.device, to.timeout, site);
   RefPtr ref;
-  driver_->Issue([&] { ref = driver_->client->Copy(handle.ref_, wish); });
+  driver_->Issue([&] { ref = driver_->client->Copy(handle.ref_, how); });
   return {driver_, std::move(ref)};
 }
 
@@ -219,9 +219,9 @@ Called Cluster::Call(const Function& function, const Operands& arguments,
     return called;
   }
   eager::Client& client = *driver_->client;
-  Wish wish = WishOf(options.device, options.timeout, site);
+  IssueOptions how = IssueOptionsOf(options.device, options.timeout, site);
   eager::Operands owned;
-  if (wish.mistake.ok()) wish.mistake = Own(arguments, owned);
+  if (how.mistake.ok()) how.mistake = Own(arguments, owned);
   for (std::size_t i = 0; i < owned.size() && i < draft->arguments.size(); ++i) {
     // The function depends on a shape that only the op's end will tell.
     const Handle* handle = std::get_if<Handle>(&arguments[i]);
@@ -231,29 +231,29 @@ Called Cluster::Call(const Function& function, const Operands& arguments,
     }
   }
   Result<std::vector<int>> devices = std::vector<int>();
-  std::shared_ptr<const eager::Survey> survey;
+  std::shared_ptr<const eager::ClusterView> cluster_view;
   driver_->Issue([&] {
-    devices = client.Bind(*draft, owned, wish);
-    survey = client.survey();
+    devices = client.Bind(*draft, owned, how);
+    cluster_view = client.cluster_view();
   });
   const auto instance =
-      devices.ok() ? function.impl()->Instantiate(client.context(), *survey, *std::move(devices),
-                                                  wish.device, options.fuse)
+      devices.ok() ? function.impl()->Instantiate(client.context(), *cluster_view,
+                                                  *std::move(devices), how.device, options.fuse)
                    : devices.status();
   std::pair<eager::OpPtr, Refs> call;
-  driver_->Issue([&] { call = client.Call(draft, instance, owned, wish, options.collect_stats); });
+  driver_->Issue([&] { call = client.Call(draft, instance, owned, how, options.collect_stats); });
   called.op_ = std::move(call.first);
   called.results_ = Wrap(std::move(call.second));
   return called;
 }
 
 Future<CallStats> Called::Done() const {
-  return driver_->Begin<CallStats>(op_, [&](const auto& pledge) {
+  return driver_->Begin<CallStats>(op_, [&](const auto& result) {
     op_->observed = true;
-    eager::Tracker::Watch(op_, [pledge] {
-      const eager::Op& call = *pledge->op;
-      call.error.ok() ? pledge->Set(pledge->driver->client->StatsOf(call))
-                      : pledge->Set(call.error);
+    eager::Tracker::Watch(op_, [result] {
+      const eager::Op& call = *result->op;
+      call.error.ok() ? result->Set(result->driver->client->StatsOf(call))
+                      : result->Set(call.error);
     });
   });
 }
@@ -262,17 +262,17 @@ Result<std::string> Cluster::Explain(const Function& function, const Operands& a
                                      const FunctionOptions& options, bool graphviz) const {
   if (driver_->inherited()) return Driver::Inherited();
   const graph::Draft& draft = *function.impl()->draft;
-  Wish wish = WishOf(options.device, {}, {});
+  IssueOptions how = IssueOptionsOf(options.device, {}, {});
   eager::Operands owned;
   PLAIT_RETURN_IF_ERROR(Own(arguments, owned));
   Result<std::vector<int>> devices = std::vector<int>();
   std::shared_ptr<const graph::Directory> directory;
   driver_->Issue([&] {
-    devices = driver_->client->Bind(draft, owned, wish);
-    directory = driver_->client->survey()->directory;
+    devices = driver_->client->Bind(draft, owned, how);
+    directory = driver_->client->cluster_view()->directory;
   });
   const Result<graph::Plan> plan =
-      devices.ok() ? eager::PlanFor(draft, *directory, *devices, wish.device, options.fuse)
+      devices.ok() ? eager::PlanFor(draft, *directory, *devices, how.device, options.fuse)
                    : devices.status();
   if (!plan.ok()) return plan.status().WithContext(draft.Title());
   return (graphviz ? graph::Graphviz : graph::Explain)(draft, *plan, *directory);
@@ -283,8 +283,8 @@ void Cluster::Seed(std::uint64_t seed) const {
 }
 
 Future<> Cluster::Sync() const {
-  return driver_->Begin<void>(nullptr, [&](const auto& pledge) {
-    driver_->client->tracker().WatchAll([pledge] { pledge->Set({}); });
+  return driver_->Begin<void>(nullptr, [&](const auto& result) {
+    driver_->client->tracker().WatchAll([result] { result->Set({}); });
   });
 }
 
@@ -297,8 +297,8 @@ Status Cluster::TakeLostEffect() const {
 Result<std::map<std::string, WorkerStats>> Cluster::Stats() const {
   using All = std::map<std::string, WorkerStats>;
   driver_->LookForLost();
-  const Future<All> all = driver_->Begin<All>(nullptr, [&](const auto& pledge) {
-    driver_->client->Stats([pledge](All stats) { pledge->Set(std::move(stats)); });
+  const Future<All> all = driver_->Begin<All>(nullptr, [&](const auto& result) {
+    driver_->client->Stats([result](All stats) { result->Set(std::move(stats)); });
   });
   PLAIT_RETURN_IF_ERROR(driver_->Await(all));
   return all.Wait();

@@ -98,8 +98,8 @@ Status Driver::Join(std::vector<Member> members) {
     std::vector<Future<>> joins;
     joins.reserve(members.size());
     for (const Member& member : members) {
-      joins.push_back(Begin<void>(nullptr, [&](const auto& pledge) {
-        client->Join(name(member), member.address, [pledge](const Status& it) { pledge->Set(it); });
+      joins.push_back(Begin<void>(nullptr, [&](const auto& result) {
+        client->Join(name(member), member.address, [result](const Status& it) { result->Set(it); });
       }));
     }
     std::vector<Member> absent;
@@ -134,7 +134,7 @@ void Driver::LookForLost() {
   constexpr Duration kLongestLook = std::chrono::milliseconds(500);
   if (inherited() || !client->any_lost() || Reactor::InDeferredTask()) return;
   const Future<> looked = Begin<void>(
-      nullptr, [&](const auto& pledge) { client->LookForLost([pledge] { pledge->Set({}); }); });
+      nullptr, [&](const auto& result) { client->LookForLost([result] { result->Set({}); }); });
   looked.WaitFor(kLongestLook);
 }
 

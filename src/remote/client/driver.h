@@ -42,7 +42,7 @@ struct Driver : std::enable_shared_from_this<Driver> {
 
   // A future that is kept outside the turn in which its setter is called. `op` is what it cancels.
   template <typename T>
-  struct Pledge final : Producer, std::enable_shared_from_this<Pledge<T>> {
+  struct DrivenPromise final : Producer, std::enable_shared_from_this<DrivenPromise<T>> {
     void Help(std::uint64_t /*ticket*/, TimePoint until) override {
       driver->fleet->Help(done, until);
     }
@@ -65,16 +65,16 @@ struct Driver : std::enable_shared_from_this<Driver> {
     std::atomic<bool> done{false};  // Publishes the outcome.
   };
 
-  // Runs `start` in a turn, with a pledge that it must see set.
+  // Runs `start` in a turn, with a promise that it must see set.
   template <typename T, typename Start>
   Future<T> Begin(OpPtr op, Start start) {
     if (inherited()) return Future<T>::Ready(Inherited());
-    const auto pledge = std::make_shared<Pledge<T>>();
-    pledge->driver = shared_from_this();
-    pledge->op = std::move(op);
-    const Future<T> future = pledge->promise.emplace(pledge).future();
+    const auto result = std::make_shared<DrivenPromise<T>>();
+    result->driver = shared_from_this();
+    result->op = std::move(op);
+    const Future<T> future = result->promise.emplace(result).future();
     const Reactor::Turn turn(*reactor);
-    start(pledge);
+    start(result);
     return future;
   }
 

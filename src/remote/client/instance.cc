@@ -17,7 +17,7 @@ void ExpectValue(const Spec& spec, Instance::Component& component) {
 }
 
 // A worker knows the other members of a collective by their workers.
-Attributes WithPeers(const Attributes& attributes, const Survey& survey) {
+Attributes WithPeers(const Attributes& attributes, const ClusterView& cluster_view) {
   Attributes told;
   for (const auto& [name, value] : attributes.entries()) {
     if (name != "devices") told.Add(name, value);
@@ -25,9 +25,9 @@ Attributes WithPeers(const Attributes& attributes, const Survey& survey) {
   Ints peers;
   Ints hosts;
   for (const std::int64_t device : std::get<Ints>(*attributes.Find("devices"))) {
-    const int worker = survey.directory->devices[device].worker;
-    peers.push_back(static_cast<std::int64_t>(survey.incarnations[worker]));
-    hosts.push_back(survey.hosts[worker]);
+    const int worker = cluster_view.directory->devices[device].worker;
+    peers.push_back(static_cast<std::int64_t>(cluster_view.incarnations[worker]));
+    hosts.push_back(cluster_view.hosts[worker]);
   }
   told.Add("peers", std::move(peers));
   told.Add("hosts", std::move(hosts));
@@ -44,13 +44,14 @@ Result<graph::Plan> PlanFor(const graph::Draft& function, const graph::Directory
 }
 
 Result<std::shared_ptr<Instance>> Instance::Make(std::shared_ptr<const graph::Draft> function,
-                                                 const Survey& survey,
+                                                 const ClusterView& cluster_view,
                                                  std::span<const int> argument_devices,
                                                  const DeviceName& scope, bool fuse) {
-  const auto& devices = survey.directory->devices;
-  PLAIT_TRY(graph::Plan plan, PlanFor(*function, *survey.directory, argument_devices, scope, fuse));
+  const auto& devices = cluster_view.directory->devices;
+  PLAIT_TRY(graph::Plan plan,
+            PlanFor(*function, *cluster_view.directory, argument_devices, scope, fuse));
   const auto instance = std::make_shared<Instance>();
-  instance->epoch = survey.epoch;
+  instance->epoch = cluster_view.epoch;
   instance->result_devices.resize(function->results.size());
   instance->function = std::move(function);
   std::map<int, Component> components;
@@ -59,9 +60,9 @@ Result<std::shared_ptr<Instance>> Instance::Make(std::shared_ptr<const graph::Dr
     for (graph::Node& node : partition.graph.nodes) {
       component.bytes += 64 + (node.constant ? node.constant->bytes() : 0);
       if (node.kind == Kind::kSend || node.kind == Kind::kReceive) {
-        node.peer = survey.incarnations[devices[node.peer].worker];
+        node.peer = cluster_view.incarnations[devices[node.peer].worker];
       } else if (node.kind == Kind::kCollective) {
-        node.attributes = WithPeers(node.attributes, survey);
+        node.attributes = WithPeers(node.attributes, cluster_view);
         ExpectValue(instance->function->SpecOf({node.origin}), component);
       } else if (node.kind == Kind::kArgument || node.kind == Kind::kResult) {
         if (node.kind == Kind::kResult) instance->result_devices[node.number] = partition.device;
@@ -81,7 +82,7 @@ Result<std::shared_ptr<Instance>> Instance::Make(std::shared_ptr<const graph::Dr
   }
   for (auto& [worker, component] : components) {
     component.worker = worker;
-    component.incarnation = survey.incarnations[worker];
+    component.incarnation = cluster_view.incarnations[worker];
     instance->components.push_back(std::move(component));
   }
   return instance;
@@ -90,18 +91,19 @@ Result<std::shared_ptr<Instance>> Instance::Make(std::shared_ptr<const graph::Dr
 }  // namespace eager
 
 Result<std::shared_ptr<eager::Instance>> Function::Impl::Instantiate(
-    std::uint64_t context, const eager::Survey& survey, std::vector<int> argument_devices,
-    const DeviceName& scope, bool fuse) {
+    std::uint64_t context, const eager::ClusterView& cluster_view,
+    std::vector<int> argument_devices, const DeviceName& scope, bool fuse) {
   Key key = {context, std::move(argument_devices), scope.ToString(), fuse};
   const auto stale = [&](const auto& entry) {
     return entry.second->spoilt.load(std::memory_order_relaxed) ||
-           (std::get<0>(entry.first) == context && entry.second->epoch != survey.epoch);
+           (std::get<0>(entry.first) == context && entry.second->epoch != cluster_view.epoch);
   };
   const MutexLock lock(mutex);
   const auto known = instances.find(key);
   if (known != instances.end() && !stale(*known)) return known->second;
   std::erase_if(instances, stale);
-  PLAIT_TRY(auto instance, eager::Instance::Make(draft, survey, std::get<1>(key), scope, fuse));
+  PLAIT_TRY(auto instance,
+            eager::Instance::Make(draft, cluster_view, std::get<1>(key), scope, fuse));
   return instances[std::move(key)] = std::move(instance);
 }
 

@@ -8,7 +8,7 @@
 namespace plait::eager {
 
 // What placing needs to know of a cluster. Immutable.
-struct Survey {
+struct ClusterView {
   std::shared_ptr<const graph::Directory> directory;
   std::vector<std::uint64_t> incarnations;  // By worker.
   std::uint64_t epoch = 0;
@@ -31,7 +31,7 @@ struct Instance {
 
   // Pure, and so for any thread. It takes long for a large function.
   static Result<std::shared_ptr<Instance>> Make(std::shared_ptr<const graph::Draft> function,
-                                                const Survey& survey,
+                                                const ClusterView& cluster_view,
                                                 std::span<const int> argument_devices,
                                                 const DeviceName& scope, bool fuse);
 
@@ -58,7 +58,7 @@ struct Function::Impl {
 
   // Failures are not kept, and neither is what was made for an earlier membership.
   Result<std::shared_ptr<eager::Instance>> Instantiate(std::uint64_t context,
-                                                       const eager::Survey& survey,
+                                                       const eager::ClusterView& cluster_view,
                                                        std::vector<int> argument_devices,
                                                        const DeviceName& scope, bool fuse);
 

@@ -17,10 +17,10 @@ Op::~Op() {
 void DeferredReleases::Add(const Release& release) {
   if (fork_depth_ != fork_depth.load(std::memory_order_relaxed)) return;
   const MutexLock lock(mutex_);
-  if (!summon_) return;
+  if (!wake_) return;
   releases_.push_back(release);
   any_.store(true, std::memory_order_relaxed);
-  if (!std::exchange(summoned_, true)) summon_();
+  if (!std::exchange(woken_, true)) wake_();
 }
 
 std::vector<DeferredReleases::Release> DeferredReleases::Collect() {
@@ -31,18 +31,18 @@ std::vector<DeferredReleases::Release> DeferredReleases::Collect() {
 
 bool DeferredReleases::Rest() {
   const MutexLock lock(mutex_);
-  summoned_ = !releases_.empty();
-  return !summoned_;
+  woken_ = !releases_.empty();
+  return !woken_;
 }
 
 bool DeferredReleases::closed() {
   const MutexLock lock(mutex_);
-  return !summon_;
+  return !wake_;
 }
 
 void DeferredReleases::Close() {
   const MutexLock lock(mutex_);
-  summon_ = nullptr;
+  wake_ = nullptr;
   releases_.clear();
 }
 

@@ -63,8 +63,8 @@ class DeferredReleases {
     HandleId handle;
   };
 
-  // `summon` is called when the first release comes after Rest. It must not block.
-  explicit DeferredReleases(std::function<void()> summon) : summon_(std::move(summon)) {}
+  // `wake` is called when the first release comes after Rest. It must not block.
+  explicit DeferredReleases(std::function<void()> wake) : wake_(std::move(wake)) {}
 
   void Add(const Release& release);
   std::vector<Release> Collect();
@@ -78,9 +78,9 @@ class DeferredReleases {
   const std::uint32_t fork_depth_ = fork_depth.load(std::memory_order_relaxed);
   std::atomic<bool> any_{false};  // Publishes nothing.
   Mutex mutex_;
-  std::function<void()> summon_ PLAIT_GUARDED_BY(mutex_);
+  std::function<void()> wake_ PLAIT_GUARDED_BY(mutex_);
   std::vector<Release> releases_ PLAIT_GUARDED_BY(mutex_);
-  bool summoned_ PLAIT_GUARDED_BY(mutex_) = false;
+  bool woken_ PLAIT_GUARDED_BY(mutex_) = false;
 };
 
 struct Ref;

@@ -7,9 +7,9 @@
 namespace plait::rpc {
 
 // Each of the service's two messages has one field, and so the form of a wrapper.
-class Health::Call : public std::enable_shared_from_this<Call> {
+class Health::Rpc : public std::enable_shared_from_this<Rpc> {
  public:
-  explicit Call(Health& health) : health_(health) {}
+  explicit Rpc(Health& health) : health_(health) {}
 
   void Await() {
     call_.AsyncNotifyWhenDone(done_.For(shared_from_this()));
@@ -68,6 +68,6 @@ Health::Health(grpc::ServerBuilder& builder, grpc::ServerCompletionQueue& queue,
   builder.RegisterAsyncGenericService(&service_);
 }
 
-void Health::Await() { std::make_shared<Call>(*this)->Await(); }
+void Health::Await() { std::make_shared<Rpc>(*this)->Await(); }
 
 }  // namespace plait::rpc

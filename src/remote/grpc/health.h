@@ -22,7 +22,7 @@ class Health {
   void Stop() { stopped_ = true; }
 
  private:
-  class Call;
+  class Rpc;
 
   grpc::AsyncGenericService service_;
   grpc::ServerCompletionQueue& queue_;

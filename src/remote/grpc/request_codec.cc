@@ -190,7 +190,7 @@ struct BodyEncoder {
     for (const graph::Partition& partition : function.partitions)
       Put(partition, *out.add_partitions());
   }
-  void operator()(const eager::Call& call) const {
+  void operator()(const eager::RunFunction& call) const {
     v1::Call& out = *wire.mutable_call();
     out.set_function(call.function);
     out.set_seed(call.seed);
@@ -218,8 +218,8 @@ Status TakeBody(const v1::Item& wire, eager::Item& item) {
     }
     case v1::Item::kCall: {
       const v1::Call& call = wire.call();
-      body = eager::Call{call.function(), {}, call.seed(), call.stateful(), call.record()};
-      return Take(call.arguments(), std::get<eager::Call>(body).arguments);
+      body = eager::RunFunction{call.function(), {}, call.seed(), call.stateful(), call.record()};
+      return Take(call.arguments(), std::get<eager::RunFunction>(body).arguments);
     }
     case v1::Item::kUpload: {
       PLAIT_TRY(body.emplace<eager::Upload>().value, Take(wire.upload()));

@@ -22,7 +22,7 @@ using Service = v1::Worker::WithRawMethod_Session<v1::Worker::WithAsyncMethod_Ke
     v1::Worker::WithAsyncMethod_GetStats<v1::Worker::Service>>>;
 
 // What all calls share. They use it in turns of the worker_host's reactor.
-struct Desk {
+struct ServerState {
   grpc::Status Admit(const grpc::ServerContext& call) const {
     if (token.empty()) return grpc::Status::OK;
     const std::string expected = "Bearer " + token;
@@ -44,15 +44,15 @@ struct Desk {
 
 namespace {
 
-class Session final : public eager::Outlet, public std::enable_shared_from_this<Session> {
+class Session final : public eager::ReplyWriter, public std::enable_shared_from_this<Session> {
  public:
-  explicit Session(Desk& desk) : desk_(desk) {}
+  explicit Session(ServerState& shared) : shared_(shared) {}
 
-  static void Await(Desk& desk) {
-    const auto next = std::make_shared<Session>(desk);
+  static void Await(ServerState& shared) {
+    const auto next = std::make_shared<Session>(shared);
     next->call_.AsyncNotifyWhenDone(next->done_.For(next));
-    desk.service.RequestSession(&next->call_, &next->stream_, desk.queue.get(), desk.queue.get(),
-                                next->begun_.For(next));
+    shared.service.RequestSession(&next->call_, &next->stream_, shared.queue.get(),
+                                  shared.queue.get(), next->begun_.For(next));
   }
 
   void Write(eager::Reply reply) override {
@@ -71,18 +71,18 @@ class Session final : public eager::Outlet, public std::enable_shared_from_this<
 
   void OnBegun(bool ok) {
     if (!ok) return done_.Abandon();
-    const Reactor::Turn turn(desk_.worker_host->reactor());
-    if (desk_.closed || over_) return;
-    Await(desk_);
-    if (grpc::Status refusal = desk_.Admit(call_); !refusal.ok()) ending_ = std::move(refusal);
-    context_ = desk_.worker_host->worker().Accept(*this);
+    const Reactor::Turn turn(shared_.worker_host->reactor());
+    if (shared_.closed || over_) return;
+    Await(shared_);
+    if (grpc::Status refusal = shared_.Admit(call_); !refusal.ok()) ending_ = std::move(refusal);
+    context_ = shared_.worker_host->worker().Accept(*this);
     Pump();
   }
 
   void OnRead(bool ok) {
     Result<eager::Request> request = eager::Request();
     if (ok) request = Parse<v1::Request, eager::Request>(incoming_);
-    const Reactor::Turn turn(desk_.worker_host->reactor());
+    const Reactor::Turn turn(shared_.worker_host->reactor());
     if (!ok) return context_->TakeNoMore();
     request.ok() ? context_->Take(*std::move(request)) : context_->End(request.status());
     reading_ = false;
@@ -90,20 +90,20 @@ class Session final : public eager::Outlet, public std::enable_shared_from_this<
   }
 
   void OnWritten(bool ok) {
-    const Reactor::Turn turn(desk_.worker_host->reactor());
+    const Reactor::Turn turn(shared_.worker_host->reactor());
     writing_ = !ok;
     Pump();
   }
 
   void OnDone(bool /*always*/) {
-    const Reactor::Turn turn(desk_.worker_host->reactor());
+    const Reactor::Turn turn(shared_.worker_host->reactor());
     over_ = true;
     unsent_.clear();
     if (context_) context_->End({}, true);
   }
 
   void Pump() {
-    if (over_ || desk_.closed) return;
+    if (over_ || shared_.closed) return;
     if (!writing_ && !unsent_.empty()) {
       const Result<grpc::ByteBuffer> bytes = Serialize<v1::Reply>(unsent_.front());
       unsent_.pop_front();
@@ -120,7 +120,7 @@ class Session final : public eager::Outlet, public std::enable_shared_from_this<
     }
   }
 
-  Desk& desk_;
+  ServerState& shared_;
   grpc::ServerContext call_;
   grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> stream_{&call_};
   grpc::ByteBuffer incoming_;
@@ -153,26 +153,26 @@ Status Answer(eager::Worker& worker, const v1::Empty& /*request*/, v1::Stats& re
 template <typename Request, typename Reply, auto kAwait>
 class Unary : public std::enable_shared_from_this<Unary<Request, Reply, kAwait>> {
  public:
-  explicit Unary(Desk& desk) : desk_(desk) {}
+  explicit Unary(ServerState& shared) : shared_(shared) {}
 
-  static void Await(Desk& desk) {
-    const auto next = std::make_shared<Unary>(desk);
-    (desk.service.*kAwait)(&next->call_, &next->request_, &next->writer_, desk.queue.get(),
-                           desk.queue.get(), next->begun_.For(next));
+  static void Await(ServerState& shared) {
+    const auto next = std::make_shared<Unary>(shared);
+    (shared.service.*kAwait)(&next->call_, &next->request_, &next->writer_, shared.queue.get(),
+                             shared.queue.get(), next->begun_.For(next));
   }
 
  private:
   void OnBegun(bool ok) {
-    const Reactor::Turn turn(desk_.worker_host->reactor());
-    if (!ok || desk_.closed) return;
-    Await(desk_);
+    const Reactor::Turn turn(shared_.worker_host->reactor());
+    if (!ok || shared_.closed) return;
+    Await(shared_);
     Reply reply;
-    grpc::Status status = desk_.Admit(call_);
-    if (status.ok()) status = ToGrpc(Answer(desk_.worker_host->worker(), request_, reply));
+    grpc::Status status = shared_.Admit(call_);
+    if (status.ok()) status = ToGrpc(Answer(shared_.worker_host->worker(), request_, reply));
     writer_.Finish(reply, status, finished_.For(this->shared_from_this()));
   }
 
-  Desk& desk_;
+  ServerState& shared_;
   grpc::ServerContext call_;
   Request request_;
   grpc::ServerAsyncResponseWriter<Reply> writer_{&call_};
@@ -208,27 +208,27 @@ void HandOver(grpc::experimental::ExternalConnectionAcceptor& acceptor, const So
 struct Server::Impl {
   ~Impl() {
     if (port) {
-      const Reactor::Turn turn(desk.worker_host->reactor());
+      const Reactor::Turn turn(shared.worker_host->reactor());
       port.reset();
     }
     if (!server) return;
     {
-      const Reactor::Turn turn(desk.worker_host->reactor());
-      desk.worker_host->worker().Stop();
+      const Reactor::Turn turn(shared.worker_host->reactor());
+      shared.worker_host->worker().Stop();
       health->Stop();
     }
     server->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(200));
     {
-      const Reactor::Turn turn(desk.worker_host->reactor());
-      desk.closed = true;
+      const Reactor::Turn turn(shared.worker_host->reactor());
+      shared.closed = true;
     }
-    desk.queue->Shutdown();
-    thread.joinable() ? thread.join() : rpc::Serve(*desk.queue);
+    shared.queue->Shutdown();
+    thread.joinable() ? thread.join() : rpc::Serve(*shared.queue);
   }
 
   std::string address;
   std::string outward_host;
-  rpc::Desk desk;
+  rpc::ServerState shared;
   std::optional<rpc::Health> health;
   std::unique_ptr<grpc::Server> server;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor;
@@ -259,25 +259,25 @@ Result<Server> Server::Start(const ServerOptions& options) {
   }
 
   auto impl = std::make_unique<Impl>();
-  rpc::Desk& desk = impl->desk;
-  desk.token = settings.token;
-  PLAIT_TRY(desk.worker_host,
+  rpc::ServerState& shared = impl->shared;
+  shared.token = settings.token;
+  PLAIT_TRY(shared.worker_host,
             eager::WorkerHost::Start(options.job, options.task, options.worker, settings, ""));
   PLAIT_RETURN_IF_ERROR(rpc::StartGrpc());
-  Reactor& reactor = desk.worker_host->reactor();
+  Reactor& reactor = shared.worker_host->reactor();
   grpc::ServerBuilder builder;
   builder.SetMaxReceiveMessageSize(eager::kLongestMessage);
   impl->acceptor = builder.experimental().AddExternalConnectionAcceptor(
       grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
       rpc::WorkerCredentials(settings.tls));
-  builder.RegisterService(&desk.service);
-  desk.queue = builder.AddCompletionQueue();
-  impl->health.emplace(builder, *desk.queue, reactor);
+  builder.RegisterService(&shared.service);
+  shared.queue = builder.AddCompletionQueue();
+  impl->health.emplace(builder, *shared.queue, reactor);
   impl->server = builder.BuildAndStart();
   if (!impl->server) return Status(Code::kUnavailable, "gRPC cannot start its server");
   {
     const Reactor::Turn turn(reactor);
-    rendezvous::PeerPool& links = desk.worker_host->worker().peer_pool();
+    rendezvous::PeerPool& links = shared.worker_host->worker().peer_pool();
     impl->port.emplace(
         reactor, [&links](std::unique_ptr<Socket> socket) { links.Admit(std::move(socket)); },
         [&acceptor = *impl->acceptor](const std::unique_ptr<Socket>& socket) {
@@ -294,11 +294,11 @@ Result<Server> Server::Start(const ServerOptions& options) {
   impl->address = address.ToString();
   impl->outward_host = outward;
   impl->health->Await();
-  rpc::Session::Await(desk);
+  rpc::Session::Await(shared);
   rpc::Unary<v1::KeepAliveRequest, v1::KeepAliveReply, &rpc::Service::RequestKeepAlive>::Await(
-      desk);
-  rpc::Unary<v1::Empty, v1::Stats, &rpc::Service::RequestGetStats>::Await(desk);
-  PLAIT_TRY(impl->thread, StartThread("plait-grpc", [&desk] { rpc::Serve(*desk.queue); }));
+      shared);
+  rpc::Unary<v1::Empty, v1::Stats, &rpc::Service::RequestGetStats>::Await(shared);
+  PLAIT_TRY(impl->thread, StartThread("plait-grpc", [&shared] { rpc::Serve(*shared.queue); }));
   return Server(std::move(impl));
 }
 

@@ -3,12 +3,12 @@
 namespace plait::eager {
 namespace {
 
-struct Shared final : Outlet, std::enable_shared_from_this<Shared> {
-  Shared(Worker& served, Stream::Events& heard, Carriers given)
-      : worker(served), events(&heard), carriers(std::move(given)) {}
+struct Shared final : ReplyWriter, std::enable_shared_from_this<Shared> {
+  Shared(Worker& served, Stream::Events& heard, TaskPosters given)
+      : worker(served), events(&heard), posters(std::move(given)) {}
 
   void Tell(std::function<void(Stream::Events&)> news) {
-    carriers.to_client([self = shared_from_this(), news = std::move(news)] {
+    posters.to_client([self = shared_from_this(), news = std::move(news)] {
       if (self->events != nullptr) news(*self->events);
     });
   }
@@ -23,8 +23,8 @@ struct Shared final : Outlet, std::enable_shared_from_this<Shared> {
 
   Worker& worker;
   Stream::Events* events;  // On the client's side.
-  const Carriers carriers;
-  // On the worker's side. A context that has not ended needs its outlet.
+  const TaskPosters posters;
+  // On the worker's side. A context that has not ended needs its ReplyWriter.
   std::shared_ptr<Context> context;
   std::shared_ptr<Shared> kept;
 };
@@ -34,7 +34,7 @@ class Pipe final : public Stream {
   explicit Pipe(std::shared_ptr<Shared> shared) : shared_(std::move(shared)) {}
   ~Pipe() override {
     shared_->events = nullptr;
-    shared_->carriers.to_worker([shared = shared_] {
+    shared_->posters.to_worker([shared = shared_] {
       if (const auto context = std::exchange(shared->context, nullptr)) context->End({}, true);
       shared->Release();
     });
@@ -43,7 +43,7 @@ class Pipe final : public Stream {
   bool writable() const override { return true; }
 
   void Write(Request request) override {
-    shared_->carriers.to_worker([shared = shared_, request = std::move(request)]() mutable {
+    shared_->posters.to_worker([shared = shared_, request = std::move(request)]() mutable {
       if (!shared->context) {
         shared->context = shared->worker.Accept(*shared);
         shared->kept = shared;
@@ -53,7 +53,7 @@ class Pipe final : public Stream {
   }
 
   void Ping(std::uint64_t context) override {
-    shared_->carriers.to_worker([shared = shared_, context] {
+    shared_->posters.to_worker([shared = shared_, context] {
       shared->Tell(
           [status = shared->worker.KeepAlive(context).status()](Events& to) { to.OnPong(status); });
     });
@@ -78,8 +78,8 @@ class BrokenPipe final : public Stream {
 
 }  // namespace
 
-std::unique_ptr<Stream> MakePipe(Worker& worker, Stream::Events& events, Carriers carriers) {
-  return std::make_unique<Pipe>(std::make_shared<Shared>(worker, events, std::move(carriers)));
+std::unique_ptr<Stream> MakePipe(Worker& worker, Stream::Events& events, TaskPosters posters) {
+  return std::make_unique<Pipe>(std::make_shared<Shared>(worker, events, std::move(posters)));
 }
 
 std::unique_ptr<Stream> MakeBrokenPipe(Scheduler& scheduler, Stream::Events& events, Status cause) {

@@ -6,12 +6,12 @@
 namespace plait::eager {
 
 // Each runs a task on that side's scheduler, in order, or drops it if that side has gone.
-struct Carriers {
+struct TaskPosters {
   std::function<void(std::function<void()>)> to_worker;
   std::function<void(std::function<void()>)> to_client;
 };
 
-std::unique_ptr<Stream> MakePipe(Worker& worker, Stream::Events& events, Carriers carriers);
+std::unique_ptr<Stream> MakePipe(Worker& worker, Stream::Events& events, TaskPosters posters);
 
 // One to nowhere, which breaks with `cause`.
 std::unique_ptr<Stream> MakeBrokenPipe(Scheduler& scheduler, Stream::Events& events, Status cause);

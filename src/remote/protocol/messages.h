@@ -64,7 +64,7 @@ struct Receive {
 struct Register {
   std::vector<graph::Partition> partitions;
 };
-struct Call {
+struct RunFunction {
   std::uint64_t function = 0;
   std::vector<Input> arguments;
   std::uint64_t seed = 0;
@@ -87,8 +87,8 @@ struct Item {
   int device = 0;
   std::uint32_t outputs = 0;
   bool peek = false;
-  std::variant<Release, Cancel, RunOp, Upload, Fetch, Send, Receive, Register, Call, Wait, Report,
-               View, Malformed>
+  std::variant<Release, Cancel, RunOp, Upload, Fetch, Send, Receive, Register, RunFunction, Wait,
+               Report, View, Malformed>
       body;
 };
 

@@ -42,14 +42,14 @@ class Dialer {
 };
 
 // The worker's end.
-class Outlet {
+class ReplyWriter {
  public:
   virtual void Write(Reply reply) = 0;
   // After the replies so far. Nothing follows.
   virtual void End(const Status& status) = 0;
 
  protected:
-  ~Outlet() = default;
+  ~ReplyWriter() = default;
 };
 
 }  // namespace plait::eager

@@ -13,12 +13,12 @@ constexpr int kTicksPerLease = 4;
 constexpr int kTasksPerSlice = 64;
 
 bool Computes(const Item& item) {
-  return std::holds_alternative<RunOp>(item.body) || std::holds_alternative<Call>(item.body);
+  return std::holds_alternative<RunOp>(item.body) || std::holds_alternative<RunFunction>(item.body);
 }
 
 std::size_t ConstantBytes(const Item& item) {
   const auto* run = std::get_if<RunOp>(&item.body);
-  const auto* call = std::get_if<Call>(&item.body);
+  const auto* call = std::get_if<RunFunction>(&item.body);
   if (run == nullptr && call == nullptr) return 0;
   std::size_t bytes = 0;
   for (const Input& input : run != nullptr ? run->inputs : call->arguments) {
@@ -29,8 +29,8 @@ std::size_t ConstantBytes(const Item& item) {
 
 }  // namespace
 
-Context::Context(Worker& worker, Outlet& outlet)
-    : worker_(worker), outlet_(&outlet), pacer_(worker, [this] { Wake(); }) {}
+Context::Context(Worker& worker, ReplyWriter& replies)
+    : worker_(worker), replies_(&replies), pacer_(worker, [this] { Wake(); }) {}
 
 Status Context::Open(const Opening& opening) {
   if (opening_.context != 0) return Invalid("the stream has been opened already");
@@ -60,7 +60,7 @@ void Context::Tick() {
 }
 
 void Context::Take(Request request) {
-  if (outlet_ == nullptr) return;
+  if (replies_ == nullptr) return;
   const auto self = shared_from_this();
   if (request.opening) {
     if (const Status status = Open(*request.opening); !status.ok()) return End(status);
@@ -119,7 +119,7 @@ void Context::Admit(Item item, std::size_t entry) {
   if (unfinished_.empty()) pacer_.SetOldest(task->ticket);
   unfinished_.emplace_hint(unfinished_.end(), id, task);
   waiting_bytes_ += task->bytes = bytes;
-  if (std::holds_alternative<Call>(body) || std::holds_alternative<Receive>(body) ||
+  if (std::holds_alternative<RunFunction>(body) || std::holds_alternative<Receive>(body) ||
       std::holds_alternative<Send>(body)) {
     task->table = steps_.Open(id);
   } else {
@@ -154,7 +154,7 @@ Status Context::Prepare(const TaskPtr& task) {
     if (task->op->signature.stateful) Claim(task, stateful_, true);
     return task->op->on_storages ? Consume(*run) : Status();
   }
-  if (const auto* call = std::get_if<Call>(&item.body)) {
+  if (const auto* call = std::get_if<RunFunction>(&item.body)) {
     PLAIT_RETURN_IF_ERROR(Await(task, {{call->function}}, Access::kNone));
     for (const Input& argument : call->arguments) {
       PLAIT_RETURN_IF_ERROR(Await(task, argument, argument.access));
@@ -200,7 +200,7 @@ Status Context::Await(const TaskPtr& task, const Input& input, Access access) {
   const SlotPtr& slot = task->inputs.emplace_back(known->second);
   PLAIT_RETURN_IF_ERROR(slot->poison);
   if (slot->is_function !=
-      (task->inputs.size() == 1 && std::holds_alternative<Call>(task->item.body))) {
+      (task->inputs.size() == 1 && std::holds_alternative<RunFunction>(task->item.body))) {
     return Invalid("item {} is {}a function", input.handle.item, slot->is_function ? "" : "not ");
   }
   if (!slot->settled && slot->waiters.emplace(task->item.id, task).second) ++task->blockers;
@@ -264,7 +264,7 @@ void Context::Settle(Task& task, const Status& status, std::span<Value> values, 
 
 void Context::Finish(const TaskPtr& task, const Status& outcome, std::span<Value> values,
                      std::shared_ptr<Details> details) {
-  if (outlet_ == nullptr || std::exchange(task->finished, true)) return;
+  if (replies_ == nullptr || std::exchange(task->finished, true)) return;
   const std::uint64_t id = task->item.id;
   Entry& entry = task->entry != Task::kAnswered ? reply_.entries[task->entry]
                                                 : reply_.finished.emplace_back(Entry{id});
@@ -315,9 +315,9 @@ void Context::Finish(const TaskPtr& task, const Status& outcome, std::span<Value
 }
 
 void Context::Wake() {
-  if (outlet_ == nullptr || std::exchange(awake_, true)) return;
+  if (replies_ == nullptr || std::exchange(awake_, true)) return;
   worker_.scheduler().Post([self = shared_from_this()] {
-    if (self->outlet_ == nullptr) return;
+    if (self->replies_ == nullptr) return;
     self->Drain();
     self->awake_ = false;
     self->Flush();
@@ -369,7 +369,7 @@ void Context::Flush() {
     awaited_ = false;
     last_reply_ = worker_.scheduler().Now();
     reply_.window = worker_.Window();
-    outlet_->Write(std::exchange(reply_, {}));
+    replies_->Write(std::exchange(reply_, {}));
   }
   if (closing_ && unfinished_.empty()) End({});
 }
@@ -381,8 +381,8 @@ void Context::OnBrokenLink(std::uint64_t peer, const Status& cause) {
 }
 
 void Context::End(const Status& why, bool silently) {
-  Outlet* outlet = std::exchange(outlet_, nullptr);
-  if (outlet == nullptr) return;
+  ReplyWriter* replies = std::exchange(replies_, nullptr);
+  if (replies == nullptr) return;
   const auto self = shared_from_this();
   worker_.Strike(opening_.context, *this);
   lease_.reset();
@@ -399,7 +399,7 @@ void Context::End(const Status& why, bool silently) {
   lanes_.clear();
   ready_ = {};
   reply_ = {};
-  if (!silently) outlet->End(why);
+  if (!silently) replies->End(why);
 }
 
 void Context::Count(WorkerStats& stats) const {

@@ -20,7 +20,7 @@ class Worker;
 // Lives on the worker's scheduler.
 class Context : public std::enable_shared_from_this<Context> {
  public:
-  Context(Worker& worker, Outlet& outlet);
+  Context(Worker& worker, ReplyWriter& replies);
 
   void Take(Request request);
   // The client will send no more. The context ends when its items have.
@@ -69,7 +69,7 @@ class Context : public std::enable_shared_from_this<Context> {
   void StartOp(const TaskPtr& task, RunOp& run);
   void StartSend(const TaskPtr& task, std::uint64_t to);
   void StartReceive(const TaskPtr& task, std::uint64_t from);
-  void StartCall(const TaskPtr& task, Call& call);
+  void StartCall(const TaskPtr& task, RunFunction& call);
   Status ChangeView(View& view);
   void Launch(Lane& lane);
   void Compile(const TaskPtr& task, Register& function);
@@ -77,7 +77,7 @@ class Context : public std::enable_shared_from_this<Context> {
   Result<const rendezvous::Endpoint*> Member(std::uint64_t incarnation) const;
 
   Worker& worker_;
-  Outlet* outlet_;  // Null once it has ended, when the worker may be gone too.
+  ReplyWriter* replies_;  // Null once it has ended, when the worker may be gone too.
   Opening opening_;
   std::map<std::uint64_t, rendezvous::Endpoint> members_;  // By incarnation, with the client.
   std::optional<Timer> lease_;  // None once it has ended: it may then be dropped on any thread.

@@ -25,7 +25,7 @@ void Context::BeginSpan(Task& task) const {
     span.kind = kind;
     span.flow = dataflow::FlowOf(span.scope, span.step, {source});
   };
-  if (std::holds_alternative<Call>(body)) span.kind = Span::Kind::kCall;
+  if (std::holds_alternative<RunFunction>(body)) span.kind = Span::Kind::kCall;
   if (std::holds_alternative<Send>(body)) transfer(Span::Kind::kSend, worker_.incarnation());
   if (const auto* receive = std::get_if<Receive>(&body))
     transfer(Span::Kind::kReceive, receive->from);
@@ -36,7 +36,7 @@ void Context::Start(const TaskPtr& task) {
   if (worker_.tracer() != nullptr) BeginSpan(*task);
   auto& body = task->item.body;
   if (auto* run = std::get_if<RunOp>(&body)) return StartOp(task, *run);
-  if (auto* call = std::get_if<Call>(&body)) return StartCall(task, *call);
+  if (auto* call = std::get_if<RunFunction>(&body)) return StartCall(task, *call);
   if (auto* upload = std::get_if<Upload>(&body)) {
     return FinishIn(task, worker_.devices()[task->item.device].memory, std::move(upload->value));
   }
@@ -98,7 +98,7 @@ void Context::Launch(Lane& lane) {
     Finish(task, given_up ? GivenUp() : status, outputs);
   };
   kernels::Launch(worker_.compute(), job, done, [this, self, &lane] {
-    if (outlet_ == nullptr) return;
+    if (replies_ == nullptr) return;
     lane.busy = false;
     Wake();
   });
@@ -113,7 +113,7 @@ Result<const rendezvous::Endpoint*> Context::Member(std::uint64_t incarnation) c
 }
 
 Result<rendezvous::Channel*> Context::ChannelTo(std::uint64_t incarnation) const {
-  if (outlet_ == nullptr) return GivenUp();
+  if (replies_ == nullptr) return GivenUp();
   PLAIT_TRY(const rendezvous::Endpoint* member, Member(incarnation));
   return &worker_.peer_pool().ChannelTo(*member);
 }
@@ -163,7 +163,7 @@ void Context::Compile(const TaskPtr& task, Register& function) {
   done();
 }
 
-void Context::StartCall(const TaskPtr& task, Call& call) {
+void Context::StartCall(const TaskPtr& task, RunFunction& call) {
   const std::shared_ptr<const dataflow::Program> program = task->inputs[0]->program;
   if (call.arguments.size() < program->arguments ||
       task->outputs.size() != program->result_devices.size()) {

@@ -41,8 +41,8 @@ Worker::Worker(Platform platform, kernels::Compute& compute, const Settings& set
   }
 }
 
-std::shared_ptr<Context> Worker::Accept(Outlet& outlet) {
-  return std::make_shared<Context>(*this, outlet);
+std::shared_ptr<Context> Worker::Accept(ReplyWriter& replies) {
+  return std::make_shared<Context>(*this, replies);
 }
 
 Status Worker::Enrol(const Opening& opening, const std::shared_ptr<Context>& context) {

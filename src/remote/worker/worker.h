@@ -25,8 +25,8 @@ class Worker {
          std::shared_ptr<const kernels::Registry> registry, const std::function<void()>& wake);
   ~Worker() { Stop(); }
 
-  // For a new stream, whose first request opens the context. End it before the outlet goes.
-  std::shared_ptr<Context> Accept(Outlet& outlet);
+  // For a new stream, whose first request opens the context. End it before `replies` goes.
+  std::shared_ptr<Context> Accept(ReplyWriter& replies);
   // Renews a lease, and gives the context's view.
   Result<std::uint64_t> KeepAlive(std::uint64_t context);
   WorkerStats Stats() const;

@@ -77,17 +77,17 @@ class ShmLink final : public Link {
     }
   }
 
-  void Withdraw(Client* client) override {
+  void Withdraw(BufferOwner* owner) override {
     queue_.RemoveIf([&](const Outgoing& outgoing) {
-      if (outgoing.client == client) client->OnSent(outgoing.cookie);
-      return outgoing.client == client;
+      if (outgoing.owner == owner) owner->OnSent(outgoing.cookie);
+      return outgoing.owner == owner;
     });
     ForEachBit(lent_, [&](std::uint32_t cell) {
-      if (sent_[cell].lender != client) return;
+      if (sent_[cell].lender != owner) return;
       outbox_.revoked[cell].store(1, std::memory_order_relaxed);
       std::atomic_thread_fence(std::memory_order_seq_cst);
       lent_ &= ~Bit(cell);
-      client->OnSent(sent_[cell].cookie);
+      owner->OnSent(sent_[cell].cookie);
     });
   }
 
@@ -140,7 +140,7 @@ class ShmLink final : public Link {
 
   struct Sent {
     Arena::Slot* slot = nullptr;
-    Client* lender = nullptr;
+    BufferOwner* lender = nullptr;
     std::uint32_t cookie = 0;
   };
 
@@ -176,7 +176,7 @@ class ShmLink final : public Link {
       if (outbox_.revoked[index].load(std::memory_order_relaxed) != 0) {
         outbox_.revoked[index].store(0, std::memory_order_relaxed);
       }
-      sent_[index].lender = outgoing.client;
+      sent_[index].lender = outgoing.owner;
       sent_[index].cookie = outgoing.cookie;
       lent_ |= Bit(index);
     }
@@ -214,7 +214,7 @@ class ShmLink final : public Link {
       const Posted posted = Post(queue_.front());
       if (posted == Posted::kNoRoom) break;
       const Outgoing outgoing = queue_.Pop();
-      if (posted == Posted::kCopied) outgoing.client->OnSent(outgoing.cookie);
+      if (posted == Posted::kCopied) outgoing.owner->OnSent(outgoing.cookie);
       moved = true;
     }
     return moved;
