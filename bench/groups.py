@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,7 +21,7 @@ def in_use() -> list[int]:
     return [*counts, pages * resource.getpagesize() >> 10]
 
 
-def small_call(group: dist.ProcessGroup | None = None) -> float:
+def small_call(group: Any = None) -> float:
     x = torch.ones(2)
     began = time.perf_counter()
     dist.all_reduce(x, group=group)
@@ -32,12 +33,13 @@ def small_call(group: dist.ProcessGroup | None = None) -> float:
 
 def beside_a_large_call() -> list[float]:
     """The time of a small call that begins a millisecond after a large one, and of that one."""
-    x, other = torch.zeros(LARGE), dist.new_group()
+    x = torch.zeros(LARGE)
+    other: Any = dist.new_group()
     times = []
     for _ in range(21):
         dist.barrier()
         began = time.perf_counter()
-        large = dist.all_reduce(x, group=other, async_op=True)
+        large: Any = dist.all_reduce(x, group=other, async_op=True)
         time.sleep(0.001)
         small = small_call()
         large.wait()

@@ -1,4 +1,4 @@
-"""The cases of compare.py that time no single call: how soon a fault shows, and what a job takes up."""
+"""The cases of compare.py that time no single call: how soon a fault shows, and what a job uses."""
 
 import json
 import signal

@@ -7,7 +7,7 @@ from plait import _core, _scope
 from plait._errors import TraceError
 from plait._function import Function
 from plait._operand import Assignable
-from plait._trace import LoopValueOfVariable, Symbol
+from plait._trace import LoopValueOfVariable, Symbol, current_trace
 from plait._tree import Layout, align, flatten, rebuild, sketch
 
 
@@ -18,7 +18,7 @@ def _as_function(name: str, body: Callable[[], Any]) -> Any:
 
 def cond(predicate: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
     """The results of one branch, chosen by a bool. Both are traced, and must agree in type."""
-    trace = _scope.current.get().trace
+    trace = current_trace()
     if trace is None:
         return _as_function("cond", lambda: cond(predicate, if_true, if_false))
     layout: Layout = None
@@ -55,7 +55,7 @@ def while_loop(
     They must keep their types, and their shapes too unless `varying_shapes`. Up to
     `parallel_iterations` overlap, as far as their values and variables allow.
     """
-    device, _, trace = _scope.current.get()
+    device, trace = _scope.current.get().device, current_trace()
     if trace is None:
         return _as_function(
             "while_loop",

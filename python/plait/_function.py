@@ -13,7 +13,7 @@ from plait._cluster import Cluster, current_cluster
 from plait._errors import TraceError
 from plait._handle import Handle, literal, lowered
 from plait._operand import Operand
-from plait._trace import Symbol, Trace, spec_of
+from plait._trace import Symbol, Trace, current_trace, spec_of
 from plait._tree import Layout, flatten, rebuild
 
 _MOST_TRACES = 256  # Of one function. The oldest goes first.
@@ -118,7 +118,7 @@ class Function:
         return tuple(signature), given
 
     def _trace(self, layout: Layout, leaves: list[Any], signature: tuple[Any, ...]) -> _Traced:
-        outer = _scope.current.get().trace
+        outer = current_trace()
         handles = (leaf._cluster for leaf in leaves if isinstance(leaf, Handle))
         cluster = outer.cluster if outer else next(handles, None) or current_cluster()
         trace = Trace(self._name, cluster, outer)

@@ -1,7 +1,7 @@
 """Recording the ops of a Python function as a graph."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from plait import _core, _scope
 from plait._cluster import Cluster
@@ -114,3 +114,7 @@ class Trace:
     ) -> Any:
         made = self.wrap(self.builder.add(op, self.lower_all(inputs), attributes, device))
         return made[0] if len(made) == 1 else tuple(made)
+
+
+def current_trace() -> Trace | None:
+    return cast("Trace | None", _scope.current.get().trace)

@@ -66,7 +66,7 @@ def symbols(library, *flags):
         while length := re.match(r"\d+", rest):
             end = length.end() + int(length[0])
             parts.append(rest[length.end() : end])
-            rest = rest[end:]  # noqa: PLW2901
+            rest = rest[end:]
         special = {"C": parts[-1], "D": "~" + parts[-1]}.get(rest[0])
         names.add("::".join([*parts, special] if special else parts))
     return names
