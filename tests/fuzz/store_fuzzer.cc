@@ -21,6 +21,6 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   plait::sim::Host host(world, [] {});
   plait::Node node({host, host, host});
   const plait::Patience none = {plait::TimePoint::min()};
-  (void)plait::Meet({*store, 0, 2, none}, std::array{&node}, -1, "", {});
+  (void)plait::RunBootstrap({*store, 0, 2, none}, std::array{&node}, -1, "", {});
   return 0;
 }

@@ -22,7 +22,7 @@ class ManyGroups {
         if (world_.Draw(2) == 0 && rank + 1 < cluster_.size()) continue;
         group.ranks.insert(group.ranks.begin() + world_.Draw(group.ranks.size()), rank);
       }
-      group.seats.resize(group.ranks.size());
+      group.members.resize(group.ranks.size());
       group.program.Draw(world_, static_cast<int>(group.ranks.size()), false);
     }
     culprit_ = groups_[0].ranks[world_.Draw(groups_[0].ranks.size() - 1)];
@@ -37,14 +37,13 @@ class ManyGroups {
       }
     }
     world_.At(world_.now() + Duration(world_.Draw(1'500'000)), [this] { Strike(); });
-    const auto through = [&] {
-      return struck_ && std::ranges::all_of(groups_, [&](const Subgroup& group) {
-               for (std::size_t rank = 0; rank < group.ranks.size(); ++rank) {
-                 if (!group.seats[rank].through && !Absent(group.ranks[rank])) return false;
-               }
-               return true;
-             });
+    const auto is_through = [&](const Subgroup& group) {
+      for (std::size_t rank = 0; rank < group.ranks.size(); ++rank) {
+        if (!group.members[rank].through && !Absent(group.ranks[rank])) return false;
+      }
+      return true;
     };
+    const auto through = [&] { return struck_ && std::ranges::all_of(groups_, is_through); };
     EXPECT_TRUE(world_.RunUntil(through, 3 * kPeerTimeout)) << "a call hangs";
     world_.RunUntil([] { return false; }, std::chrono::milliseconds(100));
     for (std::size_t index = 0; index < groups_.size(); ++index) {
@@ -68,7 +67,7 @@ class ManyGroups {
   };
   struct Subgroup {
     std::vector<int> ranks;
-    std::vector<Seat> seats;
+    std::vector<Seat> members;
     Program program;
   };
 
@@ -79,7 +78,7 @@ class ManyGroups {
 
   void Make(std::size_t index, std::size_t rank) {
     Subgroup& group = groups_[index];
-    Seat& seat = group.seats[rank];
+    Seat& seat = group.members[rank];
     Process& process = ProcessOf(index, rank);
     seat.state = &process.first().AddSubgroup(std::to_string(index), group.ranks);
     const auto through = [this, &seat, &process] {
@@ -101,7 +100,7 @@ class ManyGroups {
     Process& process = cluster_.process(culprit_);
     const Subgroup& first = groups_[0];
     GroupState* state =
-        first.seats[std::ranges::find(first.ranks, culprit_) - first.ranks.begin()].state;
+        first.members[std::ranges::find(first.ranks, culprit_) - first.ranks.begin()].state;
     if (state == nullptr && harm_ < Harm::kNone)
       return void(world_.At(world_.now() + std::chrono::microseconds(100), [this] { Strike(); }));
     struck_ = true;
@@ -126,8 +125,8 @@ class ManyGroups {
           << "harm " << static_cast<int>(harm_) << " at rank " << culprit_ << "; group " << index
           << ", rank " << rank << ": " << status.ToString();
     };
-    check(group.seats[rank].greeting);
-    for (std::size_t line = 0; group.seats[rank].greeting.ok() && line < group.program.lines();
+    check(group.members[rank].greeting);
+    for (std::size_t line = 0; group.members[rank].greeting.ok() && line < group.program.lines();
          ++line) {
       EXPECT_EQ(group.program.Flaw(static_cast<int>(rank), line), "") << group.program.Name(line);
       check(group.program.attempt(static_cast<int>(rank), line).status);

@@ -271,7 +271,11 @@ TEST(Remote, TheRootOfAFailedCallWinsOverWhatItCausesElsewhere) {
         function.impl()->Instantiate(client.context(), *client.cluster_view(), {}, {}, true);
     const RefPtr sum = client.Call(function.impl()->draft, instance, {}, {}, false).second[0];
     const Status error = trial.fleet.Fetch(sum).status();
-    function.impl()->instances.clear();
+    {
+      auto& impl = *function.impl();
+      const MutexLock lock(impl.mutex);
+      impl.instances.clear();
+    }
     ASSERT_TRUE(FailedWith(error, Code::kInvalidArgument, {"gather#", "out of range"}));
     ASSERT_EQ(error.task(), "/job:worker/task:0");
   });

@@ -2,7 +2,7 @@
 
 namespace plait {
 
-std::optional<GroupTable::Failure> GroupTable::Add(std::shared_ptr<GroupState> group) {
+std::optional<GroupTable::Failure> GroupTable::Add(const std::shared_ptr<GroupState>& group) {
   GroupState& added = *(groups_[group->id] = group);
   const auto kept = early_by_group_.extract(added.id);
   if (!kept) return std::nullopt;

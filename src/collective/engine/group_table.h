@@ -20,7 +20,7 @@ class GroupTable {
   };
 
   // The group gets the signatures that were kept for it. Returns the failure that was, if any.
-  std::optional<Failure> Add(std::shared_ptr<GroupState> group);
+  std::optional<Failure> Add(const std::shared_ptr<GroupState>& group);
   void Remove(const GroupState& group);
 
   GroupState* Find(std::uint64_t id) {

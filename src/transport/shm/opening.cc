@@ -83,7 +83,8 @@ Status Opening::SendOffer() {
   offered_ = Send(socket_->fd(), share_.offset, {arena_->fd(), heap, doorbell_.fd()});
   if (offered_) return {};
   if (errno != ETOOMANYREFS) return SystemError("cannot offer shared memory");
-  if ((put_off_ += kPause) > kPatience) {
+  put_off_ += kPause;
+  if (put_off_ > kPatience) {
     return {Code::kResourceExhausted,
             "cannot offer shared memory: this user has too many descriptors on their way between "
             "processes (raise the descriptor limit with `ulimit -n`)"};
