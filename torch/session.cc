@@ -93,7 +93,9 @@ void Session::Close(const std::string& reason, bool orderly) {
   const std::optional<Future<>> last = reason.empty() || orderly ? latest() : std::nullopt;
   const bool interrupted =
       last && python::Await(*last, std::chrono::seconds(60)) == python::Waited::kInterrupted;
-  group_.Close(interrupted ? "it was interrupted" : reason, orderly && !interrupted);
+  // As with Gloo, the caller may hold a lock that a callback wants.
+  group_.CloseAheadOfCallbacks(interrupted ? "it was interrupted" : reason,
+                               orderly && !interrupted);
 }
 
 }  // namespace plait::c10d_adapter

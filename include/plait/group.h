@@ -140,6 +140,8 @@ class Group {
   // group of a job to close frees all threads and descriptors. If another thread is closing the
   // group, this returns when that has finished.
   void Close(std::string_view reason = {}, bool finish_sends = false) const;
+  // The same, but it leaves the waiting for callbacks to the job's last group.
+  void CloseAheadOfCallbacks(std::string_view reason = {}, bool finish_sends = false) const;
 
   struct Impl;
   explicit Group(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}

@@ -59,5 +59,7 @@ def all_to_all(members: Sequence[Any], *, algorithm: Algorithm | None = None) ->
 
 def broadcast(x: Any, devices: Sequence[str]) -> list[Any]:
     """A copy on each of the devices."""
+    if isinstance(devices, str):
+        raise ArgumentError(f'broadcast takes a list of devices, such as ["{devices}"]')
     source = tensor(x)
     return [source.to(device) for device in devices]

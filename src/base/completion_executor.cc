@@ -1,10 +1,15 @@
 #include "base/completion_executor.h"
 
+#include <algorithm>
+
 #include "base/event_loop.h"
 #include "base/log.h"
+#include "base/try.h"
 
 namespace plait {
 namespace {
+
+constexpr std::size_t kStandingThreads = 2;
 
 thread_local const CompletionExecutor* serving_executor = nullptr;
 thread_local std::uint64_t running_task = 0;
@@ -30,7 +35,8 @@ bool CompletionExecutor::InCallback() { return serving_executor != nullptr; }
 
 Status CompletionExecutor::Start() {
   const MutexLock lock(mutex_);
-  return AddThread();
+  while (serving_ < kStandingThreads) PLAIT_RETURN_IF_ERROR(AddThread());
+  return {};
 }
 
 Status CompletionExecutor::AddThread() {
@@ -93,7 +99,7 @@ void CompletionExecutor::Serve() {
       running_task = id;
       Run(id, std::move(task));
     } else if (until == kNever) {
-      work_.Wait(mutex_);
+      if (!Idle()) break;
     } else {
       ++timing_;
       work_.Wait(mutex_, until);
@@ -103,6 +109,21 @@ void CompletionExecutor::Serve() {
   --serving_;
   work_.notify_all();
   ran_.notify_all();
+}
+
+bool CompletionExecutor::Idle() {
+  const auto spare = [&] {
+    mutex_.AssertHeld();
+    return serving_ > kStandingThreads;
+  };
+  if (work_.Wait(mutex_, spare() ? SystemClock().Now() + longest_idle_ : kNever) || !spare() ||
+      stopping_ || !waiting_.empty()) {
+    return true;
+  }
+  const auto own = std::ranges::find(threads_, std::this_thread::get_id(), &std::thread::get_id);
+  own->detach();
+  threads_.erase(own);
+  return false;
 }
 
 void CompletionExecutor::Run(std::uint64_t id, Task task) {

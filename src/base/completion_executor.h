@@ -20,8 +20,9 @@ namespace plait {
 // Thread-safe.
 class CompletionExecutor : public std::enable_shared_from_this<CompletionExecutor> {
  public:
-  explicit CompletionExecutor(Duration longest_turn = std::chrono::milliseconds(100))
-      : longest_turn_(longest_turn) {}
+  explicit CompletionExecutor(Duration longest_turn = std::chrono::milliseconds(100),
+                              Duration longest_idle = std::chrono::seconds(5))
+      : longest_turn_(longest_turn), longest_idle_(longest_idle) {}
 
   // The callbacks of one owner, such as a group.
   class Queue final : public CallbackRunner, public std::enable_shared_from_this<Queue> {
@@ -38,7 +39,8 @@ class CompletionExecutor : public std::enable_shared_from_this<CompletionExecuto
     std::size_t pending_ = 0;  // The executor's mutex guards it.
   };
 
-  // Starts the first thread. Others start only while all are busy and a callback waits.
+  // Starts two threads, so that one callback can wait for another even if no more can be had. More
+  // start only while all are busy and a callback waits, and end after `longest_idle` without one.
   Status Start();
   // The threads run what is queued, and end. Later callbacks run where they are sent off.
   void Stop(bool wait);
@@ -64,8 +66,11 @@ class CompletionExecutor : public std::enable_shared_from_this<CompletionExecuto
   std::pair<std::uint64_t, TimePoint> Next() const PLAIT_REQUIRES(mutex_);
   void SeeToWaitingTasks() PLAIT_REQUIRES(mutex_);
   Status AddThread() PLAIT_REQUIRES(mutex_);
+  // Waits for work. Returns false if this thread is to end instead.
+  bool Idle() PLAIT_REQUIRES(mutex_);
 
   const Duration longest_turn_;
+  const Duration longest_idle_;
   Mutex mutex_;
   std::map<std::uint64_t, Task> waiting_
       PLAIT_GUARDED_BY(mutex_);  // By a number that rises with time.

@@ -203,4 +203,8 @@ void Group::Close(std::string_view reason, bool finish_sends) const {
   impl_->Close(reason, finish_sends);
 }
 
+void Group::CloseAheadOfCallbacks(std::string_view reason, bool finish_sends) const {
+  impl_->Close(reason, finish_sends, false);
+}
+
 }  // namespace plait

@@ -73,7 +73,7 @@ void Member::AwaitEnd(Ending ending) {
   }
 }
 
-void Member::End(std::string_view reason, Ending ending) {
+void Member::End(std::string_view reason, Ending ending, bool await_callbacks) {
   constexpr std::size_t kLongestReason = 4096;
   constexpr Duration kLinger = std::chrono::seconds(5);
   constexpr Duration kBriefLinger = std::chrono::milliseconds(250);
@@ -97,7 +97,7 @@ void Member::End(std::string_view reason, Ending ending) {
     runtime_->node().Flush().WaitFor(Duration::max());
     engine().AwaitDelivery(buffered_to, linger);
   }
-  if (!Runtime::InCallback()) callbacks_->AwaitIdle();
+  if (await_callbacks && !Runtime::InCallback()) callbacks_->AwaitIdle();
   runtime_->RemoveMember(reason, orderly, linger);
   ending_.Set({});
 }

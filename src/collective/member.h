@@ -40,15 +40,16 @@ class Member {
   Status shrink_abort();
 
   // Of these two only the first call does anything, and later ones wait for it.
-  void Close(std::string_view reason, bool finish_sends = false) {
-    End(reason, finish_sends || reason.empty() ? Ending::kOrderly : Ending::kHurried);
+  void Close(std::string_view reason, bool finish_sends = false, bool await_callbacks = true) {
+    End(reason, finish_sends || reason.empty() ? Ending::kOrderly : Ending::kHurried,
+        await_callbacks);
   }
-  void CloseAfterShrinking() { End("it has shrunk the group", Ending::kSuperseded); }
+  void CloseAfterShrinking() { End("it has shrunk the group", Ending::kSuperseded, true); }
 
  private:
   enum class Ending : std::uint8_t { kOrderly, kHurried, kSuperseded };
 
-  void End(std::string_view reason, Ending ending);
+  void End(std::string_view reason, Ending ending, bool await_callbacks);
   void AwaitEnd(Ending ending);
   // Whether to stop waiting for other ranks in closing. Once it is true, it stays so.
   bool Hurried();

@@ -1,6 +1,7 @@
 #include "collective/runtime.h"
 
 #include "base/log.h"
+#include "base/out_of_memory.h"
 #include "base/try.h"
 #include "collective/siblings.h"
 
@@ -30,6 +31,9 @@ Result<Runtime::Started> Runtime::Start(const Bootstrap& bootstrap, int rank,
             Tracer::Open(settings.trace_folder, fmt::format("rank {}", options_.global_rank)));
   auto executor =
       std::make_unique<Executor>(node(), SystemClock(), bootstrap.roster, rank, settings, tracer);
+  executor->SetSiblings([this](const ShrinkRequest& request) {
+    TellSiblings(options_.global_rank, *engine_, request);
+  });
   std::shared_ptr<GroupState> world = executor->AddWorld(options.name, options.timeout);
   const Topology& topology = world->topology;
   const ProgressEngine::Options waiting = {.may_spin = bootstrap.cores_suffice,
@@ -62,6 +66,7 @@ Result<Runtime::Started> Runtime::Start(const Bootstrap& bootstrap, int rank,
     return started;
   }
   EnlistSibling(options_.global_rank, engine_);
+  SetMemoryAside();
   return Started{std::move(world), std::move(connected)};
 }
 

@@ -23,6 +23,19 @@ struct Siblings {
   std::vector<std::pair<int, std::weak_ptr<ProgressEngine>>> engines PLAIT_GUARDED_BY(mutex);
 };
 
+std::vector<std::shared_ptr<ProgressEngine>> SiblingsOf(int global_rank,
+                                                        const ProgressEngine& own) {
+  std::vector<std::shared_ptr<ProgressEngine>> found;
+  Siblings& siblings = *Siblings::Get();
+  const MutexLock lock(siblings.mutex);
+  for (const auto& [rank, weak] : siblings.engines) {
+    if (rank != global_rank) continue;
+    if (auto engine = weak.lock(); engine && engine.get() != &own)
+      found.push_back(std::move(engine));
+  }
+  return found;
+}
+
 }  // namespace
 
 void EnlistSibling(int global_rank, const std::shared_ptr<ProgressEngine>& engine) {
@@ -33,17 +46,15 @@ void EnlistSibling(int global_rank, const std::shared_ptr<ProgressEngine>& engin
 }
 
 Activity ActivityOf(int global_rank, ProgressEngine& own, Duration patience) {
-  Siblings& siblings = *Siblings::Get();
-  MutexLock lock(siblings.mutex);
-  const auto engines = siblings.engines;
-  lock.unlock();
   Activity activity = {.state = Activity::State::kBusy};
   own.Report(true, patience, activity);
-  for (const auto& [rank, weak] : engines) {
-    const std::shared_ptr<ProgressEngine> engine = rank == global_rank ? weak.lock() : nullptr;
-    if (engine && engine.get() != &own) engine->Report(false, patience / 10, activity);
-  }
+  for (const auto& engine : SiblingsOf(global_rank, own))
+    engine->Report(false, patience / 10, activity);
   return activity;
+}
+
+void TellSiblings(int global_rank, const ProgressEngine& own, const ShrinkRequest& request) {
+  for (const auto& engine : SiblingsOf(global_rank, own)) engine->Post(request);
 }
 
 }  // namespace plait

@@ -9,6 +9,7 @@
 #include <variant>
 
 #include "node/activity.h"
+#include "node/roster.h"
 #include "transport/link.h"
 
 namespace plait {
@@ -70,12 +71,23 @@ struct LinkFailure {
 // A peer's send has no room in their link until this rank reads it.
 struct DrainRequest {};
 
+// A rank waits for this one to shrink a group. It goes to all this rank's nodes, on any of which a
+// call may be waiting for that rank in turn.
+struct ShrinkRequest {
+  std::pair<std::uint64_t, std::uint64_t> group;  // Ids of the node and of the group.
+  std::optional<Roster::Member> member;           // Who waits for this rank. Null for all.
+  // "group \"g\". In that group, ...", with the code for the calls that it fails. If it is good,
+  // the request is over.
+  Status cause;
+};
+
 // The answer to Node::QueryActivities.
 struct ActivityEvent {
   std::vector<Activity> activities;  // By rank.
 };
 
-using NodeEvent = std::variant<LinkEvent, Departure, Notice, DrainRequest, ActivityEvent>;
+using NodeEvent =
+    std::variant<LinkEvent, Departure, Notice, DrainRequest, ActivityEvent, ShrinkRequest>;
 
 // Runs on the node's scheduler, and must not block.
 using OnNodeEvent = std::function<void(NodeEvent)>;

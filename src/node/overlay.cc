@@ -280,9 +280,9 @@ void Overlay::Tick() {
     if (before >= peer_timeout_ + (deaf ? 2 * tick_ : Duration())) {
       Depart({neighbour.rank, How::kLost,
               fmt::format(
-                  "has not answered rank {} for {:g} s (PLAIT_PEER_TIMEOUT): it is frozen "
+                  "has not answered global rank {} for {:g} s (PLAIT_PEER_TIMEOUT): it is frozen "
                   "or its network is cut{}",
-                  rank_, Seconds(peer_timeout_),
+                  roster_.members[rank_].global_rank, Seconds(peer_timeout_),
                   neighbour.was_connected
                       ? neighbour.setback
                       : fmt::format(", so that {} cannot be reached{}",

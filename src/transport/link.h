@@ -10,10 +10,11 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <new>
 #include <span>
 #include <string_view>
 
-#include "plait/status.h"
+#include "base/out_of_memory.h"
 
 namespace plait {
 
@@ -136,12 +137,24 @@ class Link {
   // Whether destroying the link now could lose a send that has finished.
   virtual bool Draining() = 0;
 
-  // Why the link has closed. Set only after all that the peer sent has been delivered.
+  // Why the link has closed. Set only after all that the peer sent has been delivered, or if this
+  // side has no memory for that.
   const Status& closed() const { return closed_; }
 
  protected:
   void Close(Status why) {
     if (closed_.ok()) closed_ = std::move(why);
+  }
+  // Runs `work`. If that runs out of memory, closes the link and returns false.
+  template <typename Work>
+  bool WithMemory(Work work) {
+    try {
+      work();
+      return true;
+    } catch (const std::bad_alloc&) {
+      Close(OutOfMemory("the messages on it"));
+      return false;
+    }
   }
 
  private:

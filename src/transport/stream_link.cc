@@ -41,18 +41,9 @@ class StreamLink final : public Link {
   void Flush() override {}
 
   void Withdraw(BufferOwner* owner) override {
-    if (incoming_ && place_.owner == owner) {
-      place_ = {incoming_->storage.Reserve(incoming_->header.payload_bytes), nullptr};
-      discard_incoming_ = true;
-    }
-    if (written_ > 0 && queue_.front().owner == owner) {
-      // The stream must stay whole, so the message that has begun goes on from a copy.
-      Outgoing& begun = queue_.front();
-      orphan_.header = begun.header;
-      orphan_.KeepKey({begun.key, begun.header.key_bytes});
-      orphan_.KeepPayload(begun.payload);
-      owner->OnSent(begun.cookie);
-      begun = {orphan_.header, orphan_.key_storage.data(), orphan_.payload};
+    if (!WithMemory([&] { AdoptBegun(owner); })) {
+      write_failed_ = true;
+      written_ = 0;
     }
     queue_.RemoveIf([&](const Outgoing& outgoing) {
       if (outgoing.owner == owner) owner->OnSent(outgoing.cookie);
@@ -61,7 +52,7 @@ class StreamLink final : public Link {
   }
 
   bool Arm(Watches watches) override {
-    return socket_->Arm(!queue_.empty() && !write_failed_, watches[0]);
+    return socket_->Arm(!queue_.empty() && !write_failed_, watches[0]) && closed().ok();
   }
 
   void Disarm(Watches /*watches*/) override {}
@@ -69,6 +60,21 @@ class StreamLink final : public Link {
   bool Draining() override { return closed().ok() && socket_->Unconfirmed() > 0; }
 
  private:
+  // The stream must stay whole, so the owner's messages that have begun go on in other memory.
+  void AdoptBegun(BufferOwner* owner) {
+    if (incoming_ && place_.owner == owner) {
+      place_ = {incoming_->storage.Reserve(incoming_->header.payload_bytes), nullptr};
+      discard_incoming_ = true;
+    }
+    if (written_ == 0 || queue_.front().owner != owner) return;
+    Outgoing& begun = queue_.front();
+    orphan_.header = begun.header;
+    orphan_.KeepKey({begun.key, begun.header.key_bytes});
+    orphan_.KeepPayload(begun.payload);
+    owner->OnSent(begun.cookie);
+    begun = {orphan_.header, orphan_.key_storage.data(), orphan_.payload};
+  }
+
   // Writes on from written_, and returns whether that finished the message. After a failure the
   // link stays open until reading fails too, since what the peer sent before still counts.
   bool WriteRest(const Outgoing& outgoing) {
@@ -121,7 +127,7 @@ class StreamLink final : public Link {
     if (*bytes == 0) return false;
     filled_ += std::min(*bytes, missing);
     buffered_ += *bytes - std::min(*bytes, missing);
-    Parse(receiver);
+    WithMemory([&] { Parse(receiver); });
     return true;
   }
 

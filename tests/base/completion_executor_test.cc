@@ -1,5 +1,6 @@
 #include "base/completion_executor.h"
 
+#include <filesystem>
 #include <latch>
 #include <numeric>
 
@@ -11,7 +12,7 @@ namespace {
 class CompletionExecutorTest : public testing::Test {
  protected:
   explicit CompletionExecutorTest(Duration longest_turn = std::chrono::hours(1))
-      : executor(std::make_shared<CompletionExecutor>(longest_turn)) {
+      : executor(std::make_shared<CompletionExecutor>(longest_turn, longest_turn)) {
     EXPECT_OK(executor->Start());
   }
   ~CompletionExecutorTest() override { executor->Stop(true); }
@@ -77,6 +78,28 @@ TEST_F(ImpatientCompletionExecutorTest, CallbacksMayWaitForLaterOnes) {
   for (int number = 0; number < 5; ++number) queue->Wrap([&] { all.arrive_and_wait(); })();
   queue->AwaitIdle();
   EXPECT_TRUE(all.try_wait());
+}
+
+TEST_F(ImpatientCompletionExecutorTest, ThreadsForCallbacksThatBlockedEndAgain) {
+  const auto threads = [] {
+    return std::distance(std::filesystem::directory_iterator("/proc/self/task"), {});
+  };
+  const auto before = threads();
+  std::latch all(9);
+  std::latch counted(1);
+  for (int number = 0; number < 8; ++number) {
+    queue->Wrap([&] {
+      all.arrive_and_wait();
+      counted.wait();
+    })();
+  }
+  all.arrive_and_wait();
+  EXPECT_GT(threads(), before);
+  counted.count_down();
+  queue->AwaitIdle();
+  const TimePoint until = SystemClock().Now() + std::chrono::seconds(30);
+  while (threads() > before && SystemClock().Now() < until) std::this_thread::yield();
+  EXPECT_LE(threads(), before);
 }
 
 }  // namespace

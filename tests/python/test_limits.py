@@ -22,9 +22,9 @@ def use_up_descriptors(but):
         os.close(descriptor)
 
 
-def use_up_address_space():
+def use_up_address_space(but=24 << 20):
     size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (size + (24 << 20),) * 2)
+    resource.setrlimit(resource.RLIMIT_AS, (size + but,) * 2)
 
 
 # Among ten, ranks 2 and 5 have no link until this call.
@@ -51,6 +51,57 @@ def test_the_rank_that_has_no_room_for_a_link_is_named_with_what_it_lacks(
         assert caught.value.ranks == [culprit]
 
     succeed(10, body, culprit, spare, env={"PLAIT_TRANSPORT": transport})
+
+
+@pytest.mark.parametrize("count", [16_000, 2])
+def test_the_rank_that_has_no_memory_for_early_messages_is_named(link, count):
+    def body(count):
+        world = plait.init()
+        x = np.ones(count, "float32")
+        groups = [world.split(0) for _ in range(3)]
+        if world.rank == 1:
+            use_up_address_space()
+        world.barrier()
+        with pytest.raises(plait.OpError, match="no memory for the messages") as caught:
+            for group in groups if world.rank == 0 else ():
+                for _ in range((60 << 20) // (256 + x.nbytes)):
+                    group.send(x, 1)
+            world.barrier()
+        assert caught.value.ranks == [1]
+
+    # With one arena the allocator has no address space in stock.
+    succeed(2, body, count, env={**link, "MALLOC_ARENA_MAX": "1"})
+
+
+def test_the_rank_that_has_no_memory_for_a_calls_buffers_is_named():
+    def body():
+        world = plait.init()
+        x = np.ones(3_000_000, "float32")
+        world.all_reduce(x[:4])
+        if world.rank == 1:
+            use_up_address_space(but=0)
+        with pytest.raises(plait.OpError, match="no memory for") as caught:
+            world.all_reduce(x)
+        assert caught.value.ranks == [1]
+
+    succeed(3, body, env={"PLAIT_TRANSPORT": "tcp", "MALLOC_ARENA_MAX": "1"})
+
+
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_the_worker_that_has_no_descriptor_for_a_link_is_named(culprit):
+    with plait.local_cluster(worker=2) as cluster:
+        with plait.device(cluster.devices[culprit]):
+            x = plait.ops.ones((300_000,))
+        cluster.sync()
+        task = f"/job:worker/task:{culprit}"
+        pid = cluster.stats()[task]["pid"]
+        limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+        with pytest.raises(plait.OpError, match="no room for its link.*open files") as caught:
+            x.to(cluster.devices[1 - culprit]).wait()
+        assert caught.value.task == task
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+        assert float(plait.ops.sum(x.to(cluster.devices[1 - culprit]))) == 300_000
 
 
 def test_a_rank_that_cannot_start_a_thread_is_named():

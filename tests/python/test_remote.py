@@ -333,6 +333,8 @@ def test_collectives_among_any_devices(cluster, rows):
     ]:
         assert [result.device for result in results] == devices
         np.testing.assert_array_equal([result.numpy() for result in results], expected)
+    with pytest.raises(plait.ArgumentError, match="a list of devices"):
+        ops.broadcast(members[2], devices[0])
     np.testing.assert_array_equal([member.numpy() for member in members], values)
 
 

@@ -66,6 +66,22 @@ def test_of_two_ranks_only_the_lower_goes_on_without_a_silent_one(frozen):
     succeed(2, body, frozen, env={"PLAIT_PEER_TIMEOUT": "2"}, wait_for=[1 - frozen])
 
 
+@pytest.mark.parametrize("shrunk_before", [0, 1, 2])
+def test_shrinking_reaches_a_rank_that_waits_in_an_older_subgroup(shrunk_before):
+    def body(shrunk_before):
+        world = plait.init()
+        pair = world.split(0 if world.rank < 2 else None)
+        for _ in range(shrunk_before):
+            world = world.shrink()
+        if world.rank == 2:
+            die()
+        with pytest.raises(plait.PeerError, match=r"rank 2 .* (died|has exited)"):
+            (pair if world.rank == 1 else world).barrier()
+        assert world.shrink().global_ranks == [0, 1]
+
+    succeed(3, body, shrunk_before, wait_for=[0, 1])
+
+
 def test_a_rank_that_is_slow_to_shrink_is_warned_of():
     def body():
         with plait.init() as world:

@@ -212,3 +212,28 @@ def test_starting_a_call_runs_no_callback_on_the_callers_thread(link):
         assert all(torch.futures.wait_all(futures))
 
     succeed(2, body, env=link)
+
+
+def test_destroying_a_subgroup_does_not_wait_for_a_callback_that_wants_the_callers_lock():
+    def body():
+        dist.init_process_group("plait")
+        group, lock, begun = dist.new_group(), threading.Lock(), threading.Event()
+
+        def callback(_):
+            begun.set()
+            with lock:
+                return True
+
+        if dist.get_rank() == 1:
+            dist.barrier()
+            dist.all_reduce(torch.ones(4), group=group)
+            return
+        with lock:
+            work = dist.all_reduce(torch.ones(4), group=group, async_op=True)
+            future = work.get_future().then(callback)
+            dist.barrier()
+            begun.wait()
+            dist.destroy_process_group(group)
+        assert future.wait()
+
+    succeed(2, body)

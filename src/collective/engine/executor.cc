@@ -151,7 +151,7 @@ void Executor::OnBell() {
   }
 }
 
-bool Executor::Poll(bool glance) {
+bool Executor::Poll(bool glance) noexcept {
   bool moved = false;
   // What is ready goes first, so that a new call's signature is on its way before any wait.
   const auto run_ready = [&] {
@@ -175,9 +175,10 @@ bool Executor::PollLinks(const GroupState* only) {
     polled_peer_ = open[i];
     if (only != nullptr && only->rank_of[polled_peer_] < 0) continue;
     Link& link = *peers_.link(polled_peer_);
-    if (!link.Poll(*this)) continue;
+    moved |= link.Poll(*this);
+    if (link.closed().ok()) continue;
     moved = true;
-    if (!link.closed().ok()) OnLinkDown(polled_peer_, link.closed());
+    OnLinkDown(polled_peer_, link.closed());
   }
   return moved;
 }

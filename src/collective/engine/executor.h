@@ -90,9 +90,14 @@ class Executor final : private Receiver {
   // Accelerators ring `bell` from any thread, and OnBell must then follow. Set it before any call.
   void SetBell(std::function<void()> bell) { bell_ = std::move(bell); }
   void OnBell();
+  // `tell` must bring the request to Handle on this rank's other nodes, and not wait for that.
+  void SetSiblings(std::function<void(const ShrinkRequest&)> tell) {
+    tell_siblings_ = std::move(tell);
+  }
   // Does a bounded amount of work, and returns whether there was any. If all calls in flight are
-  // of one group, a `glance` looks only at that group's links.
-  bool Poll(bool glance = false);
+  // of one group, a `glance` looks only at that group's links. An exception would leave calls
+  // running whose callers have taken back their memory.
+  bool Poll(bool glance = false) noexcept;
   // Due at next_timer(); harmless earlier.
   void RunTimers(TimePoint now);
   TimePoint next_timer() const;
@@ -167,6 +172,9 @@ class Executor final : private Receiver {
   void ReportLinkFailure(const LinkFailure& failure);
   void OnGroupClosed(int origin, const CloseNotice& closing);
   void OnVote(const Notice& notice);
+  // Makes a ShrinkRequest for a rank of the node or, if that is negative, for all.
+  void RequestShrinking(const GroupState& group, int rank, Status cause);
+  void OnShrinkRequest(const ShrinkRequest& request);
 
   // Fail is FailHere, and telling the other ranks to do the same.
   void Fail(Operation& operation, const Status& cause);
@@ -187,20 +195,16 @@ class Executor final : private Receiver {
   PeerTable peers_;
   Blame blame_;
 
-  // A rank waits for this one to shrink a group.
-  struct ShrinkRequest {
-    const GroupState* group;
-    int rank;  // In the node.
-  };
-
   GroupTable groups_;
   const GroupState* latest_group_ = nullptr;  // Of the latest call, while it has any in flight.
   std::uint64_t uses_ = 0;
-  std::vector<ShrinkRequest> shrink_requests_;
+  // The causes of ShrinkRequests, by their group and their member's rank in this node.
+  std::map<std::pair<decltype(ShrinkRequest::group), int>, Status> shrink_requests_;
   TimePoint shrink_request_checked_;
   int polled_peer_ = 0;
 
   std::function<void()> bell_;
+  std::function<void(const ShrinkRequest&)> tell_siblings_;
   std::set<Operation*> on_devices_;  // Those in flight.
   Fifo<Operation*> ready_;
   Fifo<Operation*> finished_;

@@ -40,8 +40,7 @@ std::shared_ptr<GroupState> Executor::AddSubgroup(GroupState& parent, const std:
 
 Future<Survivors> Executor::BeginShrinking(GroupState& group, Addresses next) {
   group.shrinking_since = clock_.Now();
-  std::erase_if(shrink_requests_,
-                [&](const ShrinkRequest& request) { return request.group == &group; });
+  RequestShrinking(group, -1, {});
   const Status departure = Blame::InGroup(group);
   const Status own(Code::kCancelled, fmt::format("rank {} is shrinking the group", group.rank),
                    {group.rank});
@@ -66,8 +65,7 @@ void Executor::Close(GroupState& group, std::string_view reason, bool last) {
   AbortForClosing(group, reason);
   group.closed = true;
   group.DropMessages();
-  std::erase_if(shrink_requests_,
-                [&](const ShrinkRequest& request) { return request.group == &group; });
+  RequestShrinking(group, -1, {});
   if (group.shrinking_since != kNever)
     node_.GiveUpAgreeing(group.id, {Code::kCancelled, "the group was closed"});
   CloseNotice closing = {group.id, std::string(reason), group.ordered.ended};
@@ -87,6 +85,7 @@ void Executor::Disconnect() {
 
 void Executor::Handle(NodeEvent event) {
   if (const auto* answers = std::get_if<ActivityEvent>(&event)) return OnActivities(*answers);
+  if (const auto* request = std::get_if<ShrinkRequest>(&event)) return OnShrinkRequest(*request);
   if (const auto* departure = std::get_if<Departure>(&event)) {
     peers_.OnDeparture(*departure);
     next_review_ = TimePoint::min();
@@ -121,10 +120,8 @@ void Executor::AddTrouble(GroupState* only, int rank, Change change) {
 }
 
 void Executor::OnDeparture(GroupState* only, const Departure& departure) {
-  std::erase_if(shrink_requests_, [&](const ShrinkRequest& request) {
-    return request.rank == departure.rank && (only == nullptr || request.group == only);
-  });
-  AddTrouble(only, departure.rank, [&](const GroupState& /*group*/, Trouble& trouble) {
+  AddTrouble(only, departure.rank, [&](const GroupState& group, Trouble& trouble) {
+    RequestShrinking(group, departure.rank, {});
     if (trouble.departure) return;
     trouble.departure = departure;
     trouble.departed_at = clock_.Now();
@@ -192,8 +189,38 @@ void Executor::OnVote(const Notice& notice) {
       group->rank_of[notice.origin] < 0) {
     return;
   }
+  const Status departure = Blame::InGroup(*group);
+  RequestShrinking(*group, notice.origin,
+                   {departure.ok() ? Code::kCancelled : Code::kPeerFailed,
+                    fmt::format("group \"{}\". In that group, {}", group->name,
+                                (departure.ok() ? group->ordered.failure : departure).message())});
+}
+
+void Executor::RequestShrinking(const GroupState& group, int rank, Status cause) {
+  const std::pair name(node_id_, group.id);
+  if (rank < 0 ? shrink_requests_.empty() : cause.ok() != shrink_requests_.contains({name, rank}))
+    return;
+  ShrinkRequest request = {name, std::nullopt, std::move(cause)};
+  if (rank >= 0) request.member = roster_->members[rank];
+  OnShrinkRequest(request);
+  if (tell_siblings_) tell_siblings_(request);
+}
+
+void Executor::OnShrinkRequest(const ShrinkRequest& request) {
+  if (!request.member) {
+    std::erase_if(shrink_requests_,
+                  [&](const auto& entry) { return entry.first.first == request.group; });
+    return;
+  }
+  const auto identity = [](const Roster::Member& it) {
+    return std::tie(it.global_rank, it.pid, it.host_name);
+  };
+  const auto member = std::ranges::find(roster_->members, identity(*request.member), identity);
+  if (member == roster_->members.end()) return;
+  const std::pair key(request.group, static_cast<int>(member - roster_->members.begin()));
+  if (request.cause.ok()) return void(shrink_requests_.erase(key));
   if (shrink_requests_.empty()) shrink_request_checked_ = clock_.Now();
-  shrink_requests_.push_back({group, notice.origin});
+  shrink_requests_[key] = request.cause;
   next_deadline_ = TimePoint::min();
 }
 

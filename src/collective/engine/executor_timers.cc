@@ -98,9 +98,9 @@ TimePoint Executor::WarningTime(const Operation& operation) const {
 // once a rank has gone.
 TimePoint Executor::ShrinkRequestTime(const Operation& operation) const {
   if (shrink_requests_.empty()) return kNever;
-  const bool awaited =
-      operation.number() < operation.stream().awaited ||
-      (!IsTransfer(operation.call().kind) && !Blame::InGroup(*shrink_requests_.front().group).ok());
+  const bool awaited = operation.number() < operation.stream().awaited ||
+                       (!IsTransfer(operation.call().kind) &&
+                        shrink_requests_.begin()->second.code() == Code::kPeerFailed);
   return awaited ? Later(std::max(operation.started, shrink_request_checked_), kShrinkRequestTime)
                  : kNever;
 }
@@ -109,7 +109,8 @@ TimePoint Executor::ShrinkRequestTime(const Operation& operation) const {
 Status Executor::CheckShrinkRequest(const Operation& operation,
                                     std::span<const Activity> activities) const {
   const GroupState& group = operation.group();
-  for (const auto& [shrunk, node_rank] : shrink_requests_) {
+  for (const auto& [request, cause] : shrink_requests_) {
+    const int node_rank = request.second;
     const int rank = group.rank_of[node_rank];
     if (rank < 0) continue;
     const bool waits_for_it =
@@ -118,14 +119,10 @@ Status Executor::CheckShrinkRequest(const Operation& operation,
             : operation.phase() == Operation::Phase::kExchanging &&
                   HasNotMade(activities[node_rank], operation);
     if (!waits_for_it) continue;
-    const Status departure = Blame::InGroup(*shrunk);
-    const Status& cause = departure.ok() ? shrunk->ordered.failure : departure;
-    return {
-        departure.ok() ? Code::kCancelled : Code::kPeerFailed,
-        fmt::format("{} has not made the call, and waits for rank {} to shrink group \"{}\". In "
-                    "that group, {}",
-                    group.Describe(rank), group.rank, shrunk->name, cause.message()),
-        {rank}};
+    return {cause.code(),
+            fmt::format("{} has not made the call, and waits for this rank to shrink {}",
+                        group.Describe(rank), cause.message()),
+            {rank}};
   }
   return {};
 }

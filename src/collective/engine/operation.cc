@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/out_of_memory.h"
 #include "collective/algorithms/planner.h"
 #include "tensor/mapped_heap.h"
 
@@ -123,8 +124,12 @@ void Operation::OnSent(std::uint32_t cookie) {
 
 Status Operation::Advance() {
   awake_ = false;
-  const Status status = AdvancePhase();
-  return device_ && status.ok() && running() ? device_->error() : status;
+  try {
+    const Status status = AdvancePhase();
+    return device_ && status.ok() && running() ? device_->error() : status;
+  } catch (const std::bad_alloc&) {
+    return OutOfMemory("the call's buffers");
+  }
 }
 
 // The first batch is what Start has gathered.

@@ -109,10 +109,11 @@ void ProgressEngine::WakeSleeper() {
 void ProgressEngine::Post(NodeEvent event) {
   {
     const MutexLock lock(mail_mutex_);
+    if (disconnected_) return;
     mail_.push_back(std::move(event));
     has_mail_.store(true, std::memory_order_relaxed);
+    doorbell_.Ring();
   }
-  doorbell_.Ring();
   RouseProgressThread();
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <new>
 
+#include "base/out_of_memory.h"
 #include "tensor/strided.h"
 
 namespace plait {
@@ -24,7 +25,7 @@ Status Staging::Begin(const Call& call, int rank, Buffers& buffers, DeviceRun* d
   try {
     Stage(call, rank);
   } catch (const std::bad_alloc&) {
-    return {Code::kResourceExhausted, "there is no memory for a contiguous copy of the tensor"};
+    return OutOfMemory("a contiguous copy of the tensor");
   }
   buffers.inputs = inputs_;
   buffers.outputs = outputs_;

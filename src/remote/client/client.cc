@@ -129,19 +129,30 @@ void Client::OnLost(Queue& queue) {
 void Client::OnBrokenLink(Queue& queue, const BrokenLink& link) {
   const Queue* peer = QueueOf(link.peer);
   if (peer == nullptr) return;
-  const Status cause(Code::kPeerFailed, fmt::format("{} was lost to {}, whose link to it broke: {}",
-                                                    peer->Describe(), queue.task(), link.cause));
+  const Status cause =
+      link.exhausted
+          ? Status(Code::kResourceExhausted,
+                   fmt::format("{} has no room for its link to {}: {}", queue.Describe(),
+                               peer->task(), link.cause))
+                .WithTask(queue.task())
+          : Status(Code::kPeerFailed, fmt::format("{} was lost to {}, whose link to it broke: {}",
+                                                  peer->Describe(), queue.task(), link.cause))
+                .WithTask(peer->task());
   tracker_.FailIf([&](const Op& op) { return HasPartOn(op, queue) && HasPartOn(op, *peer); },
-                  cause.WithTask(peer->task()));
+                  cause);
 }
 
 void Client::OnOwnLinkBroken(std::uint64_t peer, const Status& cause) {
   const Queue* queue = QueueOf(peer);
   if (queue == nullptr) return;
-  const Status error(Code::kPeerFailed,
-                     fmt::format("the link to {} broke: {}", queue->Describe(), cause.message()));
-  tracker_.FailIf([&](const Op& op) { return op.uses_link && HasPartOn(op, *queue); },
-                  error.WithTask(queue->task()));
+  const Status error =
+      cause.code() == Code::kResourceExhausted
+          ? cause.WithContext(
+                fmt::format("this client has no room for its link to {}", queue->task()))
+          : Status(Code::kPeerFailed,
+                   fmt::format("the link to {} broke: {}", queue->Describe(), cause.message()))
+                .WithTask(queue->task());
+  tracker_.FailIf([&](const Op& op) { return op.uses_link && HasPartOn(op, *queue); }, error);
 }
 
 void Client::Sweep() {

@@ -177,6 +177,7 @@ void Encode(const eager::Reply& reply, v1::Reply& wire) {
     v1::BrokenLink& out = *wire.add_broken_links();
     out.set_peer(link.peer);
     out.set_cause(link.cause);
+    out.set_exhausted(link.exhausted);
   }
 }
 
@@ -186,7 +187,7 @@ Result<eager::Reply> Decode(const v1::Reply& wire) {
   PLAIT_RETURN_IF_ERROR(Take(wire.entries(), reply.entries));
   PLAIT_RETURN_IF_ERROR(Take(wire.finished(), reply.finished));
   for (const v1::BrokenLink& link : wire.broken_links()) {
-    reply.broken_links.push_back({link.peer(), link.cause()});
+    reply.broken_links.push_back({link.peer(), link.cause(), link.exhausted()});
   }
   return reply;
 }

@@ -146,6 +146,7 @@ struct Entry {
 struct BrokenLink {
   std::uint64_t peer = 0;
   std::string cause;
+  bool exhausted = false;  // The worker has run out of something, so the peer is not at fault.
 };
 
 struct Reply {

@@ -376,7 +376,8 @@ void Context::Flush() {
 
 void Context::OnBrokenLink(std::uint64_t peer, const Status& cause) {
   if (peer == opening_.client || !members_.contains(peer)) return;
-  reply_.broken_links.push_back({peer, std::string(cause.message())});
+  reply_.broken_links.push_back(
+      {peer, std::string(cause.message()), cause.code() == Code::kResourceExhausted});
   Wake();
 }
 

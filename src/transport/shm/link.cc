@@ -47,9 +47,9 @@ class ShmLink final : public Link {
     if (lent_ != 0 || !queue_.empty()) moved = PollSends();
     for (std::uint32_t i = 0; i < kCells && HasArrived(); ++i) {
       moved = true;
-      Message* message = Receive();
-      if (message == nullptr) break;
-      receiver.OnMessage(message);
+      WithMemory([&] {
+        if (Message* message = Receive()) receiver.OnMessage(message);
+      });
     }
     if (moved) {
       idle_polls_ = 0;
@@ -101,7 +101,7 @@ class ShmLink final : public Link {
     outbox_.sleep.store(sleeps_ | kAsleep | (wants_releases ? kWantsReleases : 0),
                         std::memory_order_relaxed);
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    return !hung_up_ && !HasArrived() && (!wants_releases || NewlyReleased() == 0);
+    return !hung_up_ && closed().ok() && !HasArrived() && (!wants_releases || NewlyReleased() == 0);
   }
 
   void Disarm(Watches watches) override {
@@ -118,8 +118,11 @@ class ShmLink final : public Link {
     }
     ForEachBit(held_, [&](std::uint32_t index) {
       Parcel& parcel = *holders_[index];
-      parcel.KeepKey(parcel.key);
-      parcel.KeepPayload(parcel.payload);
+      const auto keep = [&] {
+        parcel.KeepKey(parcel.key);
+        parcel.KeepPayload(parcel.payload);
+      };
+      if (!closed().ok() || !WithMemory(keep)) return;
       parcel.revoked = parcel.Intact() ? nullptr : &kRevokedForGood;
       parcel.cookie = kCells;
       ReleaseCell(index);
