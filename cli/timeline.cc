@@ -50,12 +50,12 @@ Result<Trace> Trace::Read(const std::string& path) {
     return Invalid("{} is not a trace that PLAIT_TRACE has written", path);
   }
   const std::uint64_t kept = std::min(header.spans, header.capacity);
-  Trace trace = {Text(header.name), Text(header.clock), header.spans - kept};
+  Trace trace = {Text(header.name), Text(header.clock), header.spans - kept,
+                 header.wall_clock_lead};
   for (std::uint64_t place = 0; place < kept; ++place) {
     Span span;
     if (!read(span)) return Invalid("{} is cut off after {} of its {} spans", path, place, kept);
-    if (!Plausible(span)) continue;  // Its process died while writing it.
-    Shift(trace.spans.emplace_back(span), header.wall_clock_lead);
+    if (Plausible(span)) trace.spans.push_back(span);  // Else its process died while writing it.
   }
   std::ranges::sort(trace.spans, {}, &Span::serial);
   return trace;
@@ -65,6 +65,12 @@ Timeline::Timeline(std::vector<Trace> traces) : traces_(std::move(traces)) {
   // So rank 2 comes before rank 10.
   std::ranges::stable_sort(traces_, {},
                            [](const Trace& it) { return std::pair(it.name.find(" ("), it.name); });
+  // Processes that share a clock have each measured its lead, and got slightly different ones.
+  std::map<std::string_view, std::int64_t> leads;
+  for (Trace& trace : traces_) {
+    const std::int64_t lead = leads.try_emplace(trace.clock, trace.wall_clock_lead).first->second;
+    for (Span& span : trace.spans) Shift(span, lead);
+  }
   Match();
   Align();
   first_ = INT64_MAX;

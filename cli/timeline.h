@@ -14,8 +14,9 @@ struct Trace {
 
   std::string name;
   std::string clock;
-  std::uint64_t lost = 0;   // Spans that have been overwritten.
-  std::vector<Span> spans;  // In the order of their beginning, and by the wall clock.
+  std::uint64_t lost = 0;  // Spans that have been overwritten.
+  std::int64_t wall_clock_lead = 0;
+  std::vector<Span> spans;  // In the order of their beginning.
 };
 
 std::string NameOf(const Span& span);

@@ -162,3 +162,25 @@ def test_making_a_group_does_not_wait_for_a_rank_that_has_died():
         dist.barrier(dist.new_group([0, 1]))
 
     succeed(3, body)
+
+
+def test_ranks_that_list_different_members_for_a_new_group_are_told_so():
+    def body():
+        import datetime
+
+        import torch.distributed as dist
+
+        dist.init_process_group("plait")
+        rank = dist.get_rank()
+        if rank == 2:
+            wait_until(Path("told").exists)
+            return
+        if rank == 1:
+            with pytest.raises(plait.PeerError):
+                dist.new_group([0, 1, 2])
+            return
+        with pytest.raises(plait.DeadlineError, match="another group of that name"):
+            dist.new_group([0, 1], timeout=datetime.timedelta(seconds=3))
+        Path("told").touch()
+
+    succeed(3, body)

@@ -107,6 +107,16 @@ def test_a_host_whose_clock_is_wrong_is_aligned_by_its_messages(tmp_path):
             )
 
 
+def test_ranks_of_one_host_stay_in_step_if_its_wall_clock_was_set_between_their_starts(tmp_path):
+    succeed(3, calls_with_a_late_rank, env={"PLAIT_TRACE": str(tmp_path)})
+    before = [e["span"] for e in Timeline(tmp_path).slices]
+    [file] = tmp_path.glob("rank-2-*.trace")
+    data = bytearray(file.read_bytes())
+    struct.pack_into("<q", data, 24, struct.unpack_from("<q", data, 24)[0] - 10**9)
+    file.write_bytes(data)
+    assert [e["span"] for e in Timeline(tmp_path).slices] == before
+
+
 def test_a_job_that_fails_leaves_its_trace(tmp_path):
     def body():
         with plait.init() as world:

@@ -63,9 +63,15 @@ std::string Rows(const GroupState& group, std::span<const Activity> activities,
   constexpr std::size_t kMostRows = 8;
   std::vector<std::pair<std::string, std::vector<int>>> rows;
   std::size_t unlisted = 0;
+  const auto in_namesake = [&](const Activity::CallSummary& call) {
+    return call.group != group.id && call.group_name == group.name;
+  };
   for (int rank = 0; rank < group.size(); ++rank) {
     if (std::ranges::binary_search(culprits, rank) != of_culprits) continue;
-    const std::string doing = activities[group.members[rank]].Describe(group.id, false);
+    const Activity& activity = activities[group.members[rank]];
+    std::string doing = activity.Describe(group.id, false);
+    if (std::ranges::any_of(activity.calls, in_namesake))
+      doing += " (another group of that name, perhaps with other ranks)";
     const auto row = std::ranges::find(rows, doing, &decltype(rows)::value_type::first);
     if (row != rows.end()) {
       row->second.push_back(rank);
