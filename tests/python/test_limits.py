@@ -62,11 +62,15 @@ def test_the_rank_that_has_no_memory_for_early_messages_is_named(link, count):
         if world.rank == 1:
             use_up_address_space()
         world.barrier()
-        with pytest.raises(plait.OpError, match="no memory for the messages") as caught:
+
+        def flood():
             for group in groups if world.rank == 0 else ():
                 for _ in range((60 << 20) // (256 + x.nbytes)):
                     group.send(x, 1)
             world.barrier()
+
+        with pytest.raises(plait.OpError, match="no memory for the messages") as caught:
+            flood()
         assert caught.value.ranks == [1]
 
     # With one arena the allocator has no address space in stock.
@@ -97,7 +101,7 @@ def test_the_worker_that_has_no_descriptor_for_a_link_is_named(culprit):
         pid = cluster.stats()[task]["pid"]
         limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
         resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
-        with pytest.raises(plait.OpError, match="no room for its link.*open files") as caught:
+        with pytest.raises(plait.OpError, match=r"no room for its link.*open files") as caught:
             x.to(cluster.devices[1 - culprit]).wait()
         assert caught.value.task == task
         resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
