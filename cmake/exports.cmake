@@ -24,6 +24,9 @@ set(PLAIT_SOVERSION 1)
 # plait_export(TARGET NAME...). Functions with C linkage that begin with plait_ are exported too.
 function(plait_export target)
   set(patterns "plait_*;\n")
+  if(PLAIT_SANITIZE)
+    string(APPEND patterns "_ZTIN5plait*;\n")  # UBSan checks each object's type where it is used.
+  endif()
   foreach(name ${ARGN})
     string(REPLACE "::" ";" parts "plait::${name}")
     set(mangled "")
