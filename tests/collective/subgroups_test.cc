@@ -91,17 +91,20 @@ TEST_P(Subgroups, AnAbortAMismatchAndACloseEachEndOnlyTheirOwnGroup) {
   });
 }
 
+// The news of a failure may come later than a message on a link, but not later than other news.
 TEST_P(Subgroups, OneThatIsLateIsNamedAndThenLearnsWhy) {
   Run([](const Group& world) {
-    const Duration timeout = std::chrono::milliseconds(world.rank() == 0 ? 50 : 600'000);
-    if (world.rank() == 1) EXPECT_OK(world.Barrier());
     if (world.rank() < 2) {
+      const Group signal = *world.Subgroup({0, 1}, {"signal"});
+      if (world.rank() == 1) EXPECT_TRUE(FailedWith(signal.Barrier(), Code::kCancelled, {"now"}));
+      const Duration timeout = std::chrono::milliseconds(world.rank() == 0 ? 50 : 600'000);
       EXPECT_TRUE(FailedWith(world.Subgroup({0, 1}, {"pair", timeout}).status(),
                              Code::kDeadlineExceeded,
                              {"making group \"pair\"", "rank 1 has not made the call"}));
+      if (world.rank() == 0) signal.Abort("come now");
+      EXPECT_EQ(SumOfRanks(*world.Subgroup({0, 1}, {"pair"})), 1);
     }
-    if (world.rank() != 1) EXPECT_OK(world.Barrier());
-    if (world.rank() < 2) EXPECT_EQ(SumOfRanks(*world.Subgroup({0, 1}, {"pair"})), 1);
+    EXPECT_OK(world.Barrier());
   });
 }
 
