@@ -142,6 +142,11 @@ class ManyGroups {
   int failures_ = 0;
 };
 
+// A call of a key is aborted in its queue, and comes to the front after another rank has left.
+TEST(Simulator, AnAbortStaysTheCauseForAKeyAfterARankHasLeft) {
+  EXPECT_GT(ManyGroups(19634).Run(), 0);
+}
+
 TEST(Simulator, AFaultEndsOnlyTheGroupsThatItConcerns) {
   SetLogLevel(LogLevel::kError);
   int failures = 0;
