@@ -176,7 +176,7 @@ class Function:
     def _bind(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Cluster, _Traced, list[object]]:
-        if _scope.current.get().trace is not None:
+        if current_trace() is not None:
             raise TraceError(f'function "{self._name}" can only be called inside another')
         traced, given = self._prepare(args, kwargs)
         cluster, natives = lowered(given) if given else (traced.cluster or current_cluster(), [])

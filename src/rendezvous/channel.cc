@@ -37,7 +37,7 @@ void Describe(const Bundle& bundle, WireWriter& writer) {
   }
 }
 
-bool ReadForms(WireReader& reader, std::vector<ValueHeader>& forms) {
+bool ReadValueHeaders(WireReader& reader, std::vector<ValueHeader>& forms) {
   const auto count = reader.Get<std::uint16_t>();
   if (count > kLargestBundle) return false;
   forms.resize(count);
@@ -295,7 +295,7 @@ bool Channel::TakeBundle(const Message& message) {
   const Key key = {peer_, reader.Get<std::uint64_t>(), reader.Get<std::uint64_t>(),
                    reader.Get<std::uint32_t>()};
   std::vector<ValueHeader> forms;
-  if (!ReadForms(reader, forms)) return false;
+  if (!ReadValueHeaders(reader, forms)) return false;
   std::unique_ptr<Delivery> delivery;
   if (static_cast<Type>(header.type) == Type::kOffer) {
     if (!reader.Finished()) return false;

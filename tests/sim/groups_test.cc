@@ -60,14 +60,14 @@ class ManyGroups {
  private:
   // The first two strike the first group, and the last two a rank.
   enum class Harm : std::uint8_t { kAbort, kClose, kNone, kKill, kFreeze };
-  struct Seat {
+  struct Member {
     GroupState* state = nullptr;
     Status greeting;
     bool through = false;
   };
   struct Subgroup {
     std::vector<int> ranks;
-    std::vector<Seat> members;
+    std::vector<Member> members;
     Program program;
   };
 
@@ -78,21 +78,21 @@ class ManyGroups {
 
   void Make(std::size_t index, std::size_t rank) {
     Subgroup& group = groups_[index];
-    Seat& seat = group.members[rank];
+    Member& member = group.members[rank];
     Process& process = ProcessOf(index, rank);
-    seat.state = &process.first().AddSubgroup(std::to_string(index), group.ranks);
-    const auto through = [this, &seat, &process] {
-      seat.through = true;
-      if (!seat.greeting.ok() || world_.Draw(1) == 0)
-        process.first().CloseSubgroup(*seat.state, seat.greeting.message());
+    member.state = &process.first().AddSubgroup(std::to_string(index), group.ranks);
+    const auto through = [this, &member, &process] {
+      member.through = true;
+      if (!member.greeting.ok() || world_.Draw(1) == 0)
+        process.first().CloseSubgroup(*member.state, member.greeting.message());
     };
     const CallOptions options;
     process.first()
-        .Start(*seat.state, {.kind = Collective::kBarrier, .options = &options})
-        .OnReady([&group, &seat, &process, through](const Status& greeting) {
-          seat.greeting = greeting;
+        .Start(*member.state, {.kind = Collective::kBarrier, .options = &options})
+        .OnReady([&group, &member, &process, through](const Status& greeting) {
+          member.greeting = greeting;
           if (!greeting.ok()) return process.main().Post(through);
-          group.program.Schedule(process, *seat.state, {}, through);
+          group.program.Schedule(process, *member.state, {}, through);
         });
   }
 

@@ -131,8 +131,7 @@ Operation* Executor::Enqueue(GroupState& group, Stream& stream, const Call& call
 
 void Executor::Start(Operation& operation) {
   if (tracer_ != nullptr) operation.span = BeginSpan(*tracer_, node_id_, operation);
-  if (!operation.group().troubles.empty() && !operation.aborted())
-    Fail(operation, Blame::AtStart(operation));
+  if (!operation.group().troubles.empty()) Fail(operation, Blame::AtStart(operation));
   if (operation.phase() == Phase::kQueued) operation.Start();
 }
 

@@ -57,7 +57,7 @@ void Executor::AbortForClosing(GroupState& group, std::string_view reason) {
 }
 
 void Executor::Fail(Operation& operation, const Status& cause) {
-  if (cause.ok()) return;
+  if (cause.ok() || operation.aborted()) return;  // The first cause stands, also for its key.
   GroupState& group = operation.group();
   if (!IsTransfer(operation.call().kind))
     return Fail(group, operation.stream(), operation.number(), cause);
