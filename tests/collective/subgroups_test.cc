@@ -149,13 +149,33 @@ TEST_P(Subgroups, ShrinkingReachesARankThatWaitsInAnotherGroup) {
   Run([](const Group& world) {
     const Group row = **world.Split(world.rank() / 2);
     const Group column = **world.Split(world.rank() % 2);
-    if (world.rank() == 3) return;
+    if (world.rank() == 3) return world.Close();
     Status status = row.Barrier();
     if (status.ok()) status = column.Barrier();
     EXPECT_TRUE(FailedWith(status, Code::kPeerFailed, {"left the group"}));
     if (world.rank() == 0) EXPECT_TRUE(FailedWith(status, Code::kPeerFailed, {"to shrink group"}));
     EXPECT_EQ(SumOfRanks(*world.Shrink()), 3);
     if (world.rank() < 2) EXPECT_EQ(SumOfRanks(row), 1);
+  });
+}
+
+// Rank 2 leaves only once rank 1 is shrinking, and rank 0 waits for rank 1 only after that.
+TEST_P(Subgroups, ACallThatAShrinkEndsNamesARankThatLeftAfterItBegan) {
+  Run([](const Group& all) {
+    if (all.rank() == 3) return;
+    const Group world = *all.Subgroup({0, 1, 2});
+    const Group pair = *all.Subgroup(all.rank() < 2 ? std::vector{0, 1} : std::vector{2});
+    const Group signal = *all.Subgroup(all.rank() != 1 ? std::vector{0, 2} : std::vector{1});
+    EXPECT_OK(world.Barrier());
+    if (all.rank() == 2) {
+      EXPECT_TRUE(FailedWith(world.Barrier(), Code::kCancelled, {"rank 1 is shrinking"}));
+      return world.Close("it is tired");
+    }
+    if (all.rank() == 0) {
+      EXPECT_TRUE(FailedWith(signal.Barrier(), Code::kPeerFailed, {"left the group"}));
+      EXPECT_TRUE(FailedWith(pair.Barrier(), Code::kPeerFailed, {"to shrink", "it is tired"}));
+    }
+    EXPECT_EQ(SumOfRanks(*world.Shrink()), 1);
   });
 }
 

@@ -173,8 +173,9 @@ class Executor final : private Receiver {
   void OnGroupClosed(int origin, const CloseNotice& closing);
   void OnVote(const Notice& notice);
   // Makes a ShrinkRequest for a rank of the node or, if that is negative, for all.
-  void RequestShrinking(const GroupState& group, int rank, Status cause);
+  void RequestShrinking(const GroupState& group, int rank, const Status& cause);
   void OnShrinkRequest(const ShrinkRequest& request);
+  void KeepShrinkRequest(const ShrinkRequest& request, int rank);
 
   // Fail is FailHere, and telling the other ranks to do the same.
   void Fail(Operation& operation, const Status& cause);

@@ -9,6 +9,16 @@
 #include "collective/engine/executor.h"
 
 namespace plait {
+namespace {
+
+Status WhyToShrink(const GroupState& group) {
+  const Status departure = Blame::InGroup(group);
+  return {departure.ok() ? Code::kCancelled : Code::kPeerFailed,
+          fmt::format("group \"{}\". In that group, {}", group.name,
+                      (departure.ok() ? group.ordered.failure : departure).message())};
+}
+
+}  // namespace
 
 std::shared_ptr<GroupState> Executor::AddWorld(const std::string& name, Duration timeout) {
   std::vector<int> everybody(roster_->size());
@@ -123,8 +133,15 @@ void Executor::OnDeparture(GroupState* only, const Departure& departure) {
   AddTrouble(only, departure.rank, [&](const GroupState& group, Trouble& trouble) {
     RequestShrinking(group, departure.rank, {});
     if (trouble.departure) return;
+    const bool first = !shrink_requests_.empty() && Blame::InGroup(group).ok();
     trouble.departure = departure;
     trouble.departed_at = clock_.Now();
+    if (!first) return;
+    // A rank may begin to shrink one group on its news from another, and so ahead of this.
+    for (const int rank : group.members) {
+      if (shrink_requests_.contains({{node_id_, group.id}, rank}))
+        RequestShrinking(group, rank, WhyToShrink(group));
+    }
   });
 }
 
@@ -189,39 +206,42 @@ void Executor::OnVote(const Notice& notice) {
       group->rank_of[notice.origin] < 0) {
     return;
   }
-  const Status departure = Blame::InGroup(*group);
-  RequestShrinking(*group, notice.origin,
-                   {departure.ok() ? Code::kCancelled : Code::kPeerFailed,
-                    fmt::format("group \"{}\". In that group, {}", group->name,
-                                (departure.ok() ? group->ordered.failure : departure).message())});
+  if (!shrink_requests_.contains({{node_id_, group->id}, notice.origin}))
+    RequestShrinking(*group, notice.origin, WhyToShrink(*group));
 }
 
-void Executor::RequestShrinking(const GroupState& group, int rank, Status cause) {
+void Executor::RequestShrinking(const GroupState& group, int rank, const Status& cause) {
   const std::pair name(node_id_, group.id);
-  if (rank < 0 ? shrink_requests_.empty() : cause.ok() != shrink_requests_.contains({name, rank}))
+  if (cause.ok() &&
+      (rank < 0 ? shrink_requests_.empty() : !shrink_requests_.contains({name, rank})))
     return;
-  ShrinkRequest request = {name, std::nullopt, std::move(cause)};
+  ShrinkRequest request = {name, std::nullopt, cause};
   if (rank >= 0) request.member = roster_->members[rank];
-  OnShrinkRequest(request);
+  KeepShrinkRequest(request, rank);
   if (tell_siblings_) tell_siblings_(request);
 }
 
 void Executor::OnShrinkRequest(const ShrinkRequest& request) {
-  if (!request.member) {
-    std::erase_if(shrink_requests_,
-                  [&](const auto& entry) { return entry.first.first == request.group; });
-    return;
-  }
+  if (!request.member) return KeepShrinkRequest(request, -1);
   const auto identity = [](const Roster::Member& it) {
     return std::tie(it.global_rank, it.pid, it.host_name);
   };
   const auto member = std::ranges::find(roster_->members, identity(*request.member), identity);
-  if (member == roster_->members.end()) return;
-  const std::pair key(request.group, static_cast<int>(member - roster_->members.begin()));
-  if (request.cause.ok()) return void(shrink_requests_.erase(key));
-  if (shrink_requests_.empty()) shrink_request_checked_ = clock_.Now();
-  shrink_requests_[key] = request.cause;
-  next_deadline_ = TimePoint::min();
+  if (member != roster_->members.end())
+    KeepShrinkRequest(request, static_cast<int>(member - roster_->members.begin()));
+}
+
+void Executor::KeepShrinkRequest(const ShrinkRequest& request, int rank) {
+  if (rank < 0) {
+    std::erase_if(shrink_requests_,
+                  [&](const auto& entry) { return entry.first.first == request.group; });
+  } else if (request.cause.ok()) {
+    shrink_requests_.erase({request.group, rank});
+  } else {
+    if (shrink_requests_.empty()) shrink_request_checked_ = clock_.Now();
+    shrink_requests_[{request.group, rank}] = request.cause;
+    next_deadline_ = TimePoint::min();
+  }
 }
 
 }  // namespace plait

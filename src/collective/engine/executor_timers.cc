@@ -98,9 +98,12 @@ TimePoint Executor::WarningTime(const Operation& operation) const {
 // once a rank has gone.
 TimePoint Executor::ShrinkRequestTime(const Operation& operation) const {
   if (shrink_requests_.empty()) return kNever;
-  const bool awaited = operation.number() < operation.stream().awaited ||
-                       (!IsTransfer(operation.call().kind) &&
-                        shrink_requests_.begin()->second.code() == Code::kPeerFailed);
+  const auto for_a_loss = [](const auto& entry) {
+    return entry.second.code() == Code::kPeerFailed;
+  };
+  const bool awaited =
+      operation.number() < operation.stream().awaited ||
+      (!IsTransfer(operation.call().kind) && std::ranges::any_of(shrink_requests_, for_a_loss));
   return awaited ? Later(std::max(operation.started, shrink_request_checked_), kShrinkRequestTime)
                  : kNever;
 }
