@@ -6,7 +6,7 @@
 #include <future>
 
 #include "base/try.h"
-#include "node/status_service.h"
+#include "membership/status_service.h"
 #include "plait/rpc.h"
 #include "remote/protocol/address.h"
 

@@ -7,15 +7,16 @@ set(PLAIT_CORE_PUBLIC
   ParseDType ParseReduceOp Spec Status Supports Symbol Tensor Version internal::FutureState)
 # For plait_rpc, plait_cuda, the command-line tool and the Python extension.
 set(PLAIT_CORE_FOR_OWN_PARTS
-  AffinityMask CheckBatch CheckUcx AskForStatus Connector::Admit CountElements CpuQuota DeviceName
+  AffinityMask CheckBatch CheckUcx AskForStatus CountElements CpuQuota DeviceName
   EventLoop Fd Hex IsLoopback ListenOnFreePort LogEnabled LogLine Lower OutwardHost ParseBytes
   ParseSeconds Placement Reactor::Turn SetLogLevel Settings SharedPort SimdLevel SocketAddress Split
-  StartThread SuggestNearest SystemClock SystemError SystemNetwork SystemRandom TcpAddress Tls::Verify
+  StartThread SuggestNearest SystemClock SystemError SystemRandom TcpAddress Tls::Verify
   ToTimespec Trim Value fork_depth
   eager::Address eager::Context::End eager::Context::Take eager::Context::TakeNoMore eager::Driver
   eager::MakeBrokenPipe eager::Queue::Flush eager::Violation eager::Worker::Accept
   eager::Worker::KeepAlive
-  eager::Worker::Stats eager::Worker::Stop eager::WorkerHost kernels::Python kernels::SetPython)
+  eager::Worker::Stats eager::Worker::Stop eager::WorkerHost kernels::Python kernels::SetPython
+  rendezvous::PeerPool::Admit)
 set(PLAIT_RPC_PUBLIC AskWorker Connect Server StartLocalCluster)
 
 # It rises when a program that was compiled with earlier headers must be compiled again.

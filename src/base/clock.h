@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <ctime>
 #include <functional>
+#include <memory>
 
 #include "plait/future.h"
 
@@ -27,10 +28,22 @@ class Scheduler : public Clock {
 
   // Thread-safe. Tasks run in the order of posting.
   virtual void Post(std::function<void()> task) = 0;
+  // From another thread: the same, and waits for it.
+  virtual void Run(const std::function<void()>& task) = 0;
   // Only from the scheduler's own tasks, like Cancel.
   virtual TimerId After(Duration delay, std::function<void()> task) = 0;
   virtual void Cancel(TimerId timer) = 0;
 };
+
+// Something that lives on a scheduler, and is owned from another thread.
+struct DeleteOn {
+  void operator()(const auto* resident) const {
+    scheduler->Run([resident] { delete resident; });
+  }
+  Scheduler* scheduler = nullptr;
+};
+template <typename T>
+using Resident = std::unique_ptr<T, DeleteOn>;
 
 // One pending task, which is cancelled when this is restarted or destroyed.
 class Timer {

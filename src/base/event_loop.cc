@@ -62,15 +62,14 @@ void EventLoop::Post(std::function<void()> task) {
   doorbell_.Ring();
 }
 
-Scheduler::TimerId EventLoop::After(Duration delay, std::function<void()> task) {
-  const TimePoint due = Later(Now(), delay);
-  timers_.emplace(std::pair(due, ++last_timer_), std::move(task));
-  timer_due_.emplace(last_timer_, due);
-  return last_timer_;
-}
-
-void EventLoop::Cancel(TimerId timer) {
-  if (const auto entry = timer_due_.extract(timer)) timers_.erase({entry.mapped(), timer});
+void EventLoop::Run(const std::function<void()>& task) {
+  const auto ran = std::make_shared<Promise<>>();
+  const Future<> future = ran->future();
+  Post([&task, ran] {
+    task();
+    ran->Set({});
+  });
+  future.WaitFor(Duration::max());
 }
 
 void EventLoop::Watch(int fd, bool writable, std::function<void()> ready) {
@@ -84,7 +83,7 @@ void EventLoop::Unwatch(int fd) {
 }
 
 void EventLoop::RunOnce(Duration timeout) {
-  if (!timers_.empty()) timeout = std::min(timeout, timers_.begin()->first.first - Now());
+  timeout = std::min(timeout, timers_.next_due() - Now());
   timeout = std::clamp<Duration>(timeout, Duration::zero(), std::chrono::hours(1));
   const auto milliseconds = std::chrono::ceil<std::chrono::milliseconds>(timeout).count();
 
@@ -97,11 +96,7 @@ void EventLoop::RunOnce(Duration timeout) {
     const std::function<void()> ready = watch->second;  // It may replace or remove itself.
     ready();
   }
-  for (const TimePoint now = Now(); !timers_.empty() && timers_.begin()->first.first <= now;) {
-    const auto timer = timers_.extract(timers_.begin());
-    timer_due_.erase(timer.key().second);
-    timer.mapped()();
-  }
+  timers_.RunDue(Now());
 }
 
 Status EventLoop::Start(const char* thread_name) {

@@ -1,15 +1,14 @@
 // The real scheduler: tasks, timers and descriptor readiness over epoll.
 #pragma once
 
-#include <map>
 #include <memory>
 #include <thread>
 #include <unordered_map>
 #include <vector>
 
-#include "base/clock.h"
 #include "base/fd.h"
 #include "base/mutex.h"
+#include "base/timer_queue.h"
 
 namespace plait {
 
@@ -25,8 +24,12 @@ class EventLoop final : public Scheduler {
 
   TimePoint Now() const override { return SystemClock().Now(); }
   void Post(std::function<void()> task) override;
-  TimerId After(Duration delay, std::function<void()> task) override;
-  void Cancel(TimerId timer) override;
+  // It needs the loop's thread.
+  void Run(const std::function<void()>& task) override;
+  TimerId After(Duration delay, std::function<void()> task) override {
+    return timers_.Add(Later(Now(), delay), std::move(task));
+  }
+  void Cancel(TimerId timer) override { timers_.Cancel(timer); }
 
   // Calls `ready` while `fd` is readable, hung up or, if asked, writable; sometimes spuriously.
   // Replaces an earlier watch. Only from the loop's own tasks, like Unwatch.
@@ -35,11 +38,6 @@ class EventLoop final : public Scheduler {
 
   // Runs what is due, after waiting at most `timeout` for something to be.
   void RunOnce(Duration timeout);
-
-  // For a caller that sleeps by itself: RunOnce has work when this is readable or that time is
-  // past.
-  int fd() const { return epoll_.get(); }
-  TimePoint next_due() const { return timers_.empty() ? kNever : timers_.begin()->first.first; }
 
   Status Start(const char* thread_name);
   // Runs what was posted, then ends the thread. The caller may then use the loop as its own.
@@ -54,9 +52,7 @@ class EventLoop final : public Scheduler {
   Mutex mutex_;
   std::vector<std::function<void()>> posted_ PLAIT_GUARDED_BY(mutex_);
 
-  TimerId last_timer_ = 0;
-  std::map<std::pair<TimePoint, TimerId>, std::function<void()>> timers_;
-  std::unordered_map<TimerId, TimePoint> timer_due_;
+  TimerQueue timers_;
   std::unordered_map<int, std::function<void()>> watches_;
 };
 

@@ -152,11 +152,13 @@ bool CoresSuffice(const std::vector<ProcessInfo>& infos, const ProcessInfo& own,
   return std::min<double>(cores, quota.value_or(cores)) >= members;
 }
 
-Result<std::string> ListenOnTcp(Node& node, std::string_view host, const Settings& settings) {
-  return ListenOnFreePort(host, settings, [&](std::string_view at) { return node.Listen(at); });
+Result<std::string> ListenOnTcp(Membership& membership, std::string_view host,
+                                const Settings& settings) {
+  return ListenOnFreePort(host, settings,
+                          [&](std::string_view at) { return membership.Listen(at); });
 }
 
-Status ShareTcpAddresses(const StoreAllGather& all_gather, std::span<Node* const> nodes,
+Status ShareTcpAddresses(const StoreAllGather& all_gather, std::span<Membership* const> memberships,
                          const std::string& toward, const Settings& settings, Roster& roster) {
   const bool one_host = std::ranges::all_of(roster.members, [](auto& m) { return m.host == 0; });
   const Result<std::string> host =
@@ -164,8 +166,8 @@ Status ShareTcpAddresses(const StoreAllGather& all_gather, std::span<Node* const
   // A failure is posted too, so that the others hear of it and need not wait.
   Status own = host.status();
   WireWriter addresses;
-  for (std::size_t device = 0; own.ok() && device < nodes.size(); ++device) {
-    const Result<std::string> address = ListenOnTcp(*nodes[device], *host, settings);
+  for (std::size_t device = 0; own.ok() && device < memberships.size(); ++device) {
+    const Result<std::string> address = ListenOnTcp(*memberships[device], *host, settings);
     own = address.status();
     if (own.ok()) addresses.PutString(*address);
   }
@@ -185,16 +187,17 @@ Status ShareTcpAddresses(const StoreAllGather& all_gather, std::span<Node* const
 
 }  // namespace
 
-Result<Bootstrap> RunBootstrap(const StoreAllGather& all_gather, std::span<Node* const> nodes,
-                               int global_rank, const std::string& store_host,
-                               const Settings& settings) {
+Result<Bootstrap> RunBootstrap(const StoreAllGather& all_gather,
+                               std::span<Membership* const> memberships, int global_rank,
+                               const std::string& store_host, const Settings& settings) {
   const int task = all_gather.task;
   const int tasks = all_gather.tasks;
   const std::string reached = Resolved(store_host);
   const ProcessInfo own =
-      OwnInfo(tasks, static_cast<int>(nodes.size()), global_rank, reached, settings);
+      OwnInfo(tasks, static_cast<int>(memberships.size()), global_rank, reached, settings);
   for (int device = 0; device < own.devices; ++device) {
-    PLAIT_RETURN_IF_ERROR(nodes[device]->Listen(own.UnixAddress(device)).status());
+    const Status listening = memberships[device]->Listen(own.UnixAddress(device)).status();
+    if (!listening.ok()) return all_gather.CannotJoin(listening);
   }
   std::vector<ProcessInfo> infos(tasks);
   PLAIT_RETURN_IF_ERROR(
@@ -225,20 +228,21 @@ Result<Bootstrap> RunBootstrap(const StoreAllGather& all_gather, std::span<Node*
         std::ranges::find_if(infos, [](const ProcessInfo& it) { return !it.store_host.empty(); });
     const std::string& toward =
         own.store_host.empty() && knows != infos.end() ? knows->store_host : reached;
-    PLAIT_RETURN_IF_ERROR(ShareTcpAddresses(all_gather, nodes, toward, settings, *roster));
+    PLAIT_RETURN_IF_ERROR(ShareTcpAddresses(all_gather, memberships, toward, settings, *roster));
   }
   const auto first = std::ranges::find(members, task, &Roster::Member::task) - members.begin();
   return Bootstrap{std::make_shared<Roster>(*std::move(roster)), static_cast<int>(first),
                    CoresSuffice(infos, own, CpuQuota())};
 }
 
-Result<Addresses> ListenLike(const Roster::Member& member, Node& node, const Settings& settings) {
+Result<Addresses> ListenLike(const Roster::Member& member, Membership& membership,
+                             const Settings& settings) {
   Addresses addresses = {ProcessInfo{.name = Hex(SystemRandom().Bytes(12))}.UnixAddress(0), ""};
-  PLAIT_RETURN_IF_ERROR(node.Listen(addresses.unix_address).status());
+  PLAIT_RETURN_IF_ERROR(membership.Listen(addresses.unix_address).status());
   if (member.tcp_address.empty()) return addresses;
   const Result<SocketAddress> old = SocketAddress::Parse(member.tcp_address);
   if (!old.ok()) return old.status();
-  Result<std::string> address = ListenOnTcp(node, old->host(), settings);
+  Result<std::string> address = ListenOnTcp(membership, old->host(), settings);
   if (!address.ok()) return address.status();
   addresses.tcp_address = *std::move(address);
   return addresses;

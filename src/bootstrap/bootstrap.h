@@ -8,7 +8,7 @@
 #include <span>
 
 #include "bootstrap/store_all_gather.h"
-#include "node/node.h"
+#include "membership/membership.h"
 #include "plait/store.h"
 
 namespace plait {
@@ -23,14 +23,15 @@ struct Bootstrap {
   bool cores_suffice = false;
 };
 
-// Blocks until all processes have come. `nodes`, one for each device of this process, are left
-// listening but not started. `global_rank` is that of the first, or negative if it is its rank
+// Blocks until all processes have come. `memberships`, one for each device of this process, are
+// left listening but not started. `global_rank` is that of the first, or negative if it is its rank
 // here. It advertises the address that leads to `store_host`, which may be empty.
-Result<Bootstrap> RunBootstrap(const StoreAllGather& all_gather, std::span<Node* const> nodes,
-                               int global_rank, const std::string& store_host,
-                               const Settings& settings);
+Result<Bootstrap> RunBootstrap(const StoreAllGather& all_gather,
+                               std::span<Membership* const> memberships, int global_rank,
+                               const std::string& store_host, const Settings& settings);
 
-// Has `node` listen as `member` does, under new addresses.
-Result<Addresses> ListenLike(const Roster::Member& member, Node& node, const Settings& settings);
+// Has `membership` listen as `member` does, under new addresses.
+Result<Addresses> ListenLike(const Roster::Member& member, Membership& membership,
+                             const Settings& settings);
 
 }  // namespace plait

@@ -14,39 +14,40 @@ std::string Encode(const std::string& key, const std::string& value) {
   return WireWriter().PutString(key).PutString(value).bytes();
 }
 
-}  // namespace
-
-bool StoreEnd::Insert(std::string_view frame) {
+// Returns whether the entry was new.
+bool Insert(StoreEntries& entries, std::string_view frame) {
   WireReader reader(frame);
   const std::string_view key = reader.GetString();
   const std::string_view value = reader.GetString();
   return reader.Finished() && entries.emplace(key, value).second;
 }
 
+}  // namespace
+
 Result<std::unique_ptr<Relay>> Relay::Create() {
-  PLAIT_TRY(std::unique_ptr<EventLoop> loop, EventLoop::Create());
-  return std::make_unique<Relay>(std::move(loop));
+  PLAIT_TRY(std::shared_ptr<Node> node, Node::OfThisProcess());
+  return std::make_unique<Relay>(std::move(node));
 }
 
-Status Relay::Start(Handshake::Terms terms, int round, int ranks) {
-  const auto accept = [this, round](Connection connection) {
+void Relay::Start(const Handshake::Terms& terms, int round, int ranks) {
+  const auto accept = [&server = *server_, round](Connection connection) {
     const Introduction& caller = connection.introduction;
-    if (caller.purpose == Purpose::kStore && caller.to == round) Add(std::move(connection.socket));
+    if (caller.purpose == Purpose::kStore && caller.to == round)
+      server.Add(std::move(connection.socket));
   };
-  end_.connector.Open(std::move(terms), accept, ranks);
-  return end_.loop->Start("plait-store");
+  node_->platform().scheduler.Run([&] { server_->connector.Open(terms, accept, ranks); });
 }
 
-void Relay::Add(std::unique_ptr<Socket> socket) {
-  const auto client = clients_.emplace(clients_.end());
+void Relay::Server::Add(std::unique_ptr<Socket> socket) {
+  const auto client = clients.emplace(clients.end());
   *client = std::make_unique<FrameSocket>(
       std::move(socket),
       [this](std::string_view frame) {
-        if (end_.entries.size() >= 4 * std::size_t{kMostRanks} || !end_.Insert(frame)) return;
-        for (const auto& frames : clients_) frames->Send(frame);
+        if (entries.size() >= 4 * std::size_t{kMostRanks} || !Insert(entries, frame)) return;
+        for (const auto& frames : clients) frames->Send(frame);
       },
-      [this, client](const Status& /*why*/) { clients_.erase(client); });
-  for (const auto& [key, value] : end_.entries) (*client)->Send(Encode(key, value));
+      [this, client](const Status& /*why*/) { clients.erase(client); });
+  for (const auto& [key, value] : entries) (*client)->Send(Encode(key, value));
 }
 
 Result<std::shared_ptr<SocketStore>> SocketStore::Create(std::unique_ptr<Relay> relay,
@@ -58,7 +59,7 @@ Result<std::shared_ptr<SocketStore>> SocketStore::Create(std::unique_ptr<Relay> 
   store->relay_ = std::move(relay);
   store->introduction_ = introduction;
   for (const std::string& address : addresses) store->ways_.push_back({address});
-  store->end_.connector.Open(std::move(terms), nullptr);
+  store->connector_.Open(std::move(terms), nullptr);
   return store;
 }
 
@@ -71,14 +72,14 @@ Result<bool> SocketStore::Connect() {
   for (Way& way : ways_) {
     if (!frames_ && !way.dialing && !hopeless(way)) Dial(way);
   }
-  for (int turn = 0; turn < kMostTurns; ++turn) end_.loop->RunOnce(Duration::zero());
+  for (int turn = 0; turn < kMostTurns; ++turn) loop_->RunOnce(Duration::zero());
   if (frames_) return true;
   if (ways_.empty()) return Status(Code::kUnavailable, "rank 0 has no address but loopback");
   const auto refused = std::ranges::find_if(ways_, hopeless);
   if (refused == ways_.end()) return false;
   // The rest get a moment, since some may never answer.
-  give_up_ = std::min(give_up_, end_.loop->Now() + std::chrono::seconds(5));
-  if (end_.loop->Now() < give_up_ && !std::ranges::all_of(ways_, hopeless)) return false;
+  give_up_ = std::min(give_up_, loop_->Now() + std::chrono::seconds(5));
+  if (loop_->Now() < give_up_ && !std::ranges::all_of(ways_, hopeless)) return false;
   return refused->failure.WithContext(
       fmt::format("cannot use the store of rank 0 at {}", refused->address));
 }
@@ -94,14 +95,14 @@ std::string SocketStore::trouble() const {
 
 void SocketStore::Dial(Way& way) {
   way.dialing = true;
-  end_.connector.Dial(way.address, introduction_, [this, &way](Result<Connection> connection) {
+  connector_.Dial(way.address, introduction_, [this, &way](Result<Connection> connection) {
     way.dialing = false;
     way.failure = connection.status();
     if (!connection.ok() || frames_) return;
     const std::string remote = connection->socket->remote();
     if (remote.starts_with("tcp:")) host_ = SocketAddress::Parse(remote)->host();
     frames_ = std::make_unique<FrameSocket>(
-        std::move(connection->socket), [this](std::string_view frame) { end_.Insert(frame); },
+        std::move(connection->socket), [this](std::string_view frame) { Insert(entries_, frame); },
         [this](const Status& /*why*/) { frames_.reset(); });
     for (const std::string& frame : own_) frames_->Send(frame);
   });
@@ -114,9 +115,9 @@ Status SocketStore::Set(const std::string& key, const std::string& value) {
 }
 
 Result<std::optional<std::string>> SocketStore::Get(const std::string& key) {
-  if (!end_.entries.contains(key)) PLAIT_RETURN_IF_ERROR(Connect().status());
-  const auto entry = end_.entries.find(key);
-  return entry == end_.entries.end() ? std::nullopt : std::optional(entry->second);
+  if (!entries_.contains(key)) PLAIT_RETURN_IF_ERROR(Connect().status());
+  const auto entry = entries_.find(key);
+  return entry == entries_.end() ? std::nullopt : std::optional(entry->second);
 }
 
 }  // namespace plait

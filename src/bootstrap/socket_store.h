@@ -10,39 +10,36 @@
 #include "node/connector.h"
 #include "node/frame_socket.h"
 #include "plait/store.h"
-#include "transport/system_network.h"
 
 namespace plait {
 
-// One end: a connector on an event loop of its own, and the entries.
-struct StoreEnd {
-  explicit StoreEnd(std::unique_ptr<EventLoop> made)
-      : loop(std::move(made)), network(*loop), connector({*loop, network, SystemRandom()}) {}
+using StoreEntries = std::map<std::string, std::string, std::less<>>;
 
-  // Returns whether the entry was new.
-  bool Insert(std::string_view frame);
-
-  std::unique_ptr<EventLoop> loop;
-  SystemNetwork network;
-  Connector connector;
-  std::map<std::string, std::string, std::less<>> entries;
-};
-
+// It serves on the process's node.
 class Relay {
  public:
   static Result<std::unique_ptr<Relay>> Create();
-  explicit Relay(std::unique_ptr<EventLoop> loop) : end_(std::move(loop)) {}
-  ~Relay() { end_.loop->Stop(); }
+  explicit Relay(std::shared_ptr<Node> node)
+      : node_(std::move(node)), server_(node_->Make<Server>(node_->platform())) {}
 
-  Result<std::string> Listen(std::string_view address) { return end_.connector.Listen(address); }
-  // It serves those of this `round` of start-ups, on a thread of its own.
-  Status Start(Handshake::Terms terms, int round, int ranks);
+  Result<std::string> Listen(std::string_view address) {
+    return server_->connector.Listen(address);
+  }
+  // For those of this `round` of start-ups.
+  void Start(const Handshake::Terms& terms, int round, int ranks);
 
  private:
-  void Add(std::unique_ptr<Socket> socket);
+  struct Server {
+    explicit Server(Platform platform) : connector(platform) {}
+    void Add(std::unique_ptr<Socket> socket);
 
-  StoreEnd end_;
-  std::list<std::unique_ptr<FrameSocket>> clients_;
+    Connector connector;
+    StoreEntries entries;
+    std::list<std::unique_ptr<FrameSocket>> clients;
+  };
+
+  const std::shared_ptr<Node> node_;
+  const Resident<Server> server_;
 };
 
 // Not thread-safe. Its loop runs only inside Connect and Get, which start-up calls again and again.
@@ -53,7 +50,7 @@ class SocketStore final : public Store {
                                                      const std::vector<std::string>& addresses,
                                                      Handshake::Terms terms,
                                                      Introduction introduction);
-  explicit SocketStore(std::unique_ptr<EventLoop> loop) : end_(std::move(loop)) {}
+  explicit SocketStore(std::unique_ptr<EventLoop> loop) : loop_(std::move(loop)) {}
 
   // Returns whether it is connected by now. It fails only where waiting cannot help.
   Result<bool> Connect();
@@ -75,7 +72,10 @@ class SocketStore final : public Store {
   void Dial(Way& way);
 
   std::unique_ptr<Relay> relay_;
-  StoreEnd end_;
+  const std::unique_ptr<EventLoop> loop_;
+  SystemNetwork network_{*loop_};
+  Connector connector_{{*loop_, network_, SystemRandom()}};
+  StoreEntries entries_;
   std::vector<Way> ways_;
   TimePoint give_up_ = kNever;
   Introduction introduction_;

@@ -17,8 +17,15 @@ using std::chrono::milliseconds;
 
 constexpr const char* kFailureKey = "plait/failure";
 
+Status FailureOfAnother(Store& store) {
+  const Result<std::optional<std::string>> posted = store.Get(kFailureKey);
+  return posted.ok() && *posted ? WireReader(**posted).GetStatus() : Status();
+}
+
+}  // namespace
+
 // The store may end with this process, so it waits until the entry is there.
-Status GiveUp(Store& store, Status why) {
+Status StoreAllGather::GiveUp(Status why) const {
   bool waiting = store.Set(kFailureKey, WireWriter().PutStatus(why).bytes()).ok();
   for (int poll = 0; waiting && poll < 100; ++poll) {
     const Result<std::optional<std::string>> posted = store.Get(kFailureKey);
@@ -28,12 +35,9 @@ Status GiveUp(Store& store, Status why) {
   return why;
 }
 
-Status FailureOfAnother(Store& store) {
-  const Result<std::optional<std::string>> posted = store.Get(kFailureKey);
-  return posted.ok() && *posted ? WireReader(**posted).GetStatus() : Status();
+Status StoreAllGather::CannotJoin(const Status& why) const {
+  return GiveUp({why.code(), fmt::format("on rank {}, {}", task, why.message()), {task}});
 }
-
-}  // namespace
 
 Status StoreAllGather::Run(std::string_view round, const std::string& own, const Take& take) const {
   const auto key = [&](int of) { return fmt::format("plait/{}/{}", round, of); };
@@ -68,14 +72,13 @@ Status StoreAllGather::Run(std::string_view round, const std::string& own, const
     if (late) {
       // Without rank 0 there may be no store, and so no news of anybody, this rank included.
       if (std::ranges::count(missing, task) > 0) missing = {0};
-      return GiveUp(store, {Code::kDeadlineExceeded,
-                            fmt::format("{} of {} did not join before the deadline",
-                                        NameRanks(missing), tasks),
-                            missing});
+      return GiveUp(
+          {Code::kDeadlineExceeded,
+           fmt::format("{} of {} did not join before the deadline", NameRanks(missing), tasks),
+           missing});
     }
     if (patience.interrupted && patience.interrupted()) {
-      return GiveUp(store,
-                    {Code::kCancelled, fmt::format("rank {} was interrupted", task), {task}});
+      return GiveUp({Code::kCancelled, fmt::format("rank {} was interrupted", task), {task}});
     }
     std::this_thread::sleep_for(pause);
     pause = std::min<Duration>(pause * 5 / 4, milliseconds(20));

@@ -22,6 +22,9 @@ struct StoreAllGather {
   // Posts `own`, and hands `take` the value of every task as it appears. A task that runs out of
   // patience posts why, and the others then give up too.
   Status Run(std::string_view round, const std::string& own, const Take& take) const;
+  // Both post why this task gives up, and return that. The second is for a fault of its own.
+  Status GiveUp(Status why) const;
+  Status CannotJoin(const Status& why) const;
 
   Store& store;
   int task;

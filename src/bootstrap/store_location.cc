@@ -121,7 +121,7 @@ Result<StoreLocation> OpenStore(const Placement& placement, const Settings& sett
     PLAIT_RETURN_IF_ERROR(opened.WithContext(
         "rank 0 cannot open the store (is another job or another rank 0 using this MASTER_PORT?)"));
     terms.secret += secret;
-    PLAIT_RETURN_IF_ERROR(relay->Start(terms, round, placement.size));
+    relay->Start(terms, round, placement.size);
   } else if (advertised) {
     PLAIT_TRY(addresses, finder.Advertised(round));
     terms.secret += addresses[0];

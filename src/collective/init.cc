@@ -74,15 +74,16 @@ Status Join(std::vector<std::shared_ptr<Group::Impl>>& members, int devices,
   const Result<StoreLocation> location = FindStore(options, *settings, patience);
   if (!location.ok()) return location.status();
 
+  const StoreAllGather all_gather = {*location->store, location->task, location->tasks, patience};
   std::vector<std::shared_ptr<Runtime>> runtimes;
-  std::vector<Node*> nodes;
+  std::vector<Membership*> memberships;
   for (int device = 0; device < devices; ++device) {
-    PLAIT_TRY(std::shared_ptr<Runtime> runtime, Runtime::Create());
-    nodes.push_back(&runtimes.emplace_back(std::move(runtime))->node());
+    const Result<std::shared_ptr<Runtime>> runtime = Runtime::Create();
+    if (!runtime.ok()) return all_gather.CannotJoin(runtime.status());
+    memberships.push_back(&runtimes.emplace_back(*runtime)->membership());
   }
   const Result<Bootstrap> bootstrap =
-      RunBootstrap({*location->store, location->task, location->tasks, patience}, nodes,
-                   options.global_rank, location->host, *settings);
+      RunBootstrap(all_gather, memberships, options.global_rank, location->host, *settings);
   if (!bootstrap.ok()) return bootstrap.status();
 
   const auto hub = std::make_shared<LocalHub>();
@@ -100,7 +101,7 @@ Status Join(std::vector<std::shared_ptr<Group::Impl>>& members, int devices,
   PLAIT_RETURN_IF_ERROR(AwaitAll(futures, patience));
   Log(LogLevel::kInfo, "{} joined group \"{}\" of {}. To look inside, {}",
       bootstrap->roster->Describe(bootstrap->first_rank), options.name, bootstrap->roster->size(),
-      nodes[0]->HowToLookInside());
+      memberships[0]->HowToLookInside());
   return {};
 }
 

@@ -46,9 +46,9 @@ Future<Survivors> Member::BeginShrinking(Addresses next) {
   return engine().BeginShrinking(*group_, std::move(next));
 }
 
-void Member::WithNode(const std::function<void(Node&)>& use) {
+void Member::WithMembership(const std::function<void(Membership&)>& use) {
   const MutexLock lock(mutex_);
-  if (!closing_) use(runtime_->node());
+  if (!closing_) use(runtime_->membership());
 }
 
 Status Member::shrink_abort() {
@@ -94,7 +94,7 @@ void Member::End(std::string_view reason, Ending ending, bool await_callbacks) {
   if (!orderly)
     linger = {ending == Ending::kHurried && !buffered_to.empty() ? kLinger : kBriefLinger};
   if (!last) {
-    runtime_->node().Flush().WaitFor(Duration::max());
+    runtime_->membership().Flush().WaitFor(Duration::max());
     engine().AwaitDelivery(buffered_to, linger);
   }
   if (await_callbacks && !Runtime::InCallback()) callbacks_->AwaitIdle();

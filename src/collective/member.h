@@ -34,8 +34,8 @@ class Member {
   void Abort(std::string_view reason);
   // Ends the group, and gives the outcome of the survivors' agreement. It fails if called again.
   Future<Survivors> BeginShrinking(Addresses next);
-  // Gives `use` the node, unless the member is closing.
-  void WithNode(const std::function<void(Node&)>& use);
+  // Gives `use` the membership, unless the member is closing.
+  void WithMembership(const std::function<void(Membership&)>& use);
   // Not good once Abort has been called since shrinking began.
   Status shrink_abort();
 

@@ -8,15 +8,16 @@
 namespace plait {
 
 Result<std::shared_ptr<Runtime>> Runtime::Create() {
-  PLAIT_TRY(std::unique_ptr<EventLoop> loop, EventLoop::Create());
-  return std::shared_ptr<Runtime>(new Runtime(std::move(loop)), [](Runtime* runtime) {
+  PLAIT_TRY(std::shared_ptr<Node> node, Node::OfThisProcess());
+  return std::shared_ptr<Runtime>(new Runtime(std::move(node)), [](Runtime* runtime) {
     if (!runtime->inherited()) delete runtime;
   });
 }
 
-Runtime::Runtime(std::unique_ptr<EventLoop> loop)
+Runtime::Runtime(std::shared_ptr<Node> node)
     : fork_depth_(fork_depth.load(std::memory_order_relaxed)),
-      node_thread_(std::make_shared<NodeThread>(std::move(loop))) {}
+      node_(std::move(node)),
+      membership_(node_->Make<Membership>(node_->platform())) {}
 
 Result<Runtime::Started> Runtime::Start(const Bootstrap& bootstrap, int rank,
                                         const Settings& settings, const InitOptions& options,
@@ -29,8 +30,8 @@ Result<Runtime::Started> Runtime::Start(const Bootstrap& bootstrap, int rank,
   PLAIT_TRY(Doorbell doorbell, Doorbell::Create());
   PLAIT_TRY(Tracer* const tracer,
             Tracer::Open(settings.trace_folder, fmt::format("rank {}", options_.global_rank)));
-  auto executor =
-      std::make_unique<Executor>(node(), SystemClock(), bootstrap.roster, rank, settings, tracer);
+  auto executor = std::make_unique<Executor>(membership(), SystemClock(), bootstrap.roster, rank,
+                                             settings, tracer);
   executor->SetSiblings([this](const ShrinkRequest& request) {
     TellSiblings(options_.global_rank, *engine_, request);
   });
@@ -41,24 +42,23 @@ Result<Runtime::Started> Runtime::Start(const Bootstrap& bootstrap, int rank,
                                            .interrupted = options.interrupted};
   engine_ = std::make_shared<ProgressEngine>(std::move(executor), std::move(doorbell), waiting);
 
-  Future<> connected =
-      node().Start({.roster = bootstrap.roster,
-                    .rank = rank,
-                    .name = options.name,
-                    .peer_timeout = settings.peer_timeout,
-                    .hub = std::move(hub),
-                    .tls = settings.tls,
-                    .ports = {settings.first_port, settings.last_port},
-                    .on_event = [this](NodeEvent event) { engine_->Post(std::move(event)); },
-                    .activity =
-                        [this] {
-                          // No heartbeat leaves meanwhile.
-                          const Duration patience = std::min<Duration>(
-                              std::chrono::milliseconds(100), settings_.peer_timeout / 8);
-                          return ActivityOf(options_.global_rank, *engine_, patience);
-                        },
-                    .warn = [](std::string_view text) { Log(LogLevel::kWarning, "{}", text); }});
-  PLAIT_RETURN_IF_ERROR(node_thread_->loop->Start("plait-node"));
+  // No heartbeat leaves the node while it asks the process's ranks, in turn, what they are doing.
+  const auto& members = bootstrap.roster->members;
+  const Duration patience =
+      std::min<Duration>(std::chrono::milliseconds(100), settings.peer_timeout / 8) /
+      std::ranges::count(members, members[rank].task, &Roster::Member::task);
+  Future<> connected = membership_->Start(
+      {.roster = bootstrap.roster,
+       .rank = rank,
+       .name = options.name,
+       .peer_timeout = settings.peer_timeout,
+       .hub = std::move(hub),
+       .tls = settings.tls,
+       .ports = {settings.first_port, settings.last_port},
+       .on_event = [this](JobEvent event) { engine_->Post(std::move(event)); },
+       .activity = [this,
+                    patience] { return ActivityOf(options_.global_rank, *engine_, patience); },
+       .warn = [](std::string_view text) { Log(LogLevel::kWarning, "{}", text); }});
   Status started = engine_->StartProgressThread();
   if (started.ok()) started = completions_->Start();
   if (!started.ok()) {
@@ -89,21 +89,21 @@ void Runtime::RemoveMember(std::string_view reason, bool orderly,
 // The goodbye goes before the links close, so that peers know why they did, and empty them. A rank
 // that is in a hurry, as after Ctrl-C, waits only briefly for one that is frozen.
 void Runtime::End(std::string_view reason, bool orderly, const ProgressEngine::Linger& linger) {
-  node()
-      .Leave(std::string(reason), std::chrono::milliseconds(orderly ? 1000 : 250))
+  membership_->Leave(std::string(reason), std::chrono::milliseconds(orderly ? 1000 : 250))
       .WaitFor(Duration::max());
   engine_->Disconnect(linger);
   completions_->Stop(!InCallback());
   const MutexLock lock(mutex_);
   predecessors_.clear();
-  node_thread_.reset();
+  membership_.reset();
+  node_.reset();
 }
 
 void Runtime::Succeed(Runtime& old, bool dropped_any) {
   const MutexLock old_lock(old.mutex_);
   const MutexLock lock(mutex_);
   predecessors_ = old.predecessors_;
-  if (dropped_any) predecessors_.push_back(old.node_thread_);
+  if (dropped_any) predecessors_.push_back(old.membership_);
 }
 
 }  // namespace plait

@@ -1,5 +1,5 @@
-// What all the groups of one rank of a job share: its node on the liveness thread, its executor
-// under a progress engine, and the threads for callbacks. It ends with the last of them.
+// What all the groups of one rank of a job share: its membership on the process's node, its
+// executor under a progress engine, and the threads for callbacks. It ends with the last of them.
 #pragma once
 
 #include <memory>
@@ -9,9 +9,8 @@
 #include "base/mutex.h"
 #include "bootstrap/bootstrap.h"
 #include "collective/engine/progress_engine.h"
-#include "node/node.h"
+#include "membership/membership.h"
 #include "plait/init.h"
-#include "transport/system_network.h"
 
 namespace plait {
 
@@ -21,7 +20,7 @@ class Runtime {
   static Result<std::shared_ptr<Runtime>> Create();
 
   // Before Start for RunBootstrap, and after it for a member that has not been removed.
-  Node& node() { return node_thread_->node; }
+  Membership& membership() { return *membership_; }
 
   struct Started {
     std::shared_ptr<GroupState> world;  // It needs a Member.
@@ -51,21 +50,11 @@ class Runtime {
   void RemoveMember(std::string_view reason, bool orderly, const ProgressEngine::Linger& linger);
 
   // For a group that has shrunk from one of `old`. If that has dropped a rank which may still run,
-  // its node goes on answering for as long as this one lasts.
+  // its membership goes on answering for as long as this one lasts.
   void Succeed(Runtime& old, bool dropped_any);
 
  private:
-  struct NodeThread {
-    explicit NodeThread(std::unique_ptr<EventLoop> made)
-        : loop(std::move(made)), network(*loop), node({*loop, network, SystemRandom()}) {}
-    ~NodeThread() { loop->Stop(); }
-
-    std::unique_ptr<EventLoop> loop;
-    SystemNetwork network;
-    Node node;
-  };
-
-  explicit Runtime(std::unique_ptr<EventLoop> loop);
+  explicit Runtime(std::shared_ptr<Node> node);
   void End(std::string_view reason, bool orderly, const ProgressEngine::Linger& linger);
 
   const std::uint32_t fork_depth_;
@@ -75,10 +64,11 @@ class Runtime {
   std::shared_ptr<ProgressEngine> engine_;
   const std::shared_ptr<CompletionExecutor> completions_ = std::make_shared<CompletionExecutor>();
 
-  Mutex mutex_;  // Also guards changes of node_thread_.
+  Mutex mutex_;  // Also guards changes of node_ and membership_.
   int members_ PLAIT_GUARDED_BY(mutex_) = 0;
-  std::vector<std::shared_ptr<NodeThread>> predecessors_ PLAIT_GUARDED_BY(mutex_);
-  std::shared_ptr<NodeThread> node_thread_;
+  std::shared_ptr<Node> node_;
+  std::vector<std::shared_ptr<Membership>> predecessors_ PLAIT_GUARDED_BY(mutex_);
+  std::shared_ptr<Membership> membership_;
 };
 
 }  // namespace plait

@@ -29,8 +29,8 @@ Status Await(const Future<T>& future, Member& old, const CallOptions& options, T
     if (interrupted && interrupted())
       return {Code::kCancelled, fmt::format("rank {} was interrupted", rank), {rank}};
     if (waited >= stall && !std::exchange(warned, true)) {
-      old.WithNode([&](Node& node) {
-        node.WarnOfWhoHasNotAgreed(
+      old.WithMembership([&](Membership& membership) {
+        membership.WarnOfWhoHasNotAgreed(
             group.id, fmt::format("rank {} has waited {:g} s to shrink group \"{}\"", rank,
                                   Seconds(stall), group.name));
       });
@@ -46,11 +46,11 @@ Result<std::shared_ptr<Group::Impl>> Replace(Member& old, const CallOptions& opt
   const Settings& settings = old.runtime().settings();
   PLAIT_TRY(const std::shared_ptr<Runtime> runtime, Runtime::Create());
   PLAIT_TRY(const Addresses next, ListenLike(bootstrap.roster->members[group.members[group.rank]],
-                                             runtime->node(), settings));
+                                             runtime->membership(), settings));
 
   const Future<Survivors> agreement = old.BeginShrinking(next);
   if (const Status why = Await(agreement, old, options, start); !why.ok()) {
-    old.WithNode([&](Node& node) { node.GiveUpAgreeing(group.id, why); });
+    old.WithMembership([&](Membership& membership) { membership.GiveUpAgreeing(group.id, why); });
   }
   PLAIT_TRY(const Survivors survivors, agreement.Wait());
   InitOptions inherited = old.runtime().options();
@@ -73,7 +73,7 @@ Result<std::shared_ptr<Group::Impl>> Replace(Member& old, const CallOptions& opt
   }
   Log(LogLevel::kInfo, "{} goes on in group \"{}\" of {}. To look inside, {}",
       heir->group().Describe(survivors.rank), group.name, heir->group().size(),
-      runtime->node().HowToLookInside());
+      runtime->membership().HowToLookInside());
   return heir;
 }
 

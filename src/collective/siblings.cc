@@ -1,24 +1,14 @@
 #include "collective/siblings.h"
 
-#include <pthread.h>
-
 #include <vector>
 
 #include "base/mutex.h"
+#include "base/per_process.h"
 
 namespace plait {
 namespace {
 
 struct Siblings {
-  // A forked child starts afresh, since the mutex may have been held.
-  static Siblings*& Get() {
-    static Siblings* siblings = [] {
-      pthread_atfork(nullptr, nullptr, [] { Get() = new Siblings; });
-      return new Siblings;
-    }();
-    return siblings;
-  }
-
   Mutex mutex;
   std::vector<std::pair<int, std::weak_ptr<ProgressEngine>>> engines PLAIT_GUARDED_BY(mutex);
 };
@@ -26,7 +16,7 @@ struct Siblings {
 std::vector<std::shared_ptr<ProgressEngine>> SiblingsOf(int global_rank,
                                                         const ProgressEngine& own) {
   std::vector<std::shared_ptr<ProgressEngine>> found;
-  Siblings& siblings = *Siblings::Get();
+  auto& siblings = PerProcess<Siblings>();
   const MutexLock lock(siblings.mutex);
   for (const auto& [rank, weak] : siblings.engines) {
     if (rank != global_rank) continue;
@@ -39,7 +29,7 @@ std::vector<std::shared_ptr<ProgressEngine>> SiblingsOf(int global_rank,
 }  // namespace
 
 void EnlistSibling(int global_rank, const std::shared_ptr<ProgressEngine>& engine) {
-  Siblings& siblings = *Siblings::Get();
+  auto& siblings = PerProcess<Siblings>();
   const MutexLock lock(siblings.mutex);
   std::erase_if(siblings.engines, [](const auto& entry) { return entry.second.expired(); });
   siblings.engines.emplace_back(global_rank, engine);

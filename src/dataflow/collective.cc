@@ -14,14 +14,14 @@ using rendezvous::Circuit;
 
 class CollectiveMember final : public Circuit::Member, ControlPlane {
  public:
-  CollectiveMember(const CollectiveSetting& setting, const Membership& membership, Circuit& circuit,
-                   std::function<void(Result<Value>)> done)
+  CollectiveMember(const CollectiveSetting& setting, const Participation& participation,
+                   Circuit& circuit, std::function<void(Result<Value>)> done)
       : done_(std::move(done)),
         setting_(setting),
-        membership_(membership),
+        participation_(participation),
         circuit_(circuit),
-        options_(graph::OptionsOf(membership.call)),
-        executor_(*this, setting.scheduler, membership.roster, membership.rank, {}),
+        options_(graph::OptionsOf(participation.call)),
+        executor_(*this, setting.scheduler, participation.roster, participation.rank, {}),
         group_(executor_.AddWorld("devices", Duration::max())) {}
 
   ~CollectiveMember() override {
@@ -78,7 +78,7 @@ class CollectiveMember final : public Circuit::Member, ControlPlane {
 
  private:
   Result<Call> Prepare(Value input) {
-    const CollectiveCall& about = membership_.call;
+    const CollectiveCall& about = participation_.call;
     const int size = group_->size();
     PLAIT_TRY(const Spec result, graph::ResultOf(about, kernels::SpecOf(input), size));
     const bool in_place = about.collective == CollectiveOp::kAllReduce && input.unique();
@@ -104,9 +104,9 @@ class CollectiveMember final : public Circuit::Member, ControlPlane {
   void RequestLink(int peer) override { wanted_.push_back(peer); }
 
   void Open(int peer) {
-    const std::uint64_t worker = membership_.peers[peer];
-    if (worker == membership_.peers[membership_.rank])
-      return opened_.push_back({peer, circuit_.LinkWithin(membership_.rank, peer)});
+    const std::uint64_t worker = participation_.peers[peer];
+    if (worker == participation_.peers[participation_.rank])
+      return opened_.push_back({peer, circuit_.LinkWithin(participation_.rank, peer)});
     const Result<rendezvous::Channel*> channel = setting_.peers.channel_to(worker);
     if (!channel.ok()) return opened_.push_back({peer, channel.status()});
     (*channel)->WithLink([self = std::weak_ptr(self_), peer](Result<std::shared_ptr<Link>> link) {
@@ -122,7 +122,7 @@ class CollectiveMember final : public Circuit::Member, ControlPlane {
       if (!taken) setting_.peers.wake();
     };
     opened_.push_back(
-        {peer, circuit_.LinkThrough(*std::move(link), membership_.rank, peer, on_send)});
+        {peer, circuit_.LinkThrough(*std::move(link), participation_.rank, peer, on_send)});
   }
 
   void OnBell() {
@@ -132,7 +132,7 @@ class CollectiveMember final : public Circuit::Member, ControlPlane {
 
   const std::function<void(Result<Value>)> done_;
   const CollectiveSetting setting_;
-  const Membership& membership_;
+  const Participation& participation_;
   Circuit& circuit_;
   std::shared_ptr<Circuit> kept_circuit_;
   // For callbacks that may come after the end.
@@ -152,9 +152,9 @@ class CollectiveMember final : public Circuit::Member, ControlPlane {
 
 }  // namespace
 
-Result<std::shared_ptr<const Membership>> Membership::Of(const graph::Node& node) {
-  auto membership = std::make_shared<Membership>();
-  PLAIT_TRY(membership->call, graph::CallOf(node));
+Result<std::shared_ptr<const Participation>> Participation::Of(const graph::Node& node) {
+  auto participation = std::make_shared<Participation>();
+  PLAIT_TRY(participation->call, graph::CallOf(node));
   PLAIT_TRY(const std::int64_t rank, node.attributes.Get<std::int64_t>("rank"));
   PLAIT_TRY(const Ints peers, node.attributes.Get<Ints>("peers"));
   PLAIT_TRY(const Ints hosts, node.attributes.Get<Ints>("hosts"));
@@ -162,9 +162,9 @@ Result<std::shared_ptr<const Membership>> Membership::Of(const graph::Node& node
       hosts.size() != peers.size() || rank < 0 || rank >= std::ssize(peers)) {
     return Invalid("it is not one member of a collective of at most {}", graph::kMostMembers);
   }
-  membership->rank = static_cast<int>(rank);
-  membership->peers.assign(peers.begin(), peers.end());
-  membership->members_here = static_cast<int>(std::ranges::count(peers, peers[rank]));
+  participation->rank = static_cast<int>(rank);
+  participation->peers.assign(peers.begin(), peers.end());
+  participation->members_here = static_cast<int>(std::ranges::count(peers, peers[rank]));
   const auto roster = std::make_shared<Roster>();
   for (std::size_t member = 0; member < peers.size(); ++member) {
     const auto task = std::ranges::find(peers, peers[member]) - peers.begin();
@@ -172,15 +172,16 @@ Result<std::shared_ptr<const Membership>> Membership::Of(const graph::Node& node
                                .task = static_cast<int>(task),
                                .global_rank = static_cast<int>(member)});
   }
-  membership->roster = roster;
-  return std::shared_ptr<const Membership>(std::move(membership));
+  participation->roster = roster;
+  return std::shared_ptr<const Participation>(std::move(participation));
 }
 
-Status StartCollective(const CollectiveSetting& setting, const Membership& membership,
+Status StartCollective(const CollectiveSetting& setting, const Participation& participation,
                        Circuit& circuit, Value input, std::function<void(Result<Value>)> done) {
-  auto member = std::make_unique<CollectiveMember>(setting, membership, circuit, std::move(done));
+  auto member =
+      std::make_unique<CollectiveMember>(setting, participation, circuit, std::move(done));
   PLAIT_RETURN_IF_ERROR(member->Start(std::move(input)));
-  circuit.Join(setting.scheduler, membership.members_here, std::move(member));
+  circuit.Join(setting.scheduler, participation.members_here, std::move(member));
   return {};
 }
 

@@ -7,15 +7,15 @@
 
 #include "graph/graph.h"
 #include "kernels/compute.h"
-#include "node/roster.h"
+#include "membership/roster.h"
 #include "plait/operand.h"
 #include "rendezvous/channel.h"
 
 namespace plait::dataflow {
 
 // A node's place in its collective. Immutable.
-struct Membership {
-  static Result<std::shared_ptr<const Membership>> Of(const graph::Node& node);
+struct Participation {
+  static Result<std::shared_ptr<const Participation>> Of(const graph::Node& node);
 
   CollectiveCall call;
   int rank = 0;
@@ -40,8 +40,8 @@ struct CollectiveSetting {
 };
 
 // `input` may be dead, and is otherwise where the device keeps it. `done` runs once, later, unless
-// this fails. It must keep alive what the setting and the membership refer to.
-Status StartCollective(const CollectiveSetting& setting, const Membership& membership,
+// this fails. It must keep alive what the setting and the participation refer to.
+Status StartCollective(const CollectiveSetting& setting, const Participation& participation,
                        rendezvous::Circuit& circuit, Value input,
                        std::function<void(Result<Value>)> done);
 

@@ -81,10 +81,11 @@ Status Lay(Program& program, Program::Part& part, const kernels::Registry& regis
         return op.status().WithContext(describe(static_cast<int>(part.items.size()) - 1));
       item.op = *op;
     } else if (node.kind == Kind::kCollective) {
-      const Result<std::shared_ptr<const Membership>> membership = Membership::Of(node);
-      if (!membership.ok())
-        return membership.status().WithContext(describe(static_cast<int>(part.items.size()) - 1));
-      item.membership = part.memberships.emplace_back(*membership).get();
+      const Result<std::shared_ptr<const Participation>> participation = Participation::Of(node);
+      if (!participation.ok())
+        return participation.status().WithContext(
+            describe(static_cast<int>(part.items.size()) - 1));
+      item.participation = part.participations.emplace_back(*participation).get();
     } else if (node.kind == Kind::kEnter) {
       ++part.frames[node.number].enters;
     } else if (node.kind == Kind::kExit) {

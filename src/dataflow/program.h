@@ -35,7 +35,7 @@ struct Item {
   std::span<const Use> uses;
   const kernels::Op* op;
   const graph::Node* node;
-  const Membership* membership = nullptr;  // Of a collective.
+  const Participation* participation = nullptr;  // Of a collective.
 };
 
 struct FrameLayout {
@@ -51,7 +51,7 @@ struct Program {
     graph::Partition partition;
     std::vector<Item> items;
     std::vector<Use> uses;
-    std::vector<std::shared_ptr<const Membership>> memberships;
+    std::vector<std::shared_ptr<const Participation>> participations;
     std::map<int, FrameLayout> frames;
     std::vector<const Item*> sources;
   };

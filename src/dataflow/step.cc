@@ -356,13 +356,14 @@ void Step::JoinCircuit(Ready node, Value input) {
     if (*output && timed()) Record(node, began, SystemClock().Now(), {&*output, 1});
     Complete(node, {&*output, 1}, !*output);
   };
-  const Status started = StartCollective({setting_.scheduler,
-                                          setting_.compute,
-                                          DeviceOf(node),
-                                          setting_.peers,
-                                          {setting_.id, key},
-                                          outcome_.messages},
-                                         *node.item->membership, *circuit, std::move(input), done);
+  const Status started =
+      StartCollective({setting_.scheduler,
+                       setting_.compute,
+                       DeviceOf(node),
+                       setting_.peers,
+                       {setting_.id, key},
+                       outcome_.messages},
+                      *node.item->participation, *circuit, std::move(input), done);
   started.ok() ? void(++jobs_) : Fail(node, started);
 }
 

@@ -1,5 +1,7 @@
 #include "kernels/compute.h"
 
+#include "base/event_loop.h"
+
 namespace plait::kernels {
 
 void Launch(Compute& compute, const std::shared_ptr<Job>& job,

@@ -4,8 +4,8 @@
 #include <deque>
 
 #include "base/mutex.h"
-#include "base/reactor.h"
 #include "kernels/invocation.h"
+#include "node/reactor.h"
 
 namespace plait::kernels {
 

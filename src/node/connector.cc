@@ -1,20 +1,21 @@
 #include "node/connector.h"
 
 #include "base/log.h"
+#include "base/try.h"
 
 namespace plait {
 
 Result<std::string> Connector::Listen(std::string_view address) {
-  Result<std::unique_ptr<Listener>> listener = platform_.network.Listen(
-      address, [this](std::unique_ptr<Socket> socket) { Admit(std::move(socket)); });
-  if (!listener.ok()) return listener.status();
-  return listeners_.emplace_back(*std::move(listener))->address();
+  PLAIT_TRY(std::unique_ptr<Listener> listener, platform_.network.Listen(address));
+  return listeners_.emplace_back(std::move(listener))->address();
 }
 
-void Connector::Open(Handshake::Terms terms, OnAccept accept, int peers) {
+void Connector::Open(Handshake::Terms terms, OnConnection accept, int peers) {
   most_unproven_ = 256 + 2 * static_cast<std::size_t>(peers);
   terms_ = std::move(terms);
   accept_ = std::move(accept);
+  for (const auto& listener : listeners_)
+    listener->Accept([this](std::unique_ptr<Socket> socket) { Admit(std::move(socket)); });
 }
 
 void Connector::Admit(std::unique_ptr<Socket> socket) {

@@ -6,27 +6,23 @@
 #include <vector>
 
 #include "node/handshake.h"
+#include "node/node.h"
 
 namespace plait {
-
-// What a node takes from the world around it.
-struct Platform {
-  Scheduler& scheduler;
-  Network& network;
-  Random& random;
-};
 
 // Lives on the platform's scheduler.
 class Connector {
  public:
-  using OnAccept = std::function<void(Connection)>;
+  using OnConnection = std::function<void(Connection)>;
 
   explicit Connector(Platform platform) : platform_(platform) {}
 
-  // Returns the address, with its port. The scheduler must not run between this and Open.
+  // Returns the address, with its port. Callers wait for an Open after this, and before the first
+  // Open any one thread may call it.
   Result<std::string> Listen(std::string_view address);
   // `peers` is how many may rightly be calling at once.
-  void Open(Handshake::Terms terms, OnAccept accept, int peers = 0);
+  void Open(Handshake::Terms terms, OnConnection accept, int peers = 0);
+  const Handshake::Terms& terms() const { return terms_; }
   // See Listener::on_exhaustion. After Listen.
   void OnExhaustion(const std::function<void(const Status&)>& report) {
     for (const auto& listener : listeners_) listener->on_exhaustion = report;
@@ -64,7 +60,7 @@ class Connector {
 
   Platform platform_;
   Handshake::Terms terms_;
-  OnAccept accept_;
+  OnConnection accept_;
   std::vector<std::unique_ptr<Listener>> listeners_;
   std::uint64_t last_handshake_ = 0;
   std::map<std::uint64_t, std::unique_ptr<Handshake>> accepting_;

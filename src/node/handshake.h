@@ -21,7 +21,7 @@
 
 namespace plait {
 
-inline constexpr std::uint32_t kProtocolVersion = 5;
+inline constexpr std::uint32_t kProtocolVersion = 6;
 inline constexpr std::string_view kHandshakeMagic = "plait\r\n\x1a";
 
 enum class Purpose : std::uint8_t {
@@ -29,13 +29,12 @@ enum class Purpose : std::uint8_t {
   kLink,
   kKnock,  // Asks the acceptor to dial a link, which is always the lower rank's job.
   kStore,
-  kStatus,         // Needs no secret on a Unix socket, which has checked that the user is the same.
-  kRendezvous,     // A link of the rendezvous. `from` and `to` are the halves of the dialer's
-                   // incarnation.
-  kUcxRendezvous,  // The same, over UCX.
-  kDrain,          // Asks the acceptor to read its links, since a send has no room in one.
+  kStatus,  // Needs no secret on a Unix socket, which has checked that the user is the same.
+  kUcxLink,
+  kDrain,  // Asks the acceptor to read its links, since a send has no room in one.
 };
 
+// Among ranks these are ranks. Among workers they are the halves of the dialer's incarnation.
 struct Introduction {
   Purpose purpose = Purpose::kOverlay;
   int from = 0;

@@ -1,98 +1,78 @@
 #include "node/link_broker.h"
 
-#include "base/log.h"
+#include "base/try.h"
+#include "base/wording.h"
+#include "transport/stream_link.h"
 
 namespace plait {
 
-LinkBroker::LinkBroker(Scheduler& scheduler, Connector& connector, const Roster& roster, int rank,
-                       std::shared_ptr<LocalHub> hub, PortRange ports, OnNodeEvent emit)
-    : scheduler_(scheduler),
-      connector_(connector),
-      roster_(roster),
-      rank_(rank),
-      hub_(std::move(hub)),
-      ports_(ports),
-      emit_(std::move(emit)),
-      begun_(roster.size()) {}
-
-LinkBroker::~LinkBroker() {
-  if (hub_) hub_->Leave(rank_);
+void LinkBroker::Dial(Id id, Route route) {
+  // An address that is silent must not use up the others' time.
+  const Duration whole = route.terms.timeout;
+  const Duration brief = std::min<Duration>(std::chrono::seconds(2), whole / 4);
+  Opening& opening = openings_[id];
+  for (const std::string& address : route.addresses)
+    opening.tries.emplace_back(address, route.addresses.size() == 1 ? whole : brief);
+  opening.route = std::move(route);
+  TryNext(id);
 }
 
-void LinkBroker::Request(int peer) {
-  if (begun_[peer]) return;
-  if (roster_.KindBetween(rank_, peer) == LinkKind::kInProcess) {
-    begun_[peer] = true;
-    return Settle(peer, hub_->Take(rank_, peer));
-  }
-  const std::string& address = roster_.AddressOf(peer, rank_);
-  const auto outage = [this, peer](const Status& why) {
-    if (pending_.contains(peer)) pending_[peer] = why.message();
-    return why.code() == Code::kUnavailable;
+void LinkBroker::TryNext(Id id) {
+  const Opening& opening = openings_.at(id);
+  const auto& [address, timeout] = opening.tries.front();
+  Handshake::Terms terms = opening.route.terms;
+  terms.timeout = timeout;
+  const auto done = [this, id](Result<Connection> connection) {
+    if (!openings_.contains(id)) return;
+    connection.ok() ? Take(id, *std::move(connection)) : OnFailedTry(id, connection.status());
   };
-  pending_.emplace(peer, "it does not answer");
-  if (rank_ > peer) {
-    // Any other failure means that the peer is dead, which the overlay reports, or out of reach.
-    const auto knocked = [this, peer](const Result<Connection>& knock) {
-      if (knock.status().code() != Code::kResourceExhausted || begun_[peer]) return;
-      begun_[peer] = true;
-      Settle(peer, knock.status());
-    };
-    return connector_.Dial(address, {Purpose::kKnock, rank_, peer}, knocked, outage);
-  }
-  begun_[peer] = true;
-  connector_.Dial(
-      address, {Purpose::kLink, rank_, peer},
-      [this, peer, &address](Result<Connection> connection) {
-        if (connection.ok()) return Upgrade(peer, std::move(connection->socket));
-        Settle(peer, connection.status().WithContext(address));
-      },
-      outage);
-}
-
-void LinkBroker::AskToDrain(int peer) {
-  if (!asked_to_drain_.insert(peer).second) return;
-  connector_.Dial(roster_.AddressOf(peer, rank_), {Purpose::kDrain, rank_, peer},
-                  [this, peer](const Result<Connection>&) { asked_to_drain_.erase(peer); });
-}
-
-void LinkBroker::Accept(Connection connection) {
-  const int peer = connection.introduction.from;
-  if (connection.introduction.purpose == Purpose::kDrain) {
-    emit_(DrainRequest());
-  } else if (connection.introduction.purpose == Purpose::kKnock) {
-    if (rank_ < peer) Request(peer);
-  } else if (!begun_[peer]) {
-    begun_[peer] = true;
-    Upgrade(peer, std::move(connection.socket));
-  }
-}
-
-void LinkBroker::OnDeparture(int peer) {
-  if (peer == rank_ || begun_[peer]) return;
-  if (roster_.KindBetween(rank_, peer) == LinkKind::kInProcess) return;  // The hub knows.
-  begun_[peer] = true;
-  Settle(peer, Status(Code::kUnavailable, "the other side is gone"));
-}
-
-void LinkBroker::Upgrade(int peer, std::unique_ptr<Socket> socket) {
-  const bool ucx = roster_.members[rank_].ucx || roster_.members[peer].ucx;
-  const Medium medium = roster_.KindBetween(rank_, peer) != LinkKind::kTcp ? Medium::kSharedMemory
-                        : ucx                                              ? Medium::kUcx
-                                                                           : Medium::kSocket;
-  if (medium == Medium::kSocket) sockets_[peer] = socket.get();
-  const auto settle = [this, peer](Result<std::unique_ptr<Link>> link) {
-    openings_.erase(peer);
-    Settle(peer, std::move(link));
+  const auto go_on = [this, id, patient = opening.route.outlasts_outages](const Status& why) {
+    if (!patient || !openings_.contains(id) || why.code() != Code::kUnavailable) return false;
+    options_.on_setback(id, why);
+    return true;
   };
-  if (auto opening = OpenLink(scheduler_, std::move(socket), medium, ports_, arena_, settle))
-    openings_[peer] = std::move(opening);
+  connector_.DialOn(std::move(terms), address, opening.route.introduction, done, go_on);
 }
 
-void LinkBroker::Settle(int peer, Result<std::unique_ptr<Link>> link) {
-  if (link.ok()) Log(LogLevel::kDebug, "rank {}: {} link to rank {}", rank_, (*link)->kind(), peer);
-  pending_.erase(peer);
-  emit_(LinkEvent{peer, std::move(link)});
+void LinkBroker::OnFailedTry(Id id, const Status& why) {
+  Opening& opening = openings_.at(id);
+  const auto [address, timeout] = opening.tries.front();
+  opening.tries.pop_front();
+  const std::string_view earlier = opening.failure.message();
+  opening.failure =
+      why.WithContext(earlier.empty() ? address : fmt::format("{}, and {}", earlier, address));
+  if (why.code() == Code::kDeadlineExceeded && timeout < opening.route.terms.timeout)
+    opening.tries.emplace_back(address, opening.route.terms.timeout);
+  if (opening.tries.empty()) return Settle(id, opening.failure);
+  options_.on_setback(id, opening.failure);
+  TryNext(id);
+}
+
+void LinkBroker::Take(Id id, Connection connection) {
+  const Socket* socket = connection.socket.get();
+  if (socket->remote().starts_with("unix:")) {
+    if (Status begun = ShareMemory(id, std::move(connection.socket)); !begun.ok())
+      Settle(id, begun);
+  } else if (connection.introduction.purpose == Purpose::kLink) {
+    Settle(id, MakeStreamLink(std::move(connection.socket)), socket);
+  } else if (connector_.terms().tls) {
+    Settle(id, Invalid("links over UCX cannot be encrypted"));
+  } else {
+    Settle(id, MakeUcxLink(std::move(connection.socket), options_.ucx_ports));
+  }
+}
+
+Status LinkBroker::ShareMemory(Id id, std::unique_ptr<Socket> socket) {
+  PLAIT_TRY(const auto arena, arena_ ? Result(arena_) : shm::Arena::Create());
+  if (options_.one_arena) arena_ = arena;
+  const auto done = [this, id](Result<std::unique_ptr<Link>> link) { Settle(id, std::move(link)); };
+  PLAIT_TRY(openings_[id].memory, shm::Opening::Start(scheduler_, arena, std::move(socket), done));
+  return {};
+}
+
+void LinkBroker::Settle(Id id, Result<std::unique_ptr<Link>> link, const Socket* stream) {
+  openings_.erase(id);
+  options_.on_settled(id, std::move(link), stream);
 }
 
 }  // namespace plait

@@ -1,53 +1,66 @@
-// Opens data links when they are first needed, each of the best kind for its pair of ranks.
+// Opens links, for ranks and workers alike: it dials or takes a connection, and makes of it shared
+// memory, a stream or a link over UCX. Who calls whom is for its user to say.
 #pragma once
 
+#include <deque>
 #include <map>
-#include <set>
-#include <vector>
 
 #include "node/connector.h"
-#include "node/events.h"
-#include "node/roster.h"
-#include "transport/local_link.h"
-#include "transport/open_link.h"
+#include "transport/shm/opening.h"
+#include "transport/ucx/link.h"
 
 namespace plait {
 
-// Lives on the scheduler.
+// Lives on the connector's scheduler.
 class LinkBroker {
  public:
-  LinkBroker(Scheduler& scheduler, Connector& connector, const Roster& roster, int rank,
-             std::shared_ptr<LocalHub> hub, PortRange ports, OnNodeEvent emit);
-  ~LinkBroker();
+  using Id = std::uint64_t;  // The user's name for a link.
 
-  void Request(int peer);
-  void AskToDrain(int peer);
-  void Accept(Connection connection);
-  // A link that is being opened runs its course: the peer may have sent on it before it went.
-  void OnDeparture(int peer);
+  struct Options {
+    PortRange ucx_ports;
+    // Then a payload for several peers is copied once. Otherwise a link's memory goes with it.
+    bool one_arena = false;
+    // Once for each link that is not dropped. `stream` is the link's socket, if that carries it.
+    std::function<void(Id, Result<std::unique_ptr<Link>>, const Socket* stream)> on_settled;
+    // A try has failed, and another follows.
+    std::function<void(Id, const Status&)> on_setback;
+  };
+  struct Route {
+    Handshake::Terms terms;
+    std::vector<std::string> addresses;  // The best comes first.
+    Introduction introduction;           // For kLink or kUcxLink.
+    bool outlasts_outages = false;       // Whether a network that fails at once gets the timeout.
+  };
 
-  // The links that are being opened, each with what has last got in the way.
-  const std::map<int, std::string>& pending() const { return pending_; }
-  // The sockets of the TCP links, which last until the node has left.
-  const std::map<int, const Socket*>& sockets() const { return sockets_; }
+  static bool IsLink(Purpose purpose) {
+    return purpose == Purpose::kLink || purpose == Purpose::kUcxLink;
+  }
+
+  LinkBroker(Scheduler& scheduler, Connector& connector, Options options)
+      : scheduler_(scheduler), connector_(connector), options_(std::move(options)) {}
+
+  void Dial(Id id, Route route);
+  void Take(Id id, Connection connection);
+  void Drop(Id id) { openings_.erase(id); }
 
  private:
-  void Upgrade(int peer, std::unique_ptr<Socket> socket);
-  void Settle(int peer, Result<std::unique_ptr<Link>> link);
+  struct Opening {
+    Route route;
+    std::deque<std::pair<std::string, Duration>> tries;  // Each with its timeout.
+    Status failure;
+    std::unique_ptr<shm::Opening> memory;
+  };
+
+  void TryNext(Id id);
+  void OnFailedTry(Id id, const Status& why);
+  Status ShareMemory(Id id, std::unique_ptr<Socket> socket);
+  void Settle(Id id, Result<std::unique_ptr<Link>> link, const Socket* stream = nullptr);
 
   Scheduler& scheduler_;
   Connector& connector_;
-  const Roster& roster_;
-  const int rank_;
-  const std::shared_ptr<LocalHub> hub_;
-  const PortRange ports_;
-  OnNodeEvent emit_;
-  std::vector<bool> begun_;  // By peer: its LinkEvent is on its way, or was sent.
-  std::map<int, std::string> pending_;
-  std::map<int, const Socket*> sockets_;
-  std::set<int> asked_to_drain_;
+  const Options options_;
   std::shared_ptr<shm::Arena> arena_;
-  std::map<int, std::unique_ptr<shm::Opening>> openings_;
+  std::map<Id, Opening> openings_;
 };
 
 }  // namespace plait

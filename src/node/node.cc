@@ -1,178 +1,27 @@
 #include "node/node.h"
 
-#include <fmt/core.h>
-
-#include "base/wording.h"
+#include "base/per_process.h"
+#include "base/try.h"
 
 namespace plait {
+namespace {
 
-Future<> Node::Start(Options options) {
-  options_ = std::move(options);
-  const Roster& roster = *options_.roster;
-  const int rank = options_.rank;
-  // The overlay's verdict on a silent rank must come before a dial gives up, which would look to
-  // that rank like this one's death.
-  connector_.Open(
-      {roster.secret + roster.epoch, 2 * options_.peer_timeout, kProtocolVersion, options_.tls},
-      [this](Connection connection) { Accept(std::move(connection)); }, roster.size());
-  broker_ = std::make_unique<LinkBroker>(scheduler_, connector_, roster, rank, options_.hub,
-                                         options_.ports,
-                                         [this](NodeEvent event) { Emit(std::move(event)); });
-  overlay_ = std::make_unique<Overlay>(
-      scheduler_, connector_, roster, rank, options_.peer_timeout,
-      Overlay::Listeners{[this](NodeEvent event) { Route(std::move(event)); },
-                         [this](std::string_view text) {
-                           Warn(fmt::format("in group \"{}\", {}", options_.name, text));
-                         }});
-  activity_query_ = std::make_unique<ActivityQuery>(scheduler_, *overlay_, rank, roster.size(),
-                                                    options_.activity);
-  link_watch_ = std::make_unique<LinkWatch>(
-      scheduler_, *broker_, *overlay_, roster, rank, options_.peer_timeout,
-      [this](const LinkFailure& failure) { Report(failure); });
-  connector_.OnExhaustion(
-      [this, rank](const Status& why) { Report({rank, LinkFailure::kAnyOpening, why}); });
-  status_service_ = std::make_unique<StatusService>(*activity_query_, roster, options_.name);
-  Promise<> promise;
-  Future<> connected = promise.future();
-  overlay_->Start(std::move(promise));
-  return connected;
-}
+struct CurrentNode {
+  Mutex mutex;
+  std::weak_ptr<Node> node PLAIT_GUARDED_BY(mutex);
+};
 
-void Node::Accept(Connection connection) {
-  const auto [purpose, from, to] = connection.introduction;
-  if (purpose == Purpose::kStatus && !ended_)
-    return status_service_->Serve(std::move(connection.socket));
-  if (to != options_.rank || from == to || from < 0 || from >= options_.roster->size()) return;
-  if (purpose == Purpose::kOverlay) {
-    overlay_->Accept(std::move(connection));
-  } else if (purpose == Purpose::kLink || purpose == Purpose::kKnock ||
-             purpose == Purpose::kDrain) {
-    broker_->Accept(std::move(connection));
-  }
-}
+}  // namespace
 
-void Node::Route(NodeEvent event) {
-  if (const auto* departure = std::get_if<Departure>(&event)) {
-    broker_->OnDeparture(departure->rank);
-    Emit(std::move(event));
-    activity_query_->OnDeparture();
-    for (auto& [group, agreement] : agreements_) agreement.OnDeparture();
-    return;
-  }
-  Notice& notice = std::get<Notice>(event);
-  if (notice.topic == Notice::Topic::kActivity) return activity_query_->OnNotice(notice);
-  if (notice.topic == Notice::Topic::kLinkFailure) return OnLinkFailure(std::move(notice));
-  if (notice.topic == Notice::Topic::kAgreement) {
-    const std::uint64_t group = Agreement::GroupOf(notice);
-    const auto agreement = agreements_.find(group);
-    if (agreement != agreements_.end()) return agreement->second.OnNotice(notice);
-    early_votes_[group].push_back(notice);
-  }
-  Emit(std::move(event));
-}
-
-void Node::Report(const LinkFailure& failure) {
-  if (ended_) return;
-  Notice notice = {options_.rank, Notice::Topic::kLinkFailure, failure.Encode()};
-  overlay_->Announce(notice.topic, notice.body);
-  OnLinkFailure(std::move(notice));
-}
-
-void Node::OnLinkFailure(Notice notice) {
-  const Roster& roster = *options_.roster;
-  const std::optional<LinkFailure> failure = LinkFailure::Decode(notice.body, roster.size());
-  if (failure && failure->other == LinkFailure::kAnyOpening) {
-    overlay_->FailToConnect(
-        {failure->why.code(),
-         fmt::format("on {}, {}", roster.Describe(failure->rank), failure->why.message()),
-         {failure->rank}});
-  }
-  Emit(std::move(notice));
-}
-
-void Node::Emit(NodeEvent event) const {
-  if (!ended_) options_.on_event(std::move(event));
-}
-
-template <typename T, typename Work>
-Future<T> Node::Post(Work work) {
-  auto promise = std::make_shared<Promise<T>>();
-  Future<T> future = promise->future();
-  scheduler_.Post([promise, work = std::move(work)] { work(std::move(*promise)); });
-  return future;
-}
-
-void Node::RequestLink(int peer) {
-  scheduler_.Post([this, peer] { broker_->Request(peer); });
-}
-
-void Node::AskToDrain(int peer) {
-  scheduler_.Post([this, peer] { broker_->AskToDrain(peer); });
-}
-
-void Node::Announce(Notice::Topic topic, const std::string& body) {
-  scheduler_.Post([this, topic, body] { overlay_->Announce(topic, body); });
-}
-
-Future<> Node::Flush() {
-  return Post<void>([this](Promise<> flushed) {
-    overlay_->Flush();
-    flushed.Set({});
-  });
-}
-
-void Node::QueryActivities(Duration max_age) {
-  scheduler_.Post([this, max_age] {
-    activity_query_->Take(
-        max_age, [this](std::vector<Activity> all) { Emit(ActivityEvent{std::move(all)}); });
-  });
-}
-
-void Node::Warn(std::string_view text) const {
-  options_.warn(fmt::format("{}\nTo look inside, {}", text, HowToLookInside()));
-}
-
-std::string Node::HowToLookInside() const {
-  const Roster::Member& own = options_.roster->members[options_.rank];
-  return fmt::format("on host {}, run: plait status {}", own.host_name, own.unix_address);
-}
-
-Future<Survivors> Node::AgreeOnSurvivors(const Candidacy& own) {
-  return Post<Survivors>([this, own](Promise<Survivors> promise) {
-    const std::vector<Notice> earlier = std::move(early_votes_[own.group]);
-    early_votes_.erase(own.group);
-    agreements_.try_emplace(own.group, *overlay_, *options_.roster, own, earlier,
-                            std::move(promise));
-  });
-}
-
-void Node::WithAgreement(std::uint64_t group, std::function<void(Agreement&)> use) {
-  scheduler_.Post([this, group, use = std::move(use)] {
-    if (const auto found = agreements_.find(group); found != agreements_.end()) use(found->second);
-  });
-}
-
-void Node::NoteLeft(std::uint64_t group, int rank) {
-  WithAgreement(group, [rank](Agreement& agreement) { agreement.OnLeft(rank); });
-}
-
-void Node::GiveUpAgreeing(std::uint64_t group, const Status& why) {
-  WithAgreement(group, [why](Agreement& agreement) { agreement.GiveUp(why); });
-}
-
-void Node::WarnOfWhoHasNotAgreed(std::uint64_t group, std::string waiting) {
-  WithAgreement(group, [this, waiting = std::move(waiting)](const Agreement& agreement) {
-    if (const std::vector<int> missing = agreement.Missing(); !missing.empty())
-      Warn(fmt::format("{}, and the call is missing from {}", waiting, NameRanks(missing)));
-  });
-}
-
-Future<> Node::Leave(std::string reason, Duration patience) {
-  return Post<void>([this, patience, reason = std::move(reason)](Promise<> heard) {
-    ended_ = true;
-    link_watch_.reset();
-    overlay_->Leave(reason, patience, std::move(heard));
-  });
+Result<std::shared_ptr<Node>> Node::OfThisProcess() {
+  auto& current = PerProcess<CurrentNode>();
+  const MutexLock lock(current.mutex);
+  if (std::shared_ptr<Node> node = current.node.lock()) return node;
+  PLAIT_TRY(std::unique_ptr<EventLoop> loop, EventLoop::Create());
+  PLAIT_RETURN_IF_ERROR(loop->Start("plait-node"));
+  std::shared_ptr<Node> node(new Node(std::move(loop)));
+  current.node = node;
+  return node;
 }
 
 }  // namespace plait

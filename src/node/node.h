@@ -1,87 +1,40 @@
-// One rank's view of who is in the job: connecting, liveness, fan-out, and going on with fewer. All
-// the rank's groups share it.
+// A process's presence on the network. All its jobs, clients and workers listen, dial, open their
+// links and answer heartbeats on this one thread. Each has its own secret, and so its own links.
 #pragma once
 
 #include <memory>
-#include <string>
 
-#include "node/activity_query.h"
-#include "node/control_plane.h"
-#include "node/link_broker.h"
-#include "node/link_watch.h"
-#include "node/overlay.h"
-#include "node/status_service.h"
+#include "base/random.h"
+#include "transport/system_network.h"
 
 namespace plait {
 
-// All its work is done on the platform's scheduler, which must have stopped running its tasks by
-// the time it is destroyed.
-class Node final : public ControlPlane {
+// A node as its users see it, so that a simulator can run many.
+struct Platform {
+  Scheduler& scheduler;
+  Network& network;
+  Random& random;
+};
+
+// Thread-safe.
+class Node {
  public:
-  struct Options {
-    std::shared_ptr<const Roster> roster;
-    int rank = 0;
-    std::string name;
-    Duration peer_timeout{};
-    std::shared_ptr<LocalHub> hub;  // Shared by the members of one process.
-    std::shared_ptr<const Tls> tls;
-    PortRange ports;
-    OnNodeEvent on_event;
-    std::function<Activity()> activity;  // Runs on the scheduler, and must not block for long.
-    std::function<void(std::string_view)> warn;  // Thread-safe.
-  };
+  // It ends with its last holder, which must not be one of its own tasks. A forked child gets a new
+  // one.
+  static Result<std::shared_ptr<Node>> OfThisProcess();
 
-  explicit Node(Platform platform) : scheduler_(platform.scheduler), connector_(platform) {}
-
-  // These two come first, before the scheduler runs. The future is ready when the overlay stands.
-  Result<std::string> Listen(std::string_view address) { return connector_.Listen(address); }
-  Future<> Start(Options options);
-
-  // The rest is thread-safe, and takes effect in the order of the calls.
-
-  void RequestLink(int peer) override;
-  void AskToDrain(int peer) override;
-  void Announce(Notice::Topic topic, const std::string& body) override;
-  // The future is ready when the system has those notices, so that they outlast the process.
-  Future<> Flush();
-  void QueryActivities(Duration max_age) override;
-  // Adds how to look inside the job.
-  void Warn(std::string_view text) const override;
-  // "on host b, run: plait status unix:..."
-  std::string HowToLookInside() const;
-
-  Future<Survivors> AgreeOnSurvivors(const Candidacy& own) override;
-  void NoteLeft(std::uint64_t group, int rank) override;
-  void GiveUpAgreeing(std::uint64_t group, const Status& why) override;
-  // `waiting` begins the sentence.
-  void WarnOfWhoHasNotAgreed(std::uint64_t group, std::string waiting);
-
-  // Sends every other rank a Departure, and ends the events. Once the future is ready it is safe to
-  // stop. A node that runs on tells a dropped rank that comes back its fate, so that it does not
-  // take the others for dead.
-  Future<> Leave(std::string reason, Duration patience);
+  Platform platform() { return {*loop_, network_, SystemRandom()}; }
+  // For what has no task or timer yet.
+  template <typename T, typename... Arguments>
+  Resident<T> Make(Arguments&&... arguments) {
+    return {new T(std::forward<Arguments>(arguments)...), {loop_.get()}};
+  }
 
  private:
-  void Accept(Connection connection);
-  void Report(const LinkFailure& failure);
-  void OnLinkFailure(Notice notice);
-  void WithAgreement(std::uint64_t group, std::function<void(Agreement&)> use);
-  void Route(NodeEvent event);
-  void Emit(NodeEvent event) const;
-  template <typename T, typename Work>
-  Future<T> Post(Work work);
+  explicit Node(std::unique_ptr<EventLoop> loop) : loop_(std::move(loop)), network_(*loop_) {}
 
-  Scheduler& scheduler_;
-  Options options_;
-  bool ended_ = false;
-  Connector connector_;
-  std::unique_ptr<LinkBroker> broker_;
-  std::unique_ptr<Overlay> overlay_;
-  std::unique_ptr<ActivityQuery> activity_query_;
-  std::unique_ptr<LinkWatch> link_watch_;
-  std::map<std::uint64_t, Agreement> agreements_;             // By group.
-  std::map<std::uint64_t, std::vector<Notice>> early_votes_;  // For which there is none yet.
-  std::unique_ptr<StatusService> status_service_;
+  const std::unique_ptr<EventLoop> loop_;
+  SystemNetwork network_;
 };
 
 }  // namespace plait

@@ -10,9 +10,8 @@
 namespace plait {
 
 Result<std::string> SharedPort::Listen(Network& network, std::string_view address) {
-  PLAIT_TRY(listener_, network.Listen(address, [this](std::unique_ptr<Socket> socket) {
-    Admit(std::move(socket));
-  }));
+  PLAIT_TRY(listener_, network.Listen(address));
+  scheduler_.Post([this] { listener_->Accept(std::bind_front(&SharedPort::Admit, this)); });
   return listener_->address();
 }
 

@@ -12,10 +12,10 @@ namespace plait {
 // Lives on the network's scheduler. Both callbacks get a connection of which nothing has been read.
 class SharedPort {
  public:
-  SharedPort(Scheduler& scheduler, Network::OnAccept on_link, Network::OnAccept on_other)
+  SharedPort(Scheduler& scheduler, OnAccept on_link, OnAccept on_other)
       : scheduler_(scheduler), on_link_(std::move(on_link)), on_other_(std::move(on_other)) {}
 
-  // Returns the address, with its port.
+  // From another thread, once. Returns the address, with its port.
   Result<std::string> Listen(Network& network, std::string_view address);
 
  private:
@@ -29,8 +29,8 @@ class SharedPort {
   void Sort(std::uint64_t number);
 
   Scheduler& scheduler_;
-  const Network::OnAccept on_link_;
-  const Network::OnAccept on_other_;
+  const OnAccept on_link_;
+  const OnAccept on_other_;
   std::unique_ptr<Listener> listener_;
   std::map<std::uint64_t, Caller> silent_;  // Oldest first.
   std::uint64_t last_caller_ = 0;

@@ -73,7 +73,7 @@ class Channel::Pushed final : public Delivery {
   Pushed(std::weak_ptr<Channel> channel, std::size_t weight, Result<Bundle> bundle)
       : channel_(std::move(channel)), weight_(weight), bundle_(std::move(bundle)) {}
   ~Pushed() override {
-    if (const auto channel = channel_.lock()) channel->Refund(weight_);
+    if (const auto channel = channel_.lock()) channel->Free(weight_);
   }
 
   void Collect(const Memory* /*into*/, OnBundle done) override { done(std::move(bundle_)); }
@@ -152,15 +152,14 @@ void Channel::Send(StepId step, const Key& key, Bundle bundle, OnLeft done) {
   std::size_t bytes = writer.bytes().size();
   for (const Value& value : bundle) bytes += value ? value->bytes() : 0;
   const auto on_host = [](const Value& value) { return Memory().Holds(value); };
-  const bool push = bytes <= kLargestPush && Weight(bytes, bundle.size()) <= credit_ &&
-                    std::ranges::all_of(bundle, on_host);
+  const bool push = bytes <= kLargestPush && std::ranges::all_of(bundle, on_host) &&
+                    credit_.Spend(Weight(bytes, bundle.size()));
   QueuedSend send;
   send.header.type = static_cast<std::uint8_t>(push ? Type::kPush : Type::kOffer);
   send.header.words = {push ? 0 : ++last_offer_, step.context, step.step};
   send.text.reserve(push ? bytes : 0);
   send.text = writer.bytes();
   if (push) {
-    credit_ -= Weight(bytes, bundle.size());
     for (const Value& value : std::exchange(bundle, {})) {
       if (value) send.text.append(reinterpret_cast<const char*>(value->data()), value->bytes());
     }
@@ -231,7 +230,7 @@ bool Channel::Poll() {
   if (!link_ || !broken_.ok()) return false;
   if (Paused()) return false;
   bool moved = link_->Poll(*this);
-  if (!arrived_.empty()) silent_ticks_ = 0;
+  heard_ += arrived_.size();
   for (Message* message : arrived_) {
     if (IsInCircuit(message->header)) {
       PassToCircuit(message);
@@ -282,9 +281,7 @@ bool Channel::Handle(const Message& message) {
       }
       return true;
     case Type::kCredit:
-      if (number > kPushWindow - credit_) return false;
-      credit_ += number;
-      return true;
+      return credit_.Regain(number);
   }
   return false;
 }
@@ -305,8 +302,7 @@ bool Channel::TakeBundle(const Message& message) {
     for (const ValueHeader& form : forms) bytes += form.bytes;
     const char* elements = reader.GetRaw(bytes).data();
     const std::size_t weight = Weight(header.payload_bytes, forms.size());
-    if (!reader.Finished() || weight > kPushWindow - held_) return false;
-    held_ += weight;
+    if (!reader.Finished() || !held_.Spend(weight)) return false;
     Result<Bundle> bundle = Allocate({shared_.ledger}, nullptr, forms);
     for (std::size_t i = 0; bundle.ok() && i < forms.size(); elements += forms[i++].bytes) {
       if (forms[i].bytes > 0) std::memcpy((*bundle)[i]->data(), elements, forms[i].bytes);
@@ -335,16 +331,14 @@ void Channel::PassToCircuit(Message* message) {
   circuit ? circuit->Deliver(link_, message) : link_->Release(message);
 }
 
-void Channel::Refund(std::size_t bytes) {
-  held_ -= bytes;
-  owed_ += bytes;
-  if (owed_ >= kPushWindow / 8) Tell(Type::kCredit, std::exchange(owed_, 0));
+void Channel::Free(std::size_t bytes) {
+  held_.Regain(bytes);
+  if (refund_.Add(bytes)) Tell(Type::kCredit, refund_.Take());
 }
 
-int Channel::Tick() {
-  if (sends_.empty()) Tell(Type::kCredit, std::exchange(owed_, 0));
-  if (Paused()) silent_ticks_ = 0;
-  return silent_ticks_++;
+std::uint64_t Channel::Beat() {
+  if (sends_.empty()) Tell(Type::kCredit, refund_.Take());
+  return Paused() ? ++heard_ : heard_;
 }
 
 void Channel::Break(const Status& why) {

@@ -8,6 +8,7 @@
 #include <deque>
 #include <string>
 
+#include "node/credit.h"
 #include "rendezvous/pieces.h"
 #include "transport/link.h"
 
@@ -43,8 +44,8 @@ class Channel final : public std::enable_shared_from_this<Channel>, Receiver, Bu
   void Withdraw(StepId step);
 
   bool Poll();
-  // Sends a heartbeat, and returns for how many calls in a row nothing had been heard.
-  int Tick();
+  // Sends a heartbeat, and returns a count that rises as the other side is heard.
+  std::uint64_t Beat();
   // Has the channel closed by its owner, which then calls Close.
   void Break(const Status& why);
   void Close();
@@ -90,25 +91,25 @@ class Channel final : public std::enable_shared_from_this<Channel>, Receiver, Bu
   bool TakeBundle(const Message& message);
   bool TakePiece(const Message& message);
   void PassToCircuit(Message* message);
-  void Refund(std::size_t bytes);
+  void Free(std::size_t bytes);
 
   Shared& shared_;
   const std::uint64_t peer_;
   std::shared_ptr<Link> link_;
   std::vector<UseLink> awaiting_link_;
   Status broken_;
-  int silent_ticks_ = 0;
+  std::uint64_t heard_ = 0;
 
   std::deque<QueuedSend> sends_;  // Those that the link has not finished with, in order.
-  std::size_t credit_ = kPushWindow;
+  Credit<kPushWindow> credit_;
   std::uint64_t last_offer_ = 0;
   std::map<std::uint64_t, Offer> offers_;
   std::deque<Offer> streams_;  // Offers that have been pulled.
 
   std::vector<Message*> arrived_;
   std::map<std::uint64_t, Pull> pulls_;
-  std::size_t held_ = 0;  // The credit that pushed bundles take, until they are collected.
-  std::size_t owed_ = 0;
+  Credit<kPushWindow> held_;  // By pushed bundles, until they are collected.
+  Refund refund_;
 };
 
 }  // namespace plait::rendezvous

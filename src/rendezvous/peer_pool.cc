@@ -1,7 +1,5 @@
 #include "rendezvous/peer_pool.h"
 
-#include <algorithm>
-
 #include "base/try.h"
 #include "base/wire.h"
 #include "base/wording.h"
@@ -10,8 +8,7 @@
 namespace plait::rendezvous {
 namespace {
 
-constexpr int kTicksPerTimeout = 4;
-constexpr Duration kBriefTry = std::chrono::seconds(2);
+constexpr int kBeatsPerTimeout = 4;
 
 }  // namespace
 
@@ -19,62 +16,107 @@ std::uint64_t DrawId(Random& random) {
   return WireReader(random.Bytes(8)).Get<std::uint64_t>() | 1;
 }
 
-PeerPool::PeerPool(Platform platform, const Settings& settings, std::string host_id,
-                   Channel::Shared shared, OnBroken on_broken)
-    : scheduler_(platform.scheduler),
+// It posts its news to the pool.
+struct PeerPool::OnNode {
+  OnNode(PeerPool& owner, Platform node)
+      : pool(owner),
+        connector(node),
+        broker(node.scheduler, connector,
+               {{pool.settings_.first_port, pool.settings_.last_port},
+                false,  // A worker outlives many clients.
+                std::bind_front(&OnNode::OnSettled, this),
+                std::bind_front(&OnNode::OnSetback, this)}) {}
+
+  void Open() {
+    connector.Open(pool.TermsFor(pool.own_.incarnation), std::bind_front(&OnNode::Accept, this));
+  }
+
+  void Accept(Connection connection) {
+    const auto [purpose, high, low] = connection.introduction;
+    if (!LinkBroker::IsLink(purpose)) return;
+    const auto peer = static_cast<std::uint64_t>(high) << 32 | static_cast<std::uint32_t>(low);
+    pool.scheduler_.Post(std::bind_front(&PeerPool::OnCaller, &pool, last_caller += 2, peer));
+    broker.Take(last_caller, std::move(connection));
+  }
+
+  void OnSettled(Id id, Result<std::unique_ptr<Link>> link, const Socket* /*stream*/) const {
+    pool.scheduler_.Post(
+        [&pool = pool, id, link = std::make_shared<decltype(link)>(std::move(link))] {
+          pool.OnSettled(id, std::move(*link));
+        });
+  }
+
+  void OnSetback(Id id, const Status& why) const {
+    pool.scheduler_.Post([&entries = pool.entries_, id, why] {
+      if (entries.contains(id)) entries[id].setbacks = fmt::format(" ({})", why.message());
+    });
+  }
+
+  PeerPool& pool;
+  Connector connector;
+  LinkBroker broker;
+  Id last_caller = 1;
+};
+
+PeerPool::PeerPool(Scheduler& scheduler, Platform node, const Settings& settings,
+                   std::string host_id, Channel::Shared shared, OnBroken on_broken)
+    : scheduler_(scheduler),
+      node_(node.scheduler),
       settings_(settings),
-      own_{DrawId(platform.random), std::move(host_id)},
+      own_{DrawId(node.random), std::move(host_id)},
       shared_(std::move(shared)),
       on_broken_(std::move(on_broken)),
-      connector_(platform),
-      ticker_(platform.scheduler) {
-  connector_.Open(TermsFor(own_.incarnation, settings.peer_timeout),
-                  [this](Connection connection) { Accept(std::move(connection)); });
+      watch_(scheduler, settings.peer_timeout / kBeatsPerTimeout,
+             settings.peer_timeout / kBeatsPerTimeout * kBeatsPerTimeout,
+             std::bind_front(&PeerPool::Beat, this), std::bind_front(&PeerPool::OnSilent, this)),
+      on_node_(new OnNode(*this, node), {&node_}) {
+  node_.Run([this] { on_node_->Open(); });
 }
 
-// Seen from another host, an address may be that of another task.
-Handshake::Terms PeerPool::TermsFor(std::uint64_t acceptor, Duration timeout) const {
-  return {fmt::format("rendezvous {:016x} {}", acceptor, settings_.token), timeout,
-          kProtocolVersion, settings_.tls, true};
-}
+PeerPool::~PeerPool() { Close(); }
 
-PeerPool::~PeerPool() {
-  for (const Entry& entry : entries_)
+void PeerPool::Close() {
+  on_node_.reset();
+  for (const auto& [id, entry] : entries_)
     entry.channel->Break({Code::kCancelled, "this task has ended"});
 }
 
+// Seen from another host, an address may be that of another task.
+Handshake::Terms PeerPool::TermsFor(std::uint64_t acceptor) const {
+  return {fmt::format("rendezvous {:016x} {}", acceptor, settings_.token), settings_.peer_timeout,
+          kProtocolVersion, settings_.tls, true};
+}
+
 Status PeerPool::Listen(std::string_view host) {
-  if (settings_.transport != Transport::kTcp) {
-    PLAIT_TRY(own_.unix_address,
-              connector_.Listen(fmt::format("unix:plait-{:x}", own_.incarnation)));
-  }
-  if (host.empty()) return {};
-  PLAIT_TRY(own_.tcp_address, ListenOnFreePort(host, settings_, [&](std::string_view address) {
-              return connector_.Listen(address);
-            }));
-  return {};
+  const auto listen = [&](std::string_view at) { return on_node_->connector.Listen(at); };
+  const auto listen_on_both = [&]() -> Status {
+    if (settings_.transport != Transport::kTcp) {
+      PLAIT_TRY(own_.unix_address, listen(fmt::format("unix:plait-{:x}", own_.incarnation)));
+    }
+    if (!host.empty()) {
+      PLAIT_TRY(own_.tcp_address, ListenOnFreePort(host, settings_, listen));
+    }
+    on_node_->Open();
+    return {};
+  };
+  Status status;
+  node_.Run([&] { status = listen_on_both(); });
+  return status;
 }
 
-PeerPool::Entry& PeerPool::Add(std::uint64_t peer) {
-  Entry& entry = entries_.emplace_back(Entry{std::make_shared<Channel>(shared_, peer)});
-  preferred_[peer] = &entry;
-  if (!std::exchange(ticking_, true)) {
-    ticker_.Start(settings_.peer_timeout / kTicksPerTimeout, [this] { Tick(); });
-  }
-  return entry;
+void PeerPool::Admit(std::unique_ptr<Socket> socket) {
+  on_node_->connector.Admit(std::move(socket));
 }
 
-PeerPool::Entry* PeerPool::Find(const Channel* channel) {
-  const auto entry =
-      std::ranges::find_if(entries_, [&](const Entry& it) { return it.channel.get() == channel; });
-  return entry == entries_.end() ? nullptr : &*entry;
+PeerPool::Entry& PeerPool::Add(Id id, std::uint64_t peer) {
+  preferred_[peer] = id;
+  return entries_[id] = {std::make_shared<Channel>(shared_, peer)};
 }
 
 Channel& PeerPool::ChannelTo(const Endpoint& peer) {
-  if (const auto known = preferred_.find(peer.incarnation); known != preferred_.end()) {
-    return *known->second->channel;
-  }
-  Entry& entry = Add(peer.incarnation);
+  if (const auto known = preferred_.find(peer.incarnation); known != preferred_.end())
+    return *entries_.at(known->second).channel;
+  Entry& entry = Add(last_dialled_ += 2, peer.incarnation);
   // UCX is for between hosts. A cluster on loopback uses it too, so that it can be tried out.
   const bool ucx = settings_.transport == Transport::kUcx;
   const bool near = peer.host_id == own_.host_id && !peer.unix_address.empty() &&
@@ -82,149 +124,103 @@ Channel& PeerPool::ChannelTo(const Endpoint& peer) {
                     !(ucx && peer.tcp_address.starts_with("tcp:127."));
   std::vector<std::string> addresses = {near ? peer.unix_address : peer.tcp_address};
   entry.awaits_caller = addresses[0].empty();
-  if (entry.awaits_caller) return *entry.channel;
+  if (entry.awaits_caller || !on_node_) return *entry.channel;
   if (!near && settings_.transport == Transport::kShm) {
     entry.channel->Break(Invalid("PLAIT_TRANSPORT is shm, but the two cannot share memory"));
     return *entry.channel;
   }
-  const Introduction introduction = {ucx && !near ? Purpose::kUcxRendezvous : Purpose::kRendezvous,
-                                     static_cast<int>(own_.incarnation >> 32),
-                                     static_cast<int>(own_.incarnation)};
   if (!near && !peer.given_address.empty() && peer.given_address != peer.tcp_address) {
     const bool client = own_.tcp_address.empty();
     addresses.insert(client ? addresses.begin() : addresses.end(), peer.given_address);
   }
-  // An address that is silent must not use up the other's time.
-  const Duration timeout = addresses.size() == 1 ? settings_.peer_timeout
-                                                 : std::min(kBriefTry, settings_.peer_timeout / 4);
-  Dialing dialing = {entry.channel, introduction};
-  for (const std::string& address : addresses) dialing.tries.emplace_back(address, timeout);
-  Dial(std::move(dialing), peer.incarnation);
+  const LinkBroker::Route route = {
+      TermsFor(peer.incarnation),
+      std::move(addresses),
+      {ucx ? Purpose::kUcxLink : Purpose::kLink, static_cast<int>(own_.incarnation >> 32),
+       static_cast<int>(own_.incarnation)}};
+  node_.Post(std::bind_front(&LinkBroker::Dial, &on_node_->broker, last_dialled_, route));
   return *entry.channel;
 }
 
-void PeerPool::Dial(Dialing dialing, std::uint64_t peer) {
-  const auto [address, timeout] = dialing.tries.front();
-  const Introduction introduction = dialing.introduction;
-  auto done = [this, peer, dialing = std::move(dialing)](Result<Connection> connection) mutable {
-    Entry* dialled = Find(dialing.channel.lock().get());
-    if (dialled == nullptr) return;
-    if (connection.ok()) return Upgrade(*dialled, *std::move(connection));
-    const auto [tried, patience] = dialing.tries.front();
-    dialing.tries.pop_front();
-    const Status& status = connection.status();
-    const std::string_view earlier = dialing.failure.message();
-    dialing.failure =
-        status.WithContext(earlier.empty() ? tried : fmt::format("{}, and {}", earlier, tried));
-    dialled->setbacks = fmt::format(" ({})", dialing.failure.message());
-    if (status.code() == Code::kDeadlineExceeded && patience < settings_.peer_timeout)
-      dialing.tries.emplace_back(tried, settings_.peer_timeout);
-    dialing.tries.empty() ? dialled->channel->Break(dialing.failure)
-                          : Dial(std::move(dialing), peer);
-  };
-  connector_.DialOn(TermsFor(peer, timeout), address, introduction, std::move(done));
-}
-
-void PeerPool::Accept(Connection connection) {
-  const Introduction& caller = connection.introduction;
-  if (caller.purpose != Purpose::kRendezvous && caller.purpose != Purpose::kUcxRendezvous) return;
-  const std::uint64_t peer =
-      static_cast<std::uint64_t>(caller.from) << 32 | static_cast<std::uint32_t>(caller.to);
+void PeerPool::OnCaller(Id id, std::uint64_t peer) {
   const auto known = preferred_.find(peer);
-  const bool awaited =
-      known != preferred_.end() && std::exchange(known->second->awaits_caller, false);
-  Upgrade(awaited ? *known->second : Add(peer), std::move(connection));
+  if (known == preferred_.end() || !std::exchange(entries_.at(known->second).awaits_caller, false))
+    return void(Add(id, peer));
+  auto awaiting = entries_.extract(std::exchange(known->second, id));
+  awaiting.key() = id;
+  entries_.insert(std::move(awaiting));
 }
 
-void PeerPool::Upgrade(Entry& entry, Connection connection) {
-  const bool ucx = connection.introduction.purpose == Purpose::kUcxRendezvous;
-  const Medium medium = connection.socket->remote().starts_with("unix:") ? Medium::kSharedMemory
-                        : ucx                                            ? Medium::kUcx
-                                                                         : Medium::kSocket;
-  if (medium == Medium::kUcx && settings_.tls)
-    return entry.channel->Break(Invalid("links over UCX cannot be encrypted"));
-  const auto attach = [&entry](Result<std::unique_ptr<Link>> link) {
-    Channel& channel = *entry.channel;
-    if (link.ok()) Log(LogLevel::kDebug, "{} link to task {:x}", (*link)->kind(), channel.peer());
-    link.ok() ? channel.Attach(*std::move(link)) : channel.Break(link.status());
-    entry.opening.reset();
-  };
-  // An arena of its own, which goes with the link: a worker outlives many clients.
-  std::shared_ptr<shm::Arena> arena;
-  entry.opening = OpenLink(scheduler_, std::move(connection.socket), medium,
-                           {settings_.first_port, settings_.last_port}, arena, attach);
+void PeerPool::OnSettled(Id id, Result<std::unique_ptr<Link>> link) {
+  const auto entry = entries_.find(id);
+  if (entry == entries_.end()) return;
+  Channel& channel = *entry->second.channel;
+  if (!link.ok()) return channel.Break(link.status());
+  Log(LogLevel::kDebug, "{} link to task {:x}", (*link)->kind(), channel.peer());
+  channel.Attach(*std::move(link));
 }
 
 void PeerPool::Withdraw(StepId step) {
-  for (const Entry& entry : entries_) entry.channel->Withdraw(step);
+  for (const auto& [id, entry] : entries_) entry.channel->Withdraw(step);
 }
 
 void PeerPool::Forget(std::uint64_t incarnation) {
   preferred_.erase(incarnation);
-  for (Entry& entry : entries_) {
+  for (auto& [id, entry] : entries_) {
     if (entry.channel->peer() != incarnation) continue;
     entry.forgotten = true;
     entry.channel->Break({Code::kUnavailable, "the other side is lost"});
   }
 }
 
-// Counting ticks, not time, spares the peers when it is this process that was suspended.
-void PeerPool::Tick() {
-  for (const Entry& entry : entries_) {
-    if (entry.channel->Tick() < kTicksPerTimeout) continue;
-    entry.channel->Break(
-        {Code::kPeerFailed,
-         fmt::format("nothing came on it for {:g} s{}", Seconds(settings_.peer_timeout),
-                     entry.channel->link() == nullptr ? entry.setbacks : "")});
-  }
-  ticking_ = !entries_.empty();
-  if (ticking_) ticker_.Start(settings_.peer_timeout / kTicksPerTimeout, [this] { Tick(); });
+// A link to a worker may go through a proxy, which confirms what it cannot pass on. So TCP's own
+// signs, which ranks go by, would not do.
+LinkWatch::Waiting PeerPool::Beat() {
+  LinkWatch::Waiting waiting;
+  for (const auto& [id, entry] : entries_) waiting[id] = entry.channel->Beat();
+  return waiting;
+}
+
+void PeerPool::OnSilent(Id id) {
+  const Entry& entry = entries_.at(id);
+  entry.channel->Break(
+      {Code::kPeerFailed,
+       fmt::format("nothing came on it for {:g} s{}", Seconds(settings_.peer_timeout),
+                   entry.channel->link() == nullptr ? entry.setbacks : "")});
 }
 
 bool PeerPool::Poll() {
   bool moved = false;
   for (auto entry = entries_.begin(); entry != entries_.end();) {
-    moved |= entry->channel->Poll();
-    const std::shared_ptr<Channel> channel = entry->channel;
-    if (channel->broken().ok()) {
+    moved |= entry->second.channel->Poll();
+    if (entry->second.channel->broken().ok()) {
       ++entry;
       continue;
     }
-    const auto known = preferred_.find(channel->peer());
-    if (known != preferred_.end() && known->second == &*entry) preferred_.erase(known);
-    const bool news = !entry->forgotten;
+    const auto [id, ended] = *entry;
     entry = entries_.erase(entry);
-    if (news) on_broken_(channel->peer(), channel->broken());
-    channel->Close();
+    Channel& channel = *ended.channel;
+    const auto known = preferred_.find(channel.peer());
+    if (known != preferred_.end() && known->second == id) preferred_.erase(known);
+    if (on_node_ && channel.link() == nullptr)
+      node_.Post(std::bind_front(&LinkBroker::Drop, &on_node_->broker, id));
+    if (!ended.forgotten) on_broken_(channel.peer(), channel.broken());
+    channel.Close();
     moved = true;
   }
   return moved;
 }
 
-bool PeerPool::Arm(std::vector<pollfd>& watches) {
-  bool quiet = true;
-  for (Entry& entry : entries_) {
+void PeerPool::ListLinks(std::vector<Link*>& links) {
+  for (const auto& [id, entry] : entries_) {
     Link* link = entry.channel->link();
-    entry.armed = link != nullptr && !entry.channel->Paused();
-    quiet &= entry.channel->broken().ok();
-    if (!entry.armed) continue;
-    watches.resize(watches.size() + 2, {-1, 0, 0});
-    quiet &= link->Arm(std::span(watches).last<2>());
-  }
-  return quiet;
-}
-
-void PeerPool::Disarm(std::span<pollfd> watches) {
-  for (Entry& entry : entries_) {
-    if (!std::exchange(entry.armed, false)) continue;
-    entry.channel->link()->Disarm(watches.first<2>());
-    watches = watches.subspan(2);
+    if (link != nullptr && !entry.channel->Paused()) links.push_back(link);
   }
 }
 
 std::size_t PeerPool::transfers() const {
   std::size_t count = 0;
-  for (const Entry& entry : entries_) count += entry.channel->transfers();
+  for (const auto& [id, entry] : entries_) count += entry.channel->transfers();
   return count;
 }
 

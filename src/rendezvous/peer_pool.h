@@ -2,13 +2,11 @@
 // kind for the pair, and says when one has broken.
 #pragma once
 
-#include <list>
-
-#include "base/reactor.h"
-#include "node/connector.h"
+#include "node/link_broker.h"
+#include "node/link_watch.h"
+#include "node/reactor.h"
 #include "node/settings.h"
 #include "rendezvous/channel.h"
-#include "transport/open_link.h"
 
 namespace plait::rendezvous {
 
@@ -21,21 +19,24 @@ struct Endpoint {
   std::string given_address;  // As a client reaches it, which may be through a published port.
 };
 
-// Lives on the platform's scheduler.
+// Lives on its scheduler, and has its links opened on the node.
 class PeerPool final : public Poller {
  public:
   // What was sent to or by that incarnation may be lost. It runs before those sends fail.
   using OnBroken = std::function<void(std::uint64_t, const Status&)>;
 
-  PeerPool(Platform platform, const Settings& settings, std::string host_id, Channel::Shared shared,
-           OnBroken on_broken);
+  PeerPool(Scheduler& scheduler, Platform node, const Settings& settings, std::string host_id,
+           Channel::Shared shared, OnBroken on_broken);
   ~PeerPool();
+  // Breaks the channels, and leaves the node. A Poll then drops the links.
+  void Close();
 
   // On a Unix socket unless TCP is forced, and with TCP on `host` if there is one.
   Status Listen(std::string_view host);
   // Instead of that `host`: it takes the callers of a SharedPort that has this address.
   void ListenThrough(std::string tcp_address) { own_.tcp_address = std::move(tcp_address); }
-  void Admit(std::unique_ptr<Socket> socket) { connector_.Admit(std::move(socket)); }
+  // On the node.
+  void Admit(std::unique_ptr<Socket> socket);
   const Endpoint& endpoint() const { return own_; }
 
   // Dials unless there is one.
@@ -47,48 +48,39 @@ class PeerPool final : public Poller {
   void Forget(std::uint64_t incarnation);
 
   bool Poll() override;
-  bool Arm(std::vector<pollfd>& watches) override;
-  void Disarm(std::span<pollfd> watches) override;
+  void ListLinks(std::vector<Link*>& links) override;
 
   std::uint64_t bundles_sent() const { return shared_.bundles_sent; }
   std::size_t transfers() const;
 
  private:
+  using Id = LinkBroker::Id;
+  struct OnNode;
   struct Entry {
     std::shared_ptr<Channel> channel;
-    std::unique_ptr<shm::Opening> opening;
     std::string setbacks;  // Of dialling, as the end of a sentence.
     bool awaits_caller = false;
     bool forgotten = false;
-    bool armed = false;
   };
 
-  // One channel's tries at its peer's addresses.
-  struct Dialing {
-    std::weak_ptr<Channel> channel;
-    Introduction introduction;
-    std::deque<std::pair<std::string, Duration>> tries;  // Each with its timeout.
-    Status failure;
-  };
-
-  Handshake::Terms TermsFor(std::uint64_t acceptor, Duration timeout) const;
-  void Dial(Dialing dialing, std::uint64_t peer);
-  Entry& Add(std::uint64_t peer);
-  Entry* Find(const Channel* channel);
-  void Accept(Connection connection);
-  void Upgrade(Entry& entry, Connection connection);
-  void Tick();
+  Handshake::Terms TermsFor(std::uint64_t acceptor) const;
+  Entry& Add(Id id, std::uint64_t peer);
+  void OnCaller(Id id, std::uint64_t peer);
+  void OnSettled(Id id, Result<std::unique_ptr<Link>> link);
+  LinkWatch::Waiting Beat();
+  void OnSilent(Id id);
 
   Scheduler& scheduler_;
+  Scheduler& node_;
   const Settings settings_;
   Endpoint own_;
   Channel::Shared shared_;
   const OnBroken on_broken_;
-  Connector connector_;
-  Timer ticker_;
-  bool ticking_ = false;
-  std::list<Entry> entries_;                   // They leave only in Poll, and so never while armed.
-  std::map<std::uint64_t, Entry*> preferred_;  // Both ends may have dialled.
+  Id last_dialled_ = 0;                    // These are even, and those of callers odd.
+  std::map<Id, Entry> entries_;            // They leave only in Poll.
+  std::map<std::uint64_t, Id> preferred_;  // By peer. Both ends may have dialled.
+  LinkWatch watch_;
+  Resident<OnNode> on_node_;
 };
 
 // For an incarnation or a context. Never 0.

@@ -9,14 +9,14 @@ namespace {
 
 constexpr std::size_t kPiece = 256 << 10;
 constexpr std::size_t kDownloadsAhead = 8;
+constexpr std::size_t kTrack = DeviceRun::kWholeCall;
 
-Future<> Copy(const Value& value, Accelerator::Stream stream, const command::Copy& copy,
-              const std::shared_ptr<void>& pinned, const Bell& bell) {
-  Future<> done =
-      value->accelerator()->Run(stream, {{copy}, {pinned, std::make_shared<Value>(value)}});
-  done.OnReady([bell](const Status& /*outcome*/) { bell(); });
-  return done;
+void Submit(DeviceRun& copy, const Value& value) {
+  copy.Keep(std::make_shared<Value>(value));
+  copy.Submit(kTrack);
 }
+
+bool Ended(DeviceRun& copy) { return copy.Ended(kTrack) > 0 || !copy.error().ok(); }
 
 }  // namespace
 
@@ -27,26 +27,24 @@ void Cursor::Skip(std::size_t bytes) {
 Result<std::optional<Piece>> Source::Next(const Bell& bell) {
   while (!cursor_.done() && ahead_.size() < kDownloadsAhead) {
     const Value& value = cursor_.value();
-    Piece piece = {cursor_.data(), std::min(kPiece, cursor_.left())};
-    std::optional<Future<>> copy;
+    Piece& piece = ahead_.emplace_back(Piece{cursor_.data(), std::min(kPiece, cursor_.left())});
     if (value->accelerator() == nullptr) {
       piece.value = value;
     } else {
-      PLAIT_TRY(piece.pinned, value->accelerator()->AllocatePinned(piece.bytes));
-      auto* pinned = static_cast<std::byte*>(piece.pinned.get());
-      copy = Copy(value, Accelerator::Stream::kDownload,
-                  {pinned, std::exchange(piece.data, pinned), piece.bytes}, piece.pinned, bell);
+      piece.download = std::make_unique<DeviceRun>(*value->accelerator(), bell);
+      piece.download->Download(piece.data, piece.bytes);
+      Submit(*piece.download, value);
     }
     cursor_.Skip(piece.bytes);
-    ahead_.emplace_back(std::move(piece), std::move(copy));
   }
   std::optional<Piece> next;
   if (ahead_.empty()) return next;
-  if (const std::optional<Future<>>& copy = ahead_.front().second) {
-    if (!copy->ready()) return next;
-    PLAIT_RETURN_IF_ERROR(copy->Wait());
+  if (DeviceRun* download = ahead_.front().download.get()) {
+    if (!Ended(*download)) return next;
+    PLAIT_RETURN_IF_ERROR(download->error());
+    ahead_.front().data = download->Payload(kTrack, 0);
   }
-  next = std::move(ahead_.front().first);
+  next = std::move(ahead_.front());
   ahead_.pop_front();
   return next;
 }
@@ -56,21 +54,17 @@ void Sink::Put(const std::byte* piece, std::size_t bytes, const Bell& bell) {
   if (value->accelerator() == nullptr) {
     if (piece != cursor_.data()) std::memcpy(cursor_.data(), piece, bytes);
   } else if (error_.ok()) {
-    const Result<std::shared_ptr<void>> pinned = value->accelerator()->AllocatePinned(bytes);
-    if (error_ = pinned.status(); error_.ok()) {
-      const auto* staged = static_cast<const std::byte*>(std::memcpy(pinned->get(), piece, bytes));
-      copies_.push_back(Copy(value, Accelerator::Stream::kUpload, {cursor_.data(), staged, bytes},
-                             *pinned, bell));
-    }
+    uploads_.emplace_back(*value->accelerator(), bell).Upload(piece, bytes, cursor_.data());
+    Submit(uploads_.back(), value);
   }
   cursor_.Skip(bytes);
 }
 
 std::size_t Sink::Backlog() {
-  for (; !copies_.empty() && copies_.front().ready(); copies_.pop_front()) {
-    if (error_.ok()) error_ = copies_.front().Wait();
+  for (; !uploads_.empty() && Ended(uploads_.front()); uploads_.pop_front()) {
+    if (error_.ok()) error_ = uploads_.front().error();
   }
-  return copies_.size();
+  return uploads_.size();
 }
 
 std::optional<Result<Bundle>> Sink::Finish() {

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "rendezvous/table.h"
+#include "tensor/device_run.h"
 
 namespace plait::rendezvous {
 
@@ -37,7 +38,7 @@ struct Piece {
   const std::byte* data = nullptr;  // In host memory, which one of the last two keeps.
   std::size_t bytes = 0;
   Value value;
-  std::shared_ptr<void> pinned;
+  std::unique_ptr<DeviceRun> download;
 };
 
 class Source {
@@ -51,7 +52,7 @@ class Source {
 
  private:
   Cursor cursor_;
-  std::deque<std::pair<Piece, std::optional<Future<>>>> ahead_;
+  std::deque<Piece> ahead_;
 };
 
 class Sink {
@@ -71,7 +72,7 @@ class Sink {
 
  private:
   Cursor cursor_;
-  std::deque<Future<>> copies_;
+  std::deque<DeviceRun> uploads_;
   Status error_;
 };
 

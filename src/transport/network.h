@@ -51,11 +51,15 @@ class Socket : public ByteStream {
   virtual std::optional<std::uint64_t> Unanswered() const { return std::nullopt; }
 };
 
-// Accepts connections until destroyed.
+using OnAccept = std::function<void(std::unique_ptr<Socket>)>;
+
+// Made on any thread, and then lives on the scheduler.
 class Listener {
  public:
   virtual ~Listener() = default;
   virtual std::string address() const = 0;
+  // Callers wait until this.
+  virtual void Accept(OnAccept accept) = 0;
 
   // Hears, about once a second, that a caller waits because this process has run out of something.
   std::function<void(const Status&)> on_exhaustion;
@@ -64,11 +68,9 @@ class Listener {
 // Addresses read "unix:NAME", in the abstract namespace, or "tcp:HOST:PORT".
 class Network {
  public:
-  using OnAccept = std::function<void(std::unique_ptr<Socket>)>;
-
   virtual ~Network() = default;
   // Port 0 picks a free one.
-  virtual Result<std::unique_ptr<Listener>> Listen(std::string_view address, OnAccept accept) = 0;
+  virtual Result<std::unique_ptr<Listener>> Listen(std::string_view address) = 0;
   // Returns before the connection stands. A later failure shows in Read or Write.
   virtual Result<std::unique_ptr<Socket>> Connect(std::string_view address) = 0;
 };

@@ -134,11 +134,7 @@ class SystemSocket final : public Socket {
 
 class SystemListener final : public Listener {
  public:
-  SystemListener(EventLoop& loop, Fd fd, Network::OnAccept accept)
-      : loop_(loop), fd_(std::move(fd)), accept_(std::move(accept)), pause_(loop) {
-    Resume();
-  }
-
+  SystemListener(EventLoop& loop, Fd fd) : loop_(loop), fd_(std::move(fd)), pause_(loop) {}
   ~SystemListener() override { loop_.Unwatch(fd_.get()); }
 
   std::string address() const override {
@@ -147,12 +143,17 @@ class SystemListener final : public Listener {
     return own.ToString();
   }
 
- private:
-  void Resume() {
-    loop_.Watch(fd_.get(), false, [this] { Accept(); });
+  void Accept(OnAccept accept) override {
+    accept_ = std::move(accept);
+    Resume();
   }
 
-  void Accept() {
+ private:
+  void Resume() {
+    loop_.Watch(fd_.get(), false, [this] { TakeCaller(); });
+  }
+
+  void TakeCaller() {
     SocketAddress remote;
     Result<Fd> fd = Fd::Open("cannot accept a connection", [&] {
       return accept4(fd_.get(), remote.raw(), &remote.size, kSocketFlags);
@@ -171,13 +172,13 @@ class SystemListener final : public Listener {
 
   EventLoop& loop_;
   Fd fd_;
-  Network::OnAccept accept_;
+  OnAccept accept_;
   Timer pause_;
 };
 
 }  // namespace
 
-Result<std::unique_ptr<Listener>> SystemNetwork::Listen(std::string_view address, OnAccept accept) {
+Result<std::unique_ptr<Listener>> SystemNetwork::Listen(std::string_view address) {
   const Result<SocketAddress> own = SocketAddress::Parse(address);
   if (!own.ok()) return own.status();
   Result<Fd> fd = OpenSocket(*own);
@@ -188,7 +189,7 @@ Result<std::unique_ptr<Listener>> SystemNetwork::Listen(std::string_view address
   if (bind(fd->get(), own->raw(), own->size) != 0 || listen(fd->get(), SOMAXCONN) != 0) {
     return SystemError(fmt::format("cannot listen at {}", address));
   }
-  return std::unique_ptr<Listener>(new SystemListener(loop_, *std::move(fd), std::move(accept)));
+  return std::unique_ptr<Listener>(new SystemListener(loop_, *std::move(fd)));
 }
 
 Result<std::unique_ptr<Socket>> SystemNetwork::Connect(std::string_view address) {

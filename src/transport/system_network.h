@@ -11,7 +11,7 @@ class SystemNetwork final : public Network {
  public:
   explicit SystemNetwork(EventLoop& loop) : loop_(loop) {}
 
-  Result<std::unique_ptr<Listener>> Listen(std::string_view address, OnAccept accept) override;
+  Result<std::unique_ptr<Listener>> Listen(std::string_view address) override;
   Result<std::unique_ptr<Socket>> Connect(std::string_view address) override;
 
  private:

@@ -11,10 +11,9 @@ namespace plait::sim {
 Intruder::Intruder()
     : victim_(world_, "sim:0"),
       heir_(world_, "sim:heir"),
-      host_(world_, [] {}),
+      host_(world_),
       connector_({host_, host_, host_}) {
   SetLogLevel(LogLevel::kOff);
-  connector_.Open({"", kDeadline}, nullptr);
   (void)connector_.Listen("sim:1");
   Answer(Purpose::kStore, true, "");
   const auto roster = std::make_shared<Roster>();
@@ -48,8 +47,8 @@ void Intruder::Answer(Purpose purpose, bool shakes_hands, std::string bytes) {
     Pump(sockets_.size() - 1);
   };
   if (!shakes_hands) {
-    listener_ = *host_.Listen(
-        "sim:1", [take](std::unique_ptr<Socket> socket) { take(std::move(socket), true); });
+    listener_ = *host_.Listen("sim:1");
+    listener_->Accept([take](std::unique_ptr<Socket> socket) { take(std::move(socket), true); });
     return;
   }
   connector_.Open({"", kDeadline}, [take, purpose](Connection connection) {

@@ -35,7 +35,8 @@ void Run(FuzzedDataProvider input) {
   World world(1);
   PollingHost host(world);
   DeafDialer dialer;
-  eager::Client client(host.platform(), dialer, {{}, "here", std::chrono::seconds(1), {}}, [] {});
+  eager::Client client(host.host, host.platform(), dialer,
+                       {{}, "here", std::chrono::seconds(1), {}}, [] {});
   const auto reply = [&] {
     v1::Reply wire;
     if (!wire.ParseFromString(input.ConsumeRandomLengthString())) return;

@@ -18,9 +18,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
                    input.ConsumeRemainingBytesAsString());
 
   plait::sim::World world(1);
-  plait::sim::Host host(world, [] {});
-  plait::Node node({host, host, host});
+  plait::sim::Host host(world);
+  plait::Membership membership({host, host, host});
   const plait::Patience none = {plait::TimePoint::min()};
-  (void)plait::RunBootstrap({*store, 0, 2, none}, std::array{&node}, -1, "", {});
+  (void)plait::RunBootstrap({*store, 0, 2, none}, std::array{&membership}, -1, "", {});
   return 0;
 }

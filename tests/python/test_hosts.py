@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import re
 import resource
@@ -313,17 +314,34 @@ def test_one_published_port_is_enough_for_a_worker(make_hosts, stack, authority,
     assert outcome.code == 0, outcome.err
 
 
-def publish(port, *inner):
+def test_a_link_that_a_proxy_confirms_and_does_not_pass_on_is_named(fleet, stack, monkeypatch):
+    monkeypatch.setenv("PLAIT_PEER_TIMEOUT", "2")
+    monkeypatch.setenv("PLAIT_TRANSPORT", "tcp")
+    fleet.start(0)
+    inner, outer = (int(address.split(":")[1]) for address in fleet.addresses)
+    forward = script_for(publish, outer, "127.0.0.1", inner, 100_000)
+    assert started(stack, sys.executable, "-u", "-c", forward).stdout.readline()
+    with plait.connect({"worker": [fleet.addresses[1]]}):
+        with pytest.raises(plait.PeerError, match=rf"{W0}.*nothing came on it for 2 s"):
+            on(W0, np.ones(1_000_000)).wait()
+        assert float(on(W0, 1) + 1) == 2
+
+
+def publish(port, host, inner_port, most_bytes=math.inf):
+    """Each direction of a connection swallows what comes after `most_bytes`."""
+
     def pump(source, sink):
         with contextlib.suppress(OSError):
+            passed = 0
             while data := source.recv(1 << 16):
-                sink.sendall(data)
+                if (passed := passed + len(data)) <= most_bytes:
+                    sink.sendall(data)
             sink.shutdown(socket.SHUT_WR)
 
-    listener = socket.create_server(("", port))
+    listener = socket.create_server(("" if host != "127.0.0.1" else host, port))
     print("ready")
     while True:
-        ends = listener.accept()[0], socket.create_connection(inner)
+        ends = listener.accept()[0], socket.create_connection((host, inner_port))
         for pair in (ends, ends[::-1]):
             threading.Thread(target=pump, args=pair).start()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import plait
 from jobs import ROOT, run
 
-LAYERS = ["base", "tensor", "cuda", "transport", "node", "bootstrap", "collective"]
+LAYERS = ["base", "tensor", "cuda", "transport", "node", "membership", "bootstrap", "collective"]
 LAYERS += ["rendezvous", "kernels", "graph", "dataflow"]
 LAYERS += [f"remote/{part}" for part in ("protocol", "client", "worker", "in_process", "grpc")]
 SOURCES = [path for path in (ROOT / "src").rglob("*") if path.is_file()]

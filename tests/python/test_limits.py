@@ -108,15 +108,54 @@ def test_the_worker_that_has_no_descriptor_for_a_link_is_named(culprit):
         assert float(plait.ops.sum(x.to(cluster.devices[1 - culprit]))) == 300_000
 
 
-def test_a_rank_that_cannot_start_a_thread_is_named():
+def test_a_client_that_has_no_descriptor_for_a_link_blames_no_worker():
     def body():
+        with plait.local_cluster(worker=1):
+            use_up_descriptors(but=0)
+            with pytest.raises(plait.OpError, match=r"this client has no room.*open files"):
+                plait.tensor(np.ones(300_000)).wait()
+
+    succeed(1, body)
+
+
+def node_threads():
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # It has just ended.
+            names.append((task / "comm").read_text())
+    return names.count("plait-node\n")
+
+
+def test_jobs_clients_and_workers_share_one_node_and_a_forked_child_has_its_own(link):
+    def body():
+        def add():
+            with plait.device("/task:1"):
+                return float(plait.tensor(np.ones(300_000)).to("/task:0").sum())
+
+        with plait.init() as first, plait.init() as second, plait.in_process(worker=2):
+            with second.shrink() as third:
+                assert third.all_reduce(np.ones(1)) == 2
+                assert add() == 300_000
+                assert node_threads() == 1
+            if os.fork() == 0:
+                with plait.in_process(worker=2):
+                    os._exit(add() != 300_000 or node_threads() != 1)
+            assert os.wait()[1] == 0
+            assert first.all_reduce(np.ones(1)) == 2
+        wait_until(lambda: node_threads() == 0)
+
+    succeed(2, body, env=link)
+
+
+@pytest.mark.parametrize("threads", [0, 1])
+def test_a_rank_that_cannot_start_a_thread_is_named(threads):
+    def body(threads):
         if os.environ["RANK"] == "1":
-            use_up_address_space()
+            use_up_address_space(but=(8 + 16 * threads) << 20)
         with pytest.raises(plait.Error, match="cannot start the thread"):
             plait.init()
 
-    # That is room for the first thread's stack, and not for the second's.
-    succeed(2, body, prefix=lambda rank: ["prlimit", f"--stack={16 << 20}"])
+    succeed(2, body, threads, prefix=lambda rank: ["prlimit", f"--stack={16 << 20}"])
 
 
 def test_128_ranks_run_on_one_host_without_privileges_and_with_the_usual_limit():

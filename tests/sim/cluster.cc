@@ -2,7 +2,7 @@
 
 namespace plait::sim {
 
-Process::Process(World& world, int rank) : rank_(rank), main_(world, [] {}) { AddNode(); }
+Process::Process(World& world, int rank) : rank_(rank), main_(world) { AddNode(); }
 
 Runtime& Process::AddNode() {
   Runtime& node =

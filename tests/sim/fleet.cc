@@ -20,10 +20,10 @@ void PollingHost::Wake() {
 }
 
 SimWorker::SimWorker(World& world, std::string own_task, const std::string& name, int devices,
-                     std::size_t memory_limit)
-    : PollingHost(world),
+                     std::size_t memory_limit, Host* shared)
+    : PollingHost(world, shared),
       task(std::move(own_task)),
-      worker(platform(), *this, Simulated(), {task, name, name, 1, devices, memory_limit},
+      worker(host, platform(), *this, Simulated(), {task, name, name, 1, devices, memory_limit},
              kernels::Registry::Shared(), [this] { Wake(); }) {
   peer_pool = &worker.peer_pool();
   if (!peer_pool->Listen(name).ok()) std::abort();
@@ -95,15 +95,18 @@ class Fleet::Line final : public eager::Stream {
   bool writable_ = true;
 };
 
-Fleet::Fleet(World& world, int workers, int devices)
-    : world_(world), devices_(devices), current_(workers), client_host_(world) {
-  client_.emplace(client_host_.platform(), static_cast<Dialer&>(*this),
+Fleet::Fleet(World& world, int workers, int devices, std::span<Host* const> nodes)
+    : world_(world),
+      devices_(devices),
+      current_(workers),
+      client_host_(world, nodes.empty() ? nullptr : nodes[workers]) {
+  client_.emplace(client_host(), client_host_.platform(), static_cast<Dialer&>(*this),
                   eager::Client::Terms{Simulated(), "client", 2 * kHang, kSilence},
                   [this] { client_host_.Wake(); });
   client_host_.peer_pool = &client_->peer_pool();
   int joined = 0;
   for (int task = 0; task < workers; ++task) {
-    Start(task);
+    Start(task, nodes.empty() ? nullptr : nodes[task]);
     client_->Join(worker(task).task, std::to_string(task),
                   [&](const Status& status) { joined += status.ok(); });
   }
@@ -124,9 +127,10 @@ Fleet::~Fleet() {
   world_.Clear();
 }
 
-void Fleet::Start(int task) {
-  current_[task] = &workers_.emplace_back(world_, fmt::format("/job:worker/task:{}", task),
-                                          fmt::format("host{}", workers_.size()), devices_);
+void Fleet::Start(int task, Host* node) {
+  current_[task] =
+      &workers_.emplace_back(world_, fmt::format("/job:worker/task:{}", task),
+                             fmt::format("host{}", workers_.size()), devices_, 1 << 30, node);
 }
 
 std::unique_ptr<eager::Stream> Fleet::Dial(const std::string& address,

@@ -12,26 +12,31 @@ namespace plait::sim {
 
 inline constexpr Duration kSilence = std::chrono::seconds(10);  // The peer timeout, and the lease.
 
-// A host that polls its peer pool, as a reactor would.
+// A host that polls its peer pool, as a reactor would. It is its own, unless it is `shared` with a
+// rank.
 class PollingHost {
+  std::optional<Host> own_;
+
  public:
-  explicit PollingHost(World& world) : host(world, [this] { Wake(); }), timer_(host) {}
+  explicit PollingHost(World& world, Host* shared = nullptr)
+      : host(shared != nullptr ? *shared : own_.emplace(world)), timer_(host) {}
 
   void Wake();
   Platform platform() { return {host, host, host}; }
 
-  Host host;
+  Host& host;
   rendezvous::PeerPool* peer_pool = nullptr;
 
  private:
   Timer timer_;
+  const Host::Hearer hearer_ = host.OnTraffic([this] { Wake(); });
   bool awake_ = false;
 };
 
 class SimWorker final : public PollingHost, kernels::Compute {
  public:
   SimWorker(World& world, std::string task, const std::string& name, int devices,
-            std::size_t memory_limit = 1 << 30);
+            std::size_t memory_limit = 1 << 30, Host* shared = nullptr);
 
   const std::string task;
   eager::Worker worker;
@@ -55,8 +60,9 @@ class Fleet final : eager::Dialer {
   };
   static constexpr int kFaultCount = 5;
 
-  // Joins /job:worker/task:0 and so on.
-  Fleet(World& world, int workers, int devices);
+  // Joins /job:worker/task:0 and so on. With `nodes`, they run on those, and the client on the
+  // next.
+  Fleet(World& world, int workers, int devices, std::span<Host* const> nodes = {});
   ~Fleet() override;
 
   eager::Client& client() { return *client_; }
@@ -78,7 +84,7 @@ class Fleet final : eager::Dialer {
 
   std::unique_ptr<eager::Stream> Dial(const std::string& address,
                                       eager::Stream::Events& events) override;
-  void Start(int task);
+  void Start(int task, Host* node = nullptr);
 
   World& world_;
   const int devices_;

@@ -1,4 +1,5 @@
-// Many groups on each node at once, with a fault that must end only the groups that it concerns.
+// Many groups on each node at once, and workers too, with a fault that must end only what it
+// concerns.
 
 #include <algorithm>
 #include <deque>
@@ -6,6 +7,7 @@
 #include "base/log.h"
 #include "sim/program.h"
 #include "sim/seeds.h"
+#include "sim/trial.h"
 
 namespace plait::sim {
 namespace {
@@ -31,12 +33,42 @@ class ManyGroups {
   // Returns how many calls failed.
   int Run() {
     EXPECT_TRUE(cluster_.Join());
+    Begin();
+    return Finish();
+  }
+
+  // The same while a client on one rank's node runs a program on workers on the others', the
+  // culprit's among them.
+  int RunBesideWorkers() {
+    EXPECT_TRUE(cluster_.Join());
+    std::vector<Host*> nodes(std::min(cluster_.size(), 4));
+    for (int next = culprit_; Host * &node : nodes)
+      node = &cluster_.node(next++ % cluster_.size()).host();
+    Trial& trial = trial_.emplace(world_, nodes);
+    if (harm_ > Harm::kNone)
+      trial.fault = harm_ == Harm::kKill ? Fleet::Fault::kKill : Fleet::Fault::kFreeze;
+    Begin();
+    if (world_.Draw(1) == 0) {
+      RunEagerProgram(trial);
+    } else {
+      RunFunction(trial, RandomFunction::Draw(world_), trial.devices, world_.Draw(1) == 0);
+    }
+    const int failures = Finish();
+    EXPECT_EQ(trial.fleet.Leftovers(), "");
+    return failures;
+  }
+
+ private:
+  void Begin() {
     for (std::size_t index = 0; index < groups_.size(); ++index) {
       for (std::size_t rank = 0; rank < groups_[index].ranks.size(); ++rank) {
         ProcessOf(index, rank).main().After(10 * world_.Delay(), [=, this] { Make(index, rank); });
       }
     }
     world_.At(world_.now() + Duration(world_.Draw(1'500'000)), [this] { Strike(); });
+  }
+
+  int Finish() {
     const auto is_through = [&](const Subgroup& group) {
       for (std::size_t rank = 0; rank < group.ranks.size(); ++rank) {
         if (!group.members[rank].through && !Absent(group.ranks[rank])) return false;
@@ -57,7 +89,6 @@ class ManyGroups {
     return failures_;
   }
 
- private:
   // The first two strike the first group, and the last two a rank.
   enum class Harm : std::uint8_t { kAbort, kClose, kNone, kKill, kFreeze };
   struct Member {
@@ -108,6 +139,7 @@ class ManyGroups {
     if (harm_ == Harm::kClose) process.first().CloseSubgroup(*state, "by the test");
     if (harm_ == Harm::kKill) process.Kill();
     if (harm_ == Harm::kFreeze) process.Freeze();
+    if (trial_) trial_->fleet.Inflict(trial_->fault, trial_->victim);
   }
 
   void Judge(std::size_t index, std::size_t rank) {
@@ -136,6 +168,7 @@ class ManyGroups {
   std::deque<Subgroup> groups_;  // The nodes end first, and may still complete calls as they do.
   Cluster cluster_;
   World& world_;
+  std::optional<Trial> trial_;
   const Harm harm_;
   int culprit_ = 0;
   bool struck_ = false;
@@ -151,6 +184,13 @@ TEST(Simulator, AFaultEndsOnlyTheGroupsThatItConcerns) {
   SetLogLevel(LogLevel::kError);
   int failures = 0;
   ForEachSeed([&](std::uint64_t seed) { failures += ManyGroups(seed).Run(); });
+  EXPECT_TRUE(Setting("SIM_SEEDS", 1000) < 100 || failures > 100);
+}
+
+TEST(Simulator, GroupsAndWorkersShareTheirNodes) {
+  SetLogLevel(LogLevel::kError);
+  int failures = 0;
+  ForEachSeed([&](std::uint64_t seed) { failures += ManyGroups(seed).RunBesideWorkers(); });
   EXPECT_TRUE(Setting("SIM_SEEDS", 1000) < 100 || failures > 100);
 }
 

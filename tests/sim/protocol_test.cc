@@ -38,7 +38,8 @@ class ScriptedWorker : public testing::Test, eager::Dialer {
   PollingHost host{world};
   std::vector<eager::Request> requests;
   eager::Stream::Events* events = nullptr;
-  eager::Client client{host.platform(), *this, {{}, "here", std::chrono::hours(1), {}}, [] {}};
+  eager::Client client{
+      host.host, host.platform(), *this, {{}, "here", std::chrono::hours(1), {}}, [] {}};
 
  private:
   struct Recorder final : eager::Stream {

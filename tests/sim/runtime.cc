@@ -4,12 +4,12 @@ namespace plait::sim {
 
 Runtime::Runtime(World& world, std::string address)
     : address_(std::move(address)),
-      host_(world, [this] { Wake(); }),
-      node_({host_, host_, host_}),
+      host_(world),
+      membership_({host_, host_, host_}),
       step_(host_),
       alarm_(host_) {
-  host_.Freeze();  // A loop runs only once its node has started.
-  (void)node_.Listen(address_);
+  host_.Freeze();  // Until it has started.
+  (void)membership_.Listen(address_);
 }
 
 Runtime::~Runtime() {
@@ -19,7 +19,7 @@ Runtime::~Runtime() {
 
 Future<> Runtime::Connect(const std::shared_ptr<const Roster>& roster, int rank,
                           Duration deadline) {
-  executor_.emplace(node_, host_, roster, rank,
+  executor_.emplace(membership_, host_, roster, rank,
                     Settings{.peer_timeout = kPeerTimeout, .stall_warning = kStallWarning});
   executor_->SetBell([this] {
     host_.Post([this] {
@@ -29,21 +29,21 @@ Future<> Runtime::Connect(const std::shared_ptr<const Roster>& roster, int rank,
   });
   group_ = executor_->AddWorld("world", deadline);
   Future<> connected =
-      node_.Start({.roster = roster,
-                   .rank = rank,
-                   .peer_timeout = kPeerTimeout,
-                   .on_event =
-                       [this](NodeEvent event) {
-                         executor_->Handle(std::move(event));
-                         Wake();
-                       },
-                   .activity =
-                       [this] {
-                         Activity activity;
-                         executor_->Report(true, activity);
-                         return activity;
-                       },
-                   .warn = [this](std::string_view text) { warnings_.emplace_back(text); }});
+      membership_.Start({.roster = roster,
+                         .rank = rank,
+                         .peer_timeout = kPeerTimeout,
+                         .on_event =
+                             [this](JobEvent event) {
+                               executor_->Handle(std::move(event));
+                               Wake();
+                             },
+                         .activity =
+                             [this] {
+                               Activity activity;
+                               executor_->Report(true, activity);
+                               return activity;
+                             },
+                         .warn = [this](std::string_view text) { warnings_.emplace_back(text); }});
   host_.Thaw();
   return connected;
 }
@@ -94,7 +94,7 @@ void Runtime::Close(std::string_view reason, bool stays) {
   if (std::exchange(closed_, true)) return;
   CloseGroups(reason);
   leftovers_ = executor_->leftovers();
-  node_.Leave(std::string(reason), std::chrono::seconds(1))
+  membership_.Leave(std::string(reason), std::chrono::seconds(1))
       .OnReady([this, stays](const Status& /*status*/) {
         host_.Post([this, stays] { stays ? executor_->Disconnect() : host_.Kill(); });
       });

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "collective/engine/executor.h"
-#include "node/node.h"
+#include "membership/membership.h"
 #include "sim/world.h"
 
 namespace plait::sim {
@@ -51,12 +51,13 @@ class Runtime {
 
   const std::string address_;
   Host host_;
-  Node node_;
+  Membership membership_;
   std::optional<Executor> executor_;
   std::shared_ptr<GroupState> group_;
   std::vector<std::shared_ptr<GroupState>> subgroups_;
   Timer step_;
   Timer alarm_;
+  const Host::Hearer hearer_ = host_.OnTraffic([this] { Wake(); });
   bool awake_ = false;
   bool closed_ = false;
   std::size_t leftovers_ = 0;

@@ -162,30 +162,39 @@ void World::Heal() {
 }
 
 std::uint64_t World::At(TimePoint time, std::function<void()> task) {
-  tasks_[{time, ++last_id_}] = std::move(task);
-  due_[last_id_] = time;
+  tasks_[++last_id_] = std::move(task);
+  due_.emplace(time, last_id_);
   return last_id_;
-}
-
-void World::Cancel(std::uint64_t id) {
-  if (const auto entry = due_.extract(id)) tasks_.erase({entry.mapped(), id});
 }
 
 bool World::RunUntil(const std::function<bool()>& done, Duration limit) {
   const TimePoint end = now_ + limit;
   while (!done()) {
-    if (tasks_.empty() || tasks_.begin()->first.first > end) {
+    while (!due_.empty() && !tasks_.contains(due_.top().second)) due_.pop();
+    if (due_.empty() || due_.top().first > end) {
       now_ = end;
       return false;
     }
-    const auto task = tasks_.extract(tasks_.begin());
-    due_.erase(task.key().second);
-    now_ = std::max(now_, task.key().first);
-    trace_.Add(now_.time_since_epoch().count()).Add(task.key().second);
-    current_ = task.key().second;
+    now_ = std::max(now_, due_.top().first);
+    current_ = due_.top().second;
+    due_.pop();
+    trace_.Add(now_.time_since_epoch().count()).Add(current_);
+    const auto task = tasks_.extract(current_);
     task.mapped()();
   }
   return true;
+}
+
+Host::Hearer Host::OnTraffic(std::function<void()> hear) {
+  auto hearer = std::make_shared<std::function<void()>>(std::move(hear));
+  hearers_.push_back(hearer);
+  return hearer;
+}
+
+void Host::NoteTraffic() const {
+  for (const Hearer::weak_type& weak : hearers_) {
+    if (const Hearer hearer = weak.lock()) (*hearer)();
+  }
 }
 
 Scheduler::TimerId Host::After(Duration delay, std::function<void()> task) {
@@ -198,6 +207,7 @@ Scheduler::TimerId Host::After(Duration delay, std::function<void()> task) {
 }
 
 void Host::Cancel(TimerId timer) {
+  if (timer == 0) return;
   world_.Cancel(timer);
   put_off_.erase(timer);
 }
@@ -207,15 +217,23 @@ void Host::Thaw() {
   while (!put_off_.empty() && !frozen_ && !killed_) put_off_.extract(put_off_.begin()).mapped()();
 }
 
-Result<std::unique_ptr<Listener>> Host::Listen(std::string_view address, OnAccept accept) {
+Result<std::unique_ptr<Listener>> Host::Listen(std::string_view address) {
   struct Entry final : Listener {
     Entry(World& in, std::string_view at) : world(in), name(at) {}
     ~Entry() override { world.listeners[name].second = nullptr; }
     std::string address() const override { return name; }
+    void Accept(OnAccept accept) override { world.listeners[name].second = std::move(accept); }
     World& world;
     const std::string name;
   };
-  world_.listeners[std::string(address)] = {this, std::move(accept)};
+  // An early caller waits.
+  auto& [host, accept] = world_.listeners[std::string(address)];
+  host = this;
+  accept = [this, &accept = accept](std::unique_ptr<Socket> socket) {
+    Post([&accept, socket = std::make_shared<decltype(socket)>(std::move(socket))] {
+      if (accept) accept(std::move(*socket));
+    });
+  };
   return std::unique_ptr<Listener>(new Entry(world_, address));
 }
 

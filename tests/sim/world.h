@@ -4,7 +4,9 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <queue>
 #include <random>
+#include <unordered_map>
 
 #include "base/clock.h"
 #include "base/hash.h"
@@ -40,7 +42,7 @@ class World {
   }
 
   std::uint64_t At(TimePoint time, std::function<void()> task);
-  void Cancel(std::uint64_t id);
+  void Cancel(std::uint64_t id) { tasks_.extract(id); }
   // Drops all tasks, and so breaks the promises that they hold.
   void Clear() { std::exchange(tasks_, {}); }
   // Returns false if `done` is still not true after `limit` of virtual time.
@@ -64,14 +66,16 @@ class World {
   std::map<std::pair<int, const Host*>, TimePoint> busy_until;
 
   // An address stays its host's after the listener has gone.
-  std::map<std::string, std::pair<Host*, Network::OnAccept>, std::less<>> listeners;
+  std::map<std::string, std::pair<Host*, OnAccept>, std::less<>> listeners;
 
  private:
   std::mt19937_64 random_;
   TimePoint now_;
   std::uint64_t last_id_ = 0;
-  std::map<std::pair<TimePoint, std::uint64_t>, std::function<void()>> tasks_;
-  std::map<std::uint64_t, TimePoint> due_;
+  std::unordered_map<std::uint64_t, std::function<void()>> tasks_;
+  // With the ids of those that have been cancelled since.
+  using Due = std::pair<TimePoint, std::uint64_t>;
+  std::priority_queue<Due, std::vector<Due>, std::greater<>> due_;
   Hash trace_;
   std::uint64_t current_ = 0;
   bool cut_ = false;
@@ -82,15 +86,18 @@ class World {
 // deliver late but in order.
 class Host final : public Scheduler, public Network, public Random {
  public:
-  // `on_traffic` runs whenever one of its sockets may have become ready.
-  Host(World& world, std::function<void()> on_traffic)
-      : world_(world), on_traffic_(std::move(on_traffic)) {}
+  explicit Host(World& world) : world_(world) {}
+
+  // While it is kept, it runs whenever one of the host's sockets may have become ready.
+  using Hearer = std::shared_ptr<std::function<void()>>;
+  [[nodiscard]] Hearer OnTraffic(std::function<void()> hear);
 
   TimePoint Now() const override { return world_.now(); }
   void Post(std::function<void()> task) override { After({}, std::move(task)); }
+  void Run(const std::function<void()>& task) override { task(); }
   TimerId After(Duration delay, std::function<void()> task) override;
   void Cancel(TimerId timer) override;
-  Result<std::unique_ptr<Listener>> Listen(std::string_view address, OnAccept accept) override;
+  Result<std::unique_ptr<Listener>> Listen(std::string_view address) override;
   Result<std::unique_ptr<Socket>> Connect(std::string_view address) override;
   std::string Bytes(std::size_t count) override;
 
@@ -112,12 +119,12 @@ class Host final : public Scheduler, public Network, public Random {
   std::size_t connections() const;
 
   World& world() const { return world_; }
-  void NoteTraffic() const { on_traffic_(); }
+  void NoteTraffic() const;
   void Own(const std::shared_ptr<Pipe>& outgoing) { pipes_.push_back(outgoing); }
 
  private:
   World& world_;
-  std::function<void()> on_traffic_;
+  std::vector<Hearer::weak_type> hearers_;
   std::map<TimerId, std::function<void()>> put_off_;
   bool frozen_ = false;
   bool killed_ = false;

@@ -92,9 +92,9 @@ class Links : public testing::TestWithParam<std::string_view> {
                                                 [&](auto link) { end.link = *std::move(link); }));
       }
     };
-    const auto listener =
-        *network.Listen(tcp ? "tcp:127.0.0.1:0" : "unix:plait-test-" + Hex(SystemRandom().Bytes(8)),
-                        [&](std::unique_ptr<Socket> socket) { open(b_, std::move(socket)); });
+    const auto listener = *network.Listen(tcp ? "tcp:127.0.0.1:0"
+                                              : "unix:plait-test-" + Hex(SystemRandom().Bytes(8)));
+    listener->Accept([&](std::unique_ptr<Socket> socket) { open(b_, std::move(socket)); });
     open(a_, *network.Connect(listener->address()));
     while (!a_.link || !b_.link) loop_->RunOnce(Duration::max());
     if (!tls_) return;
@@ -267,9 +267,9 @@ TEST(StreamLink, RefusesAnAbsurdLength) {
   const std::unique_ptr<EventLoop> loop = *EventLoop::Create();
   SystemNetwork network(*loop);
   End end;
-  const auto listener = *network.Listen("tcp:127.0.0.1:0", [&](std::unique_ptr<Socket> socket) {
-    end.link = MakeStreamLink(std::move(socket));
-  });
+  const auto listener = *network.Listen("tcp:127.0.0.1:0");
+  listener->Accept(
+      [&](std::unique_ptr<Socket> socket) { end.link = MakeStreamLink(std::move(socket)); });
   const std::unique_ptr<Socket> socket = *network.Connect(listener->address());
   while (!end.link) loop->RunOnce(Duration::max());
   const Header header = {.payload_bytes = 0xffffffff};

@@ -11,8 +11,8 @@ namespace plait::remote {
 namespace {
 
 struct Generator {
-  std::mutex mutex;  // Guards `state`. Its holder may want the GIL.
-  at::Tensor state;
+  internal::Mutex mutex;  // Its holder may want the GIL.
+  at::Tensor state PLAIT_GUARDED_BY(mutex);
 };
 
 Generator& TheGenerator() {
@@ -84,7 +84,11 @@ Drawing::Drawing() {
   lock_ = std::unique_lock(TheGenerator().mutex);
 }
 
-at::Tensor& Drawing::state() const { return TheGenerator().state; }
+at::Tensor& Drawing::state() const {
+  Generator& generator = TheGenerator();
+  generator.mutex.AssertHeld();
+  return generator.state;
+}
 
 Operand Drawing::StateAt(const PlacePtr& place, Site site) const {
   at::Tensor& now = state();

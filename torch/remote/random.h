@@ -10,6 +10,7 @@
 
 #include <mutex>
 
+#include "plait/mutex.h"
 #include "storage.h"
 
 namespace plait::remote {
@@ -29,7 +30,7 @@ class Drawing {
   at::Tensor& state() const;
 
  private:
-  std::unique_lock<std::mutex> lock_;
+  std::unique_lock<internal::Mutex> lock_;
 };
 
 // While this is true, a local random op of this thread first has the state handed back. One

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "node/roster.h"
+#include "membership/roster.h"
 
 namespace plait {
 

@@ -4,10 +4,10 @@
 
 namespace plait {
 
-std::uint64_t BeginSpan(Tracer& tracer, std::uint64_t node, const Operation& operation) {
+std::uint64_t BeginSpan(Tracer& tracer, std::uint64_t job, const Operation& operation) {
   const Call& call = operation.call();
   const std::string& key = operation.stream().key;
-  Span span = {.scope = node + operation.group().id,
+  Span span = {.scope = job + operation.group().id,
                .step = key.empty() ? operation.number() : Hash().AddAll(key).value(),
                .kind = key.empty() ? Span::Kind::kCollective : Span::Kind::kKeyedCollective};
   if (IsTransfer(call.kind))
@@ -17,15 +17,15 @@ std::uint64_t BeginSpan(Tracer& tracer, std::uint64_t node, const Operation& ope
   return tracer.Begin(span, fmt::format("{} on {}", operation.Title(), operation.group().name));
 }
 
-void EndSpan(Tracer& tracer, std::uint64_t node, const Operation& operation) {
+void EndSpan(Tracer& tracer, std::uint64_t job, const Operation& operation) {
   const Collective kind = operation.call().kind;
   const Transfer& transfer = operation.transfer();
   const int sender = kind == Collective::kSend ? operation.group().rank : transfer.peer();
   const bool flows = IsTransfer(kind) && transfer.number() != 0;
-  tracer.End(
-      operation.span, operation.cause(), 0,
-      flows ? Hash().Add(node + operation.group().id).Add(sender).Add(transfer.number()).value()
-            : 0);
+  tracer.End(operation.span, operation.cause(), 0,
+             flows
+                 ? Hash().Add(job + operation.group().id).Add(sender).Add(transfer.number()).value()
+                 : 0);
 }
 
 }  // namespace plait

@@ -6,8 +6,8 @@
 
 namespace plait {
 
-// `node` is the same on all members, and differs from that of any other node.
-std::uint64_t BeginSpan(Tracer& tracer, std::uint64_t node, const Operation& operation);
-void EndSpan(Tracer& tracer, std::uint64_t node, const Operation& operation);
+// `job` is the same on all members, and differs from that of any other job.
+std::uint64_t BeginSpan(Tracer& tracer, std::uint64_t job, const Operation& operation);
+void EndSpan(Tracer& tracer, std::uint64_t job, const Operation& operation);
 
 }  // namespace plait

@@ -6,11 +6,11 @@
 #include <vector>
 
 #include "collective/engine/operation.h"
-#include "node/activity.h"
+#include "membership/activity.h"
 
 namespace plait {
 
-// Adds a call in flight. `own` says whether its node is the one that the activity is for.
+// Adds a call in flight. `own` says whether its job is the one that the activity is for.
 void AddCall(const Operation& operation, bool own, TimePoint now, Activity& activity);
 
 // Whether the rank whose activity this is has yet to make a collective.
@@ -20,7 +20,7 @@ bool HasNotMade(const Activity& activity, const Operation& operation);
 std::string DescribeLinks(const PeerTable& peers);
 
 struct Stall {
-  // `activities` are by rank in the node.
+  // `activities` are by rank in the job.
   static Stall Of(const Operation& operation, std::span<const Activity> activities);
 
   std::vector<int> culprits;

@@ -6,13 +6,13 @@
 #include <string>
 #include <vector>
 
-#include "node/events.h"
+#include "membership/events.h"
 
 namespace plait {
 
 // A member that has departed, or from which nothing more can come, or both.
 struct Trouble {
-  int rank = 0;                        // In the node.
+  int rank = 0;                        // In the job.
   std::optional<Departure> departure;  // From the job, or from this group. The first word stands.
   TimePoint departed_at;
   std::optional<std::uint64_t> calls_ended;  // If it said goodbye to this group.
@@ -37,7 +37,7 @@ struct CloseNotice {
   std::uint64_t group = 0;
   std::string reason;
   std::uint64_t calls_ended = 0;
-  // The members, by their ranks in the node, that it has a link to. Each gets a kCloseMessage after
+  // The members, by their ranks in the job, that it has a link to. Each gets a kCloseMessage after
   // all else of the group's, unless the link itself closes.
   std::vector<int> linked;
 };

@@ -46,16 +46,16 @@ Stream* FindStream(GroupState& group, std::string_view key) {
 
 }  // namespace
 
-Executor::Executor(ControlPlane& node, const Clock& clock, std::shared_ptr<const Roster> roster,
+Executor::Executor(ControlPlane& control, const Clock& clock, std::shared_ptr<const Roster> roster,
                    int rank, const Settings& settings, Tracer* tracer)
-    : node_(node),
+    : control_(control),
       clock_(clock),
       roster_(std::move(roster)),
       rank_(rank),
       stall_warning_(settings.stall_warning),
       tracer_(tracer),
-      node_id_(Hash().AddAll(roster_->members[0].unix_address).value()),
-      peers_(node, roster_->size()),
+      job_id_(Hash().AddAll(roster_->members[0].unix_address).value()),
+      peers_(control, roster_->size()),
       blame_(settings.peer_timeout) {}
 
 Executor::~Executor() { Disconnect(); }
@@ -130,7 +130,7 @@ Operation* Executor::Enqueue(GroupState& group, Stream& stream, const Call& call
 }
 
 void Executor::Start(Operation& operation) {
-  if (tracer_ != nullptr) operation.span = BeginSpan(*tracer_, node_id_, operation);
+  if (tracer_ != nullptr) operation.span = BeginSpan(*tracer_, job_id_, operation);
   if (!operation.group().troubles.empty()) Fail(operation, Blame::AtStart(operation));
   if (operation.phase() == Phase::kQueued) operation.Start();
 }
@@ -244,7 +244,7 @@ void Executor::Finish(Operation& operation) {
   first ? void(stream.calls.Pop()) : stream.calls.Erase(stream.PlaceOf(operation.number()));
   LeaveQueue(operation);
   on_devices_.erase(&operation);
-  if (operation.span != 0) EndSpan(*tracer_, node_id_, operation);
+  if (operation.span != 0) EndSpan(*tracer_, job_id_, operation);
   --in_flight_;
   if (--group.in_flight == 0 && latest_group_ == &group) latest_group_ = nullptr;
   ++finished_count_;

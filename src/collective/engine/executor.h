@@ -25,11 +25,11 @@ namespace plait {
 
 class Executor final : private Receiver {
  public:
-  Executor(ControlPlane& node, const Clock& clock, std::shared_ptr<const Roster> roster, int rank,
-           const Settings& settings, Tracer* tracer = nullptr);
+  Executor(ControlPlane& control, const Clock& clock, std::shared_ptr<const Roster> roster,
+           int rank, const Settings& settings, Tracer* tracer = nullptr);
   ~Executor();
 
-  // The group of all the node's ranks, before any other.
+  // The group of all the job's ranks, before any other.
   std::shared_ptr<GroupState> AddWorld(const std::string& name, Duration timeout);
   // `ranks` are the parent's, and have this one's. All of them must add the groups that have this
   // name and these ranks in one order. The first call must be a barrier.
@@ -86,11 +86,11 @@ class Executor final : private Receiver {
   std::uint64_t Ticket(Operation& operation);
   Operation* Find(std::uint64_t ticket) const;
 
-  void Handle(NodeEvent event);
+  void Handle(JobEvent event);
   // Accelerators ring `bell` from any thread, and OnBell must then follow. Set it before any call.
   void SetBell(std::function<void()> bell) { bell_ = std::move(bell); }
   void OnBell();
-  // `tell` must bring the request to Handle on this rank's other nodes, and not wait for that.
+  // `tell` must bring the request to Handle in this rank's other jobs, and not wait for that.
   void SetSiblings(std::function<void(const ShrinkRequest&)> tell) {
     tell_siblings_ = std::move(tell);
   }
@@ -118,7 +118,7 @@ class Executor final : private Receiver {
   Future<Survivors> BeginShrinking(GroupState& group, Addresses next);
   // See Group::failure.
   static Status FailureOf(const GroupState& group);
-  // `own` says whether the activity is for this node, or for another of its rank's.
+  // `own` says whether the activity is for this job, or for another that the rank is in.
   void Report(bool own, Activity& activity);
   // For a member that is about to leave, and waits for its sends: tells those who do the same that
   // it will receive no more. Returns whether it still has sends in flight.
@@ -162,7 +162,7 @@ class Executor final : private Receiver {
   // Has RunTimers look at a call again that is in trouble, or blocked.
   void PlanReview(Operation& operation);
 
-  // All ranks are the node's. Without a group, the news goes to each that the rank is in.
+  // All ranks are the job's. Without a group, the news goes to each that the rank is in.
   template <typename Change>
   void AddTrouble(GroupState* only, int rank, Change change);
   void OnDeparture(GroupState* only, const Departure& departure);
@@ -172,7 +172,7 @@ class Executor final : private Receiver {
   void ReportLinkFailure(const LinkFailure& failure);
   void OnGroupClosed(int origin, const CloseNotice& closing);
   void OnVote(const Notice& notice);
-  // Makes a ShrinkRequest for a rank of the node or, if that is negative, for all.
+  // Makes a ShrinkRequest for a rank of the job or, if that is negative, for all.
   void RequestShrinking(const GroupState& group, int rank, const Status& cause);
   void OnShrinkRequest(const ShrinkRequest& request);
   void KeepShrinkRequest(const ShrinkRequest& request, int rank);
@@ -186,20 +186,20 @@ class Executor final : private Receiver {
   void OnAbort(const Notice& notice);
   void AbortForClosing(GroupState& group, std::string_view reason);
 
-  ControlPlane& node_;
+  ControlPlane& control_;
   const Clock& clock_;
   const std::shared_ptr<const Roster> roster_;
   const int rank_;
   const Duration stall_warning_;
   Tracer* const tracer_;
-  const std::uint64_t node_id_;  // For traces.
+  const std::uint64_t job_id_;  // For traces.
   PeerTable peers_;
   Blame blame_;
 
   GroupTable groups_;
   const GroupState* latest_group_ = nullptr;  // Of the latest call, while it has any in flight.
   std::uint64_t uses_ = 0;
-  // The causes of ShrinkRequests, by their group and their member's rank in this node.
+  // The causes of ShrinkRequests, by their group and their member's rank in this job.
   std::map<std::pair<decltype(ShrinkRequest::group), int>, Status> shrink_requests_;
   TimePoint shrink_request_checked_;
   int polled_peer_ = 0;

@@ -75,7 +75,7 @@ void Executor::Fail(GroupState& group, Stream& stream, std::uint64_t from, const
 
 void Executor::Announce(const GroupState& group, const Stream& stream, std::uint64_t from,
                         const Status& cause) {
-  node_.Announce(
+  control_.Announce(
       Notice::Topic::kAbort,
       WireWriter().Put(group.id).PutString(stream.key).Put(from).PutStatus(cause).bytes());
 }

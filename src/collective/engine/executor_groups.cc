@@ -1,4 +1,4 @@
-// The executor's part in membership: making, shrinking and closing groups, and bringing the node's
+// The executor's part in membership: making, shrinking and closing groups, and bringing the job's
 // news of a rank to each group that it is in.
 
 #include <fmt/core.h>
@@ -61,7 +61,7 @@ Future<Survivors> Executor::BeginShrinking(GroupState& group, Addresses next) {
     if (trouble.departure && trouble.departure->how == Departure::How::kLeft)
       left.push_back(group.rank_of[trouble.rank]);
   }
-  return node_.AgreeOnSurvivors(
+  return control_.AgreeOnSurvivors(
       {group.id, group.members, group.rank, std::move(left), std::move(next)});
 }
 
@@ -77,7 +77,7 @@ void Executor::Close(GroupState& group, std::string_view reason, bool last) {
   group.DropMessages();
   RequestShrinking(group, -1, {});
   if (group.shrinking_since != kNever)
-    node_.GiveUpAgreeing(group.id, {Code::kCancelled, "the group was closed"});
+    control_.GiveUpAgreeing(group.id, {Code::kCancelled, "the group was closed"});
   CloseNotice closing = {group.id, std::string(reason), group.ordered.ended};
   for (const int peer : peers_.open()) {
     if (group.rank_of[peer] < 0) continue;
@@ -85,7 +85,7 @@ void Executor::Close(GroupState& group, std::string_view reason, bool last) {
     if (!last) peers_.Post(peer, {.group = group.id, .type = kCloseMessage});
   }
   FlushLinks();
-  if (group.size() > 1) node_.Announce(Notice::Topic::kGroupClosed, closing.Encode());
+  if (group.size() > 1) control_.Announce(Notice::Topic::kGroupClosed, closing.Encode());
 }
 
 void Executor::Disconnect() {
@@ -93,7 +93,7 @@ void Executor::Disconnect() {
   peers_.Clear();
 }
 
-void Executor::Handle(NodeEvent event) {
+void Executor::Handle(JobEvent event) {
   if (const auto* answers = std::get_if<ActivityEvent>(&event)) return OnActivities(*answers);
   if (const auto* request = std::get_if<ShrinkRequest>(&event)) return OnShrinkRequest(*request);
   if (const auto* departure = std::get_if<Departure>(&event)) {
@@ -139,7 +139,7 @@ void Executor::OnDeparture(GroupState* only, const Departure& departure) {
     if (!first) return;
     // A rank may begin to shrink one group on its news from another, and so ahead of this.
     for (const int rank : group.members) {
-      if (shrink_requests_.contains({{node_id_, group.id}, rank}))
+      if (shrink_requests_.contains({{job_id_, group.id}, rank}))
         RequestShrinking(group, rank, WhyToShrink(group));
     }
   });
@@ -160,7 +160,7 @@ void Executor::OnLinkDown(int rank, const Status& why) {
 }
 
 void Executor::ReportLinkFailure(const LinkFailure& failure) {
-  node_.Announce(Notice::Topic::kLinkFailure, failure.Encode());
+  control_.Announce(Notice::Topic::kLinkFailure, failure.Encode());
   OnLinkFailure(failure);
 }
 
@@ -194,7 +194,7 @@ void Executor::OnGroupClosed(int origin, const CloseNotice& closing) {
   if (group == nullptr || group->rank_of[origin] < 0) return;
   if (Trouble& trouble = TroubleOf(group->troubles, origin); !trouble.departure) {
     trouble.calls_ended = closing.calls_ended;
-    if (group->shrinking_since != kNever) node_.NoteLeft(group->id, group->rank_of[origin]);
+    if (group->shrinking_since != kNever) control_.NoteLeft(group->id, group->rank_of[origin]);
   }
   OnDeparture(group, {origin, Departure::How::kLeft, closing.reason});
   if (!linked) OnCutOff(group, origin, {Code::kUnavailable, "it has closed the group"});
@@ -206,12 +206,12 @@ void Executor::OnVote(const Notice& notice) {
       group->rank_of[notice.origin] < 0) {
     return;
   }
-  if (!shrink_requests_.contains({{node_id_, group->id}, notice.origin}))
+  if (!shrink_requests_.contains({{job_id_, group->id}, notice.origin}))
     RequestShrinking(*group, notice.origin, WhyToShrink(*group));
 }
 
 void Executor::RequestShrinking(const GroupState& group, int rank, const Status& cause) {
-  const std::pair name(node_id_, group.id);
+  const std::pair name(job_id_, group.id);
   if (cause.ok() &&
       (rank < 0 ? shrink_requests_.empty() : !shrink_requests_.contains({name, rank})))
     return;

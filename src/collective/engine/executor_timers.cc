@@ -113,14 +113,14 @@ Status Executor::CheckShrinkRequest(const Operation& operation,
                                     std::span<const Activity> activities) const {
   const GroupState& group = operation.group();
   for (const auto& [request, cause] : shrink_requests_) {
-    const int node_rank = request.second;
-    const int rank = group.rank_of[node_rank];
+    const int job_rank = request.second;
+    const int rank = group.rank_of[job_rank];
     if (rank < 0) continue;
     const bool waits_for_it =
         operation.phase() == Operation::Phase::kMatching
             ? operation.transfer().peer() == rank || operation.transfer().peer() < 0
             : operation.phase() == Operation::Phase::kExchanging &&
-                  HasNotMade(activities[node_rank], operation);
+                  HasNotMade(activities[job_rank], operation);
     if (!waits_for_it) continue;
     return {cause.code(),
             fmt::format("{} has not made the call, and waits for this rank to shrink {}",
@@ -143,7 +143,7 @@ void Executor::RunTimers(TimePoint now) {
     if (operation.running()) PlanReview(operation);
     if (operation.blocked()) {
       const bool long_enough = now - operation.blocked_since >= kBlockedTime;
-      if (long_enough) node_.AskToDrain(operation.group().members[operation.transfer().peer()]);
+      if (long_enough) control_.AskToDrain(operation.group().members[operation.transfer().peer()]);
       next_review_ = std::min(next_review_, now + (long_enough ? kReviewPeriod : kBlockedTime));
     }
     const TimePoint request = ShrinkRequestTime(operation);
@@ -157,7 +157,7 @@ void Executor::RunTimers(TimePoint now) {
   });
   if (!max_age || activities_asked_) return;
   activities_asked_ = now;
-  node_.QueryActivities(*max_age);
+  control_.QueryActivities(*max_age);
 }
 
 void Executor::OnActivities(const ActivityEvent& answers) {
@@ -186,9 +186,9 @@ void Executor::OnActivities(const ActivityEvent& answers) {
   if (request_checked) shrink_request_checked_ = clock_.Now();
   if (stalled == nullptr || stalled->aborted()) return;
   last_warning_ = clock_.Now();
-  node_.Warn(fmt::format("rank {} has waited {:g} s in {} on group \"{}\", and {}",
-                         stalled->group().rank, Seconds(stall_warning_), stalled->Title(),
-                         stalled->group().name, Stall::Of(*stalled, answers.activities).text));
+  control_.Warn(fmt::format("rank {} has waited {:g} s in {} on group \"{}\", and {}",
+                            stalled->group().rank, Seconds(stall_warning_), stalled->Title(),
+                            stalled->group().name, Stall::Of(*stalled, answers.activities).text));
 }
 
 void Executor::Report(bool own, Activity& activity) {

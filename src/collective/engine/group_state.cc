@@ -9,8 +9,8 @@
 namespace plait {
 namespace {
 
-std::vector<int> Invert(const std::vector<int>& members, int node_size) {
-  std::vector<int> rank_of(node_size, -1);
+std::vector<int> Invert(const std::vector<int>& members, int job_size) {
+  std::vector<int> rank_of(job_size, -1);
   for (int rank = 0; const int member : members) rank_of[member] = rank++;
   return rank_of;
 }
@@ -26,14 +26,13 @@ std::size_t Stream::PlaceOf(std::uint64_t number) const {
   return first;
 }
 
-GroupState::GroupState(PeerTable& peers, const Roster& roster, int node_rank,
-                       std::uint64_t group_id, std::string group_name, std::vector<int> node_ranks,
-                       Duration call_timeout)
+GroupState::GroupState(PeerTable& peers, const Roster& roster, int job_rank, std::uint64_t group_id,
+                       std::string group_name, std::vector<int> job_ranks, Duration call_timeout)
     : id(group_id),
       name(std::move(group_name)),
-      members(std::move(node_ranks)),
+      members(std::move(job_ranks)),
       rank_of(Invert(members, roster.size())),
-      rank(rank_of[node_rank]),
+      rank(rank_of[job_rank]),
       timeout(call_timeout),
       topology(Topology::Of(roster, members)),
       pattern(ExchangeSteps(topology, rank)),

@@ -44,8 +44,8 @@ struct Stream {
 };
 
 struct GroupState {
-  GroupState(PeerTable& peers, const Roster& roster, int node_rank, std::uint64_t group_id,
-             std::string group_name, std::vector<int> node_ranks, Duration call_timeout);
+  GroupState(PeerTable& peers, const Roster& roster, int job_rank, std::uint64_t group_id,
+             std::string group_name, std::vector<int> job_ranks, Duration call_timeout);
 
   int size() const { return topology.size; }
   int GlobalRankOf(int other) const { return roster_.members[members[other]].global_rank; }
@@ -63,8 +63,8 @@ struct GroupState {
 
   const std::uint64_t id;
   const std::string name;
-  const std::vector<int> members;  // Their ranks in the node.
-  const std::vector<int> rank_of;  // By rank in the node; -1 for those outside the group.
+  const std::vector<int> members;  // Their ranks in the job.
+  const std::vector<int> rank_of;  // By rank in the job; -1 for those outside the group.
   const int rank;
   const Duration timeout;
   const Topology topology;

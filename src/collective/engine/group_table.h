@@ -15,7 +15,7 @@ namespace plait {
 class GroupTable {
  public:
   struct Failure {
-    int origin = 0;  // Like all ranks here, in the node.
+    int origin = 0;  // Like all ranks here, in the job.
     Status cause;
   };
 

@@ -44,7 +44,10 @@ std::string Operation::Title() const {
 void Operation::Prepare(GroupState& group, Stream& stream, const Call& call,
                         std::unique_ptr<Detached> detached) {
   Accelerator* accelerator = call.accelerator();
-  if (accelerator != nullptr) device_ = std::make_unique<DeviceRun>(*accelerator, call, bell_);
+  if (accelerator != nullptr) {
+    device_ = std::make_unique<DeviceRun>(*accelerator, bell_);
+    for (const Side* side : {&call.input, &call.output}) device_->Follow(side->tensors);
+  }
   buffers_.on_device = accelerator != nullptr;
   if (IsTransfer(call.kind)) {
     signature_ = {};

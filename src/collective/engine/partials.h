@@ -11,7 +11,7 @@
 #include <span>
 
 #include "collective/algorithms/plan.h"
-#include "collective/engine/device_run.h"
+#include "tensor/device_run.h"
 #include "tensor/reduce.h"
 
 namespace plait {

@@ -4,15 +4,15 @@
 #include <memory>
 #include <vector>
 
-#include "node/control_plane.h"
+#include "membership/control_plane.h"
 #include "transport/shm/adaptive_copy.h"
 
 namespace plait {
 
 class PeerTable final : private BufferOwner {
  public:
-  PeerTable(ControlPlane& node, int size)
-      : node_(node), links_(size), peers_(size), cpus_(size, -1) {}
+  PeerTable(ControlPlane& control, int size)
+      : control_(control), links_(size), peers_(size), cpus_(size, -1) {}
 
   // Null until the link has opened. It stays, even once closed.
   Link* link(int rank) const { return links_[rank].get(); }
@@ -20,7 +20,7 @@ class PeerTable final : private BufferOwner {
   // Whether the link is there. If not, asks for it.
   bool Reach(int rank) {
     if (links_[rank] != nullptr) return true;
-    if (!std::exchange(peers_[rank].requested, true)) node_.RequestLink(rank);
+    if (!std::exchange(peers_[rank].requested, true)) control_.RequestLink(rank);
     return false;
   }
   // Whether the link has been asked for, and may still come.
@@ -79,7 +79,7 @@ class PeerTable final : private BufferOwner {
   void OnSent(std::uint32_t rank) override;
   void ReviewChore(int rank);
 
-  ControlPlane& node_;
+  ControlPlane& control_;
   std::vector<std::unique_ptr<Link>> links_;
   std::vector<Peer> peers_;
   std::vector<int> cpus_;

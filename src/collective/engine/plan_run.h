@@ -7,9 +7,9 @@
 #include "base/fifo.h"
 #include "base/scratch.h"
 #include "collective/algorithms/plan.h"
-#include "collective/engine/device_run.h"
 #include "collective/engine/partials.h"
 #include "collective/engine/port.h"
+#include "tensor/device_run.h"
 
 namespace plait {
 

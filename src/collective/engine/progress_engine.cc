@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "base/cores.h"
-#include "base/event_loop.h"
 #include "bootstrap/launcher_report.h"
 
 namespace plait {
@@ -20,7 +19,6 @@ using std::chrono::milliseconds;
 constexpr Duration kSpinTime = microseconds(30);
 constexpr Duration kYieldTime = microseconds(2000);
 constexpr Duration kBackgroundSpinTime = microseconds(20);
-constexpr unsigned kStepsPerClockRead = 32;
 
 constexpr Duration kInterruptPeriod = milliseconds(50);
 
@@ -30,13 +28,6 @@ constexpr unsigned kStepsPerFullPoll = 16;
 constexpr Duration kDrainTime = milliseconds(20);
 
 thread_local int completions = 0;
-
-// Waking then takes an idle core if there is one, and otherwise preempts nobody: neither the
-// program's own work, nor a caller that is about to wait and so to do this thread's.
-void NeverPreempt() {
-  const sched_param priority = {};
-  if (sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &priority);
-}
 
 void NoteBlame(const Status& error, const GroupState& group) {
   if (!error.ranks().empty() && std::ranges::count(error.ranks(), group.rank) == 0) {
@@ -53,114 +44,55 @@ Status TakeOutcome(Operation& operation) {
 
 ProgressEngine::ProgressEngine(std::unique_ptr<Executor> executor, Doorbell doorbell,
                                Options options)
-    : options_(std::move(options)),
-      doorbell_(std::move(doorbell)),
+    : ProgressLoop(std::move(doorbell),
+                   options.may_spin ? Pace{kBackgroundSpinTime, kBackgroundSpinTime} : Pace()),
+      options_(std::move(options)),
+      callers_pace_{options_.may_spin ? kSpinTime : Duration(), kYieldTime},
       fork_depth_(fork_depth.load(std::memory_order_relaxed)),
       executor_(std::move(executor)) {}
 
+// Its thread preempts nobody: neither the program's own work, nor a caller that is about to wait
+// and so to do this thread's.
 Status ProgressEngine::StartProgressThread() {
-  const MutexLock lock(mutex_);
+  MutexLock lock(mutex_);
   executor_->SetBell([weak = weak_from_this()] {
     if (const auto self = weak.lock()) self->OnBell();
   });
-  Result<std::thread> thread =
-      StartThread("plait-progress", [self = shared_from_this()] { self->RunInBackground(); });
-  if (!thread.ok()) return thread.status();
-  progress_thread_ = *std::move(thread);
-  return {};
+  lock.unlock();
+  return StartThread("plait-progress", shared_from_this(), true);
 }
 
-void ProgressEngine::Enter(bool background) {
-  if (!mutex_.try_lock()) {
-    contenders_.fetch_add(1, std::memory_order_relaxed);
-    if (!background) callers_.fetch_add(1, std::memory_order_relaxed);
-    mutex_.lock();
-    contenders_.fetch_sub(1, std::memory_order_relaxed);
-    if (!background) {
-      callers_.fetch_sub(1, std::memory_order_relaxed);
-      callers_let_in_.fetch_add(1, std::memory_order_relaxed);
-    }
-  }
-  TakeMail();
-}
-
-// The mutex is not fair: whoever has just released it takes it again before a waiter has woken.
-void ProgressEngine::GiveWay(bool background) {
-  constexpr Duration kLongestWake = microseconds(500);
-  const unsigned let_in = callers_let_in_.load(std::memory_order_relaxed);
-  mutex_.unlock();
-  const TimePoint until = SystemClock().Now() + kLongestWake;
-  while (callers_let_in_.load(std::memory_order_relaxed) == let_in && SystemClock().Now() < until)
-    sched_yield();
-  Enter(background);
-}
-
-// After changing the executor: sees to it that somebody acts on that.
-void ProgressEngine::Leave() {
-  WakeSleeper();
-  if (followers_ > 0) changed_.notify_all();
-  if (Unattended()) RouseProgressThread();
-}
-
-void ProgressEngine::WakeSleeper() {
-  if (sleeping_ && !std::exchange(sleeper_woken_, true)) doorbell_.Ring();
-}
-
-void ProgressEngine::Post(NodeEvent event) {
-  {
-    const MutexLock lock(mail_mutex_);
-    if (disconnected_) return;
-    mail_.push_back(std::move(event));
-    has_mail_.store(true, std::memory_order_relaxed);
-    doorbell_.Ring();
-  }
-  RouseProgressThread();
-}
-
-void ProgressEngine::RouseProgressThread() {
-  {
-    const MutexLock lock(mail_mutex_);
-    roused_ = true;
-  }
-  rousing_.notify_one();
-}
-
-void ProgressEngine::OnBell() {
-  const MutexLock lock(mail_mutex_);
-  if (disconnected_ || std::exchange(rung_, true)) return;
-  has_mail_.store(true, std::memory_order_relaxed);
-  doorbell_.Ring();
-}
-
-void ProgressEngine::TakeMail() {
-  if (!has_mail_.load(std::memory_order_relaxed)) return;
-  std::vector<NodeEvent> mail;
-  bool rung = false;
-  {
-    const MutexLock lock(mail_mutex_);
-    mail.swap(mail_);
-    std::swap(rung, rung_);
-    has_mail_.store(false, std::memory_order_relaxed);
-  }
-  if (rung) executor_->OnBell();
-  for (NodeEvent& event : mail) {
-    if (std::holds_alternative<DrainRequest>(event))
+void ProgressEngine::Post(JobEvent event) {
+  Mail([this, event = std::make_shared<JobEvent>(std::move(event))] {
+    mutex_.AssertHeld();
+    if (std::holds_alternative<DrainRequest>(*event))
       drain_until_ = SystemClock().Now() + kDrainTime;
-    executor_->Handle(std::move(event));
-  }
+    executor_->Handle(std::move(*event));
+  });
 }
 
-bool ProgressEngine::Step(bool may_glance) {
-  TakeMail();
+// An accelerator may ring even after the call has ended.
+void ProgressEngine::OnBell() {
+  if (rung_.exchange(true)) return;
+  const auto answer = [this] {
+    mutex_.AssertHeld();
+    rung_.exchange(false);
+    executor_->OnBell();
+  };
+  Mail(answer, false);
+}
+
+bool ProgressEngine::Step(bool glance) {
+  RunMail();
   const std::uint64_t finished = executor_->finished_count();
   if (draining()) {
     executor_->peers().MakeRoom();
-    may_glance = false;
+    glance = false;
     if (SystemClock().Now() >= drain_until_) drain_until_ = kNever;
   }
-  bool moved = executor_->Poll(may_glance && ++steps_ % kStepsPerFullPoll != 0);
+  bool moved = executor_->Poll(glance && ++steps_ % kStepsPerFullPoll != 0);
   if (moved) WakeSleeper();
-  if (followers_ > 0 && executor_->finished_count() != finished) changed_.notify_all();
+  if (executor_->finished_count() != finished) WakeFollowers();
   while (Operation* operation = executor_->TakeFinished()) {
     Complete(operation);
     moved = true;
@@ -185,127 +117,29 @@ void ProgressEngine::Complete(Operation* operation) {
   mutex_.lock();
 }
 
-template <typename Done>
-TimePoint ProgressEngine::Drive(Waiter waiter, Done done) {
-  if (!waiter.background) ++waiters_;
-  bool moved = false;
-  for (unsigned steps = 1; !done(); ++steps) {
-    const bool moved_now = Step();
-    if (done()) break;
-    moved |= moved_now;
-    if (moved_now && callers_.load(std::memory_order_relaxed) > 0) GiveWay(waiter.background);
-    const bool go_on = moved_now || options_.may_spin;
-    if (go_on && steps % kStepsPerClockRead != 0) {
-      if (!moved_now) RelaxCpu();
-    } else if (!Pause(waiter, std::exchange(moved, false))) {
-      break;
-    } else if (waiter.sleep_until != TimePoint::min()) {
-      // The lock has been free, so look once more before sleeping.
-      moved = Step(false);
-      if (!moved && !done()) Sleep(waiter);
-      if (moved) waiter.idle_since = kNever;
-      steps = kStepsPerClockRead - 1;
-    }
-  }
-  if (!waiter.background) --waiters_;
-  Leave();
-  return waiter.idle_since;
+TimePoint ProgressEngine::PrepareToSleep(std::vector<Link*>& links) {
+  const PeerTable& peers = executor_->peers();
+  for (const int peer : peers.open()) links.push_back(peers.link(peer));
+  return std::min(drain_until_, executor_->next_timer());
 }
 
-// The slow part of a wait. Returns false if its time is up.
-bool ProgressEngine::Pause(Waiter& waiter, bool moved) {
-  const TimePoint now = SystemClock().Now();
-  if (now >= waiter.until) return false;
-  if (waiter.blocking_call != nullptr) AttendCall(waiter, now);
-  if (const Operation* helped = executor_->Find(std::exchange(waiter.helped_ticket, 0)))
-    executor_->NoteAwaited(*helped);
-  executor_->RunTimers(now);
-
-  if (moved || waiter.idle_since == kNever) waiter.idle_since = now;
-  const Duration idle = now - waiter.idle_since;
-  const Duration spin_time = waiter.background ? kBackgroundSpinTime : kSpinTime;
-  const bool spins = options_.may_spin && idle < spin_time;
-  const bool yields = !spins && !waiter.background && idle < kYieldTime;
-  waiter.sleep_until =
-      spins || yields ? TimePoint::min() : std::min(waiter.until, waiter.next_interrupt_check);
-  if (yields && options_.may_hop) {
-    balancer_.Balance(executor_->peers().cpus(), executor_->rank(), now);
-  }
-  if (yields || contenders_.load(std::memory_order_relaxed) > 0) {
-    mutex_.unlock();
-    sched_yield();
-    Enter(waiter.background);
-  }
-  return true;
+void ProgressEngine::BeforeYielding(TimePoint now) {
+  if (options_.may_hop) balancer_.Balance(executor_->peers().cpus(), executor_->rank(), now);
 }
 
-void ProgressEngine::AttendCall(Waiter& waiter, TimePoint now) {
-  if (!std::exchange(waiter.clock_started, true)) {
-    executor_->NoteAwaited(*waiter.blocking_call);
-    executor_->StartClock(*waiter.blocking_call, now);
+void ProgressEngine::AttendCall(Operation& call, bool first, Waiter& waiter, TimePoint now) {
+  if (first) {
+    executor_->NoteAwaited(call);
+    executor_->StartClock(call, now);
     WakeSleeper();
-    if (options_.interrupted) waiter.next_interrupt_check = now + kInterruptPeriod;
+    if (options_.interrupted) waiter.wake_by = now + kInterruptPeriod;
   }
-  if (now < waiter.next_interrupt_check) return;
+  if (now < waiter.wake_by) return;
   mutex_.unlock();
   const bool interrupted = options_.interrupted();
   mutex_.lock();
-  waiter.next_interrupt_check = interrupted ? kNever : now + kInterruptPeriod;
-  if (interrupted) executor_->Cancel(*waiter.blocking_call, "was interrupted in");
-}
-
-void ProgressEngine::Sleep(const Waiter& waiter) {
-  TimePoint until = std::min(waiter.sleep_until, drain_until_);
-  if (sleeping_) {
-    ++followers_;
-    changed_.Wait(mutex_, until);
-    --followers_;
-    return;
-  }
-  armed_ = executor_->peers().open();
-  watches_.assign(2 * armed_.size() + 1, {-1, 0, 0});
-  watches_.back() = {doorbell_.fd(), POLLIN, 0};
-  // Only the one thread that sleeps uses them.
-  const std::span<const int> armed = armed_;
-  const std::span<pollfd> polled = watches_;
-  const auto link = [&, &peers = executor_->peers()](std::size_t i) {
-    return peers.link(armed[i]);
-  };
-  const auto watches = [&](std::size_t i) { return Link::Watches(&polled[2 * i], 2); };
-  bool quiet = true;
-  for (std::size_t i = 0; i < armed_.size(); ++i) quiet &= link(i)->Arm(watches(i));
-  if (quiet) {
-    until = std::min(until, executor_->next_timer());
-    sleeping_ = true;
-    sleeper_woken_ = false;
-    mutex_.unlock();
-    const TimePoint now = SystemClock().Now();
-    const timespec timeout = ToTimespec(std::max(until, now) - now);
-    ppoll(polled.data(), polled.size(), until == kNever ? nullptr : &timeout, nullptr);
-    if (polled.back().revents != 0) doorbell_.Clear();
-    Enter(waiter.background);
-    sleeping_ = false;
-    if (stopping_) changed_.notify_all();
-  }
-  for (std::size_t i = 0; i < armed_.size(); ++i) link(i)->Disarm(watches(i));
-}
-
-void ProgressEngine::RunInBackground() {
-  NeverPreempt();
-  while (true) {
-    {
-      const MutexLock mail_lock(mail_mutex_);
-      while (!std::exchange(roused_, false)) rousing_.Wait(mail_mutex_);
-    }
-    const MutexLock lock(mutex_);
-    if (stopping_) return;
-    TakeMail();
-    if (Unattended())
-      Drive({.background = true}, [&] {
-        mutex_.AssertHeld();
-        return !Unattended();
-      });
-  }
+  waiter.wake_by = interrupted ? kNever : now + kInterruptPeriod;
+  if (interrupted) executor_->Cancel(call, "was interrupted in");
 }
 
 std::optional<CancellationScope::Token> ProgressEngine::WatchScope(Operation& operation) {
@@ -343,7 +177,7 @@ bool ProgressEngine::RunFastPath(GroupState& group, Call& call) {
 
 bool ProgressEngine::SendAtOnce(GroupState& group, const Call& call) {
   if (!executor_->TrySend(group, call)) return false;
-  Step();
+  Step(true);
   Leave();
   return true;
 }
@@ -356,8 +190,12 @@ Status ProgressEngine::Run(GroupState& group, Call call, int* source) {
   Operation* operation = *submitted;
   std::optional<CancellationScope::Token> watch;
   if (call.options->cancellation) watch = WatchScope(*operation);
-  Drive({.blocking_call = operation},
-        [&] { return operation->phase() == Operation::Phase::kDone; });
+  Drive(
+      {callers_pace_}, [&] { return operation->phase() == Operation::Phase::kDone; },
+      [&, first = true](Waiter& waiter, TimePoint now) mutable {
+        mutex_.AssertHeld();
+        AttendCall(*operation, std::exchange(first, false), waiter, now);
+      });
   if (watch) call.options->cancellation->TryDeregister(*watch);
   if (source != nullptr) *source = operation->transfer().peer();
   Status outcome = TakeOutcome(*operation);
@@ -382,7 +220,7 @@ Future<T> ProgressEngine::Start(GroupState& group, const Call& call,
       promise.emplace(weak_from_this(), executor_->Ticket(**submitted), std::move(runner)).future();
   if (call.options->cancellation) detached.watch = WatchScope(**submitted);
   // The signature leaves at once, and a small call whose peers are there ends without a thread hop.
-  Step();
+  Step(true);
   Leave();
   return future;
 }
@@ -398,7 +236,7 @@ Status ProgressEngine::Refuse(GroupState& group, std::string_view kind, const St
 }
 
 Status ProgressEngine::Refused(const GroupState& group, Status error) {
-  Step();
+  Step(true);
   Leave();
   NoteBlame(error, group);
   return error;
@@ -450,10 +288,15 @@ void ProgressEngine::Help(std::uint64_t ticket, TimePoint until) {
   if (fork_depth_ != fork_depth.load(std::memory_order_relaxed)) return;
   const Entry entry(*this);
   const TimePoint idle_since = ticket == helped_ticket_ ? helped_idle_since_ : kNever;
-  helped_idle_since_ =
-      Drive({.until = until, .helped_ticket = ticket, .idle_since = idle_since}, [&] {
+  const auto call = [&] {
+    mutex_.AssertHeld();
+    return executor_->Find(ticket);
+  };
+  helped_idle_since_ = Drive(
+      {callers_pace_, until, idle_since}, [&] { return call() == nullptr; },
+      [&](Waiter& /*waiter*/, TimePoint /*now*/) {
         mutex_.AssertHeld();
-        return executor_->Find(ticket) == nullptr;
+        if (const Operation* helped = call()) executor_->NoteAwaited(*helped);
       });
   helped_ticket_ = ticket;
 }
@@ -490,7 +333,7 @@ void ProgressEngine::DriveWith(const Linger& patience, Duration slice, Done done
       Enter();
       if (given_up) return;
     }
-    idle_since = Drive({.until = std::min(until, now + slice), .idle_since = idle_since}, done);
+    idle_since = Drive({callers_pace_, std::min(until, now + slice), idle_since}, done);
   }
 }
 
@@ -505,7 +348,7 @@ void ProgressEngine::AwaitSends(GroupState& group, const Linger& patience) {
 std::vector<int> ProgressEngine::Close(GroupState& group, std::string_view reason, bool last) {
   const Entry entry(*this);
   executor_->Close(group, reason, last);
-  Drive({}, [&] {
+  Drive({callers_pace_}, [&] {
     mutex_.AssertHeld();
     return group.in_flight == 0 && !executor_->has_finished();
   });
@@ -521,24 +364,15 @@ void ProgressEngine::AwaitDelivery(const std::vector<int>& peers, const Linger& 
 }
 
 void ProgressEngine::Disconnect(const Linger& patience) {
-  const Entry entry(*this);
-  stopping_ = true;
-  const std::vector<int> open = executor_->peers().open();
-  std::thread thread = std::move(progress_thread_);
-  Leave();
-  mutex_.unlock();
-  RouseProgressThread();
-  // The owner of a tensor that closes the group may be running on that thread, or holding it up.
-  if (thread.joinable()) Completing() ? thread.detach() : thread.join();
-  AwaitDelivery(open, patience);
-
   Enter();
-  WakeSleeper();
-  while (sleeping_) changed_.Wait(mutex_);
+  const std::vector<int> open = executor_->peers().open();
+  // The owner of a tensor that closes the group may be running on that thread, or holding it up.
+  StopThread(!Completing());
+  mutex_.unlock();
+  AwaitDelivery(open, patience);
+  const Entry entry(*this);
+  Shut();
   executor_->Disconnect();
-  const MutexLock mail_lock(mail_mutex_);
-  disconnected_ = true;
-  doorbell_ = Doorbell(Fd());
 }
 
 }  // namespace plait

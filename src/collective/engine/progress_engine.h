@@ -1,28 +1,22 @@
-// The threads around an executor, and how they wait.
+// The progress loop of a rank's collective executor.
 //
-// Whoever waits for a call drives the executor, so a blocking call runs on its caller's thread. A
-// progress thread drives only while nobody else does and there is work: calls that nobody waits
-// for, or links that a peer needs read. A driver with nothing to do spins briefly if every local
-// rank has a core, then yields, then sleeps in poll(2) on the links. One thread sleeps there;
-// others wait for it on a condition variable.
+// Whoever waits for a call drives the executor, so a blocking call runs on its caller's thread. The
+// loop's own thread drives only while nobody else does and there is work: calls that nobody waits
+// for, or links that a peer needs read. Drivers spin only if every local rank has a core.
 //
-// One mutex guards the executor. Promises are kept, and tensors dropped, outside it. No driver runs
-// a callback: that is for the CallbackRunner that comes with the call.
+// Promises are kept, and tensors dropped, outside the mutex. No driver runs a callback: that is for
+// the CallbackRunner that comes with the call.
 #pragma once
 
-#include <atomic>
-#include <functional>
-#include <memory>
-#include <thread>
-
 #include "base/core_balancer.h"
-#include "base/fd.h"
-#include "base/mutex.h"
 #include "collective/engine/executor.h"
+#include "node/progress_loop.h"
 
 namespace plait {
 
-class ProgressEngine final : public Producer, public std::enable_shared_from_this<ProgressEngine> {
+class ProgressEngine final : public Producer,
+                             private ProgressLoop,
+                             public std::enable_shared_from_this<ProgressEngine> {
  public:
   struct Options {
     bool may_spin = false;
@@ -56,7 +50,7 @@ class ProgressEngine final : public Producer, public std::enable_shared_from_thi
   // keep the call's promise.
   static bool Completing();
   // Never waits for the executor, so liveness cannot be held up by a long copy.
-  void Post(NodeEvent event);
+  void Post(JobEvent event);
 
   // How long to wait for other ranks in closing.
   struct Linger {
@@ -67,17 +61,18 @@ class ProgressEngine final : public Producer, public std::enable_shared_from_thi
   void AwaitSends(GroupState& group, const Linger& patience);
   // Executor::Close, until the calls have ended. Returns Mailbox::BufferedTo.
   std::vector<int> Close(GroupState& group, std::string_view reason, bool last);
-  // Waits for the system to deliver what has been sent to these ranks of the node.
+  // Waits for the system to deliver what has been sent to these ranks of the job.
   void AwaitDelivery(const std::vector<int>& peers, const Linger& patience);
   // After the last Close: does that for all, and ends the links and the thread. Once only.
   void Disconnect(const Linger& patience);
 
  private:
-  // Holds the mutex, like Enter.
+  // Holds the mutex, and has taken the mail.
   class PLAIT_SCOPED_LOCK Entry {
    public:
     explicit Entry(ProgressEngine& engine) PLAIT_ACQUIRES(engine.mutex_) : mutex_(engine.mutex_) {
       engine.Enter();
+      engine.RunMail();
     }
     Entry(const Entry&) = delete;
     Entry& operator=(const Entry&) = delete;
@@ -87,84 +82,40 @@ class ProgressEngine final : public Producer, public std::enable_shared_from_thi
     Mutex& mutex_;
   };
 
-  // One thread's state while it drives.
-  struct Waiter {
-    TimePoint until = kNever;
-    Operation* blocking_call = nullptr;
-    std::uint64_t helped_ticket = 0;
-    bool background = false;
-    bool clock_started = false;
-    TimePoint idle_since = kNever;
-    TimePoint sleep_until = TimePoint::min();  // That value means to stay awake.
-    TimePoint next_interrupt_check = kNever;
-  };
+  bool Step(bool glance) override PLAIT_REQUIRES(mutex_);
+  bool HasWork() override PLAIT_REQUIRES(mutex_) {
+    return executor_->detached_in_flight() > 0 || executor_->peers().has_chores() || draining();
+  }
+  TimePoint PrepareToSleep(std::vector<Link*>& links) override PLAIT_REQUIRES(mutex_);
+  void RunTimers(TimePoint now) override PLAIT_REQUIRES(mutex_) { executor_->RunTimers(now); }
+  void BeforeYielding(TimePoint now) override PLAIT_REQUIRES(mutex_);
 
-  // Takes the mutex, and then the mail. Those below that need it may let go of it for a while.
-  void Enter(bool background = false) PLAIT_ACQUIRES(mutex_);
-  void GiveWay(bool background) PLAIT_REQUIRES(mutex_);
-  void Leave() PLAIT_REQUIRES(mutex_);
   void OnBell();
-  void TakeMail() PLAIT_REQUIRES(mutex_);
-  bool Step(bool may_glance = true) PLAIT_REQUIRES(mutex_);
   void Complete(Operation* operation) PLAIT_REQUIRES(mutex_);
   std::optional<CancellationScope::Token> WatchScope(Operation& operation) PLAIT_REQUIRES(mutex_);
-  template <typename Done>
-  TimePoint Drive(Waiter waiter, Done done)
-      PLAIT_REQUIRES(mutex_);  // Returns since when nothing has moved.
   // Drives in slices, after each of which `done` is asked even if nothing has moved.
   template <typename Done>
   void DriveWith(const Linger& patience, Duration slice, Done done) PLAIT_REQUIRES(mutex_);
   bool RunFastPath(GroupState& group, Call& call) PLAIT_REQUIRES(mutex_);
   bool SendAtOnce(GroupState& group, const Call& call) PLAIT_REQUIRES(mutex_);
-  bool Pause(Waiter& waiter, bool moved) PLAIT_REQUIRES(mutex_);
-  void AttendCall(Waiter& waiter, TimePoint now) PLAIT_REQUIRES(mutex_);
+  void AttendCall(Operation& call, bool first, Waiter& waiter, TimePoint now)
+      PLAIT_REQUIRES(mutex_);
   Status Refused(const GroupState& group, Status error) PLAIT_REQUIRES(mutex_);
-  void Sleep(const Waiter& waiter) PLAIT_REQUIRES(mutex_);
-  void WakeSleeper() PLAIT_REQUIRES(mutex_);
   bool draining() const PLAIT_REQUIRES(mutex_) { return drain_until_ != kNever; }
-  bool Unattended() const PLAIT_REQUIRES(mutex_) {
-    return waiters_ == 0 && !stopping_ &&
-           (executor_->detached_in_flight() > 0 || executor_->peers().has_chores() || draining());
-  }
-  void RouseProgressThread();
-  void RunInBackground();
 
   const Options options_;
-  Doorbell doorbell_;  // Wakes the thread in poll(2). Closed by Disconnect.
+  const Pace callers_pace_;
   const std::uint32_t fork_depth_;
+  std::atomic<bool> rung_{false};  // By an accelerator. It publishes what has ended there.
 
-  Mutex mail_mutex_;
-  std::vector<NodeEvent> mail_ PLAIT_GUARDED_BY(mail_mutex_);
-  bool rung_ PLAIT_GUARDED_BY(mail_mutex_) =
-      false;  // By an accelerator, which may do so even after the call has ended.
-  bool disconnected_ PLAIT_GUARDED_BY(mail_mutex_) = false;
-  bool roused_ PLAIT_GUARDED_BY(mail_mutex_) = false;
-  Condition rousing_;                  // For the progress thread.
-  std::atomic<bool> has_mail_{false};  // Publishes nothing: it only says to take mail_mutex_.
-
-  // These three publish nothing.
-  std::atomic<int> contenders_{0};  // Threads that wait for mutex_, so that a spinner lets go.
-  std::atomic<int> callers_{0};     // Those of them for which even a busy driver does.
-  std::atomic<unsigned> callers_let_in_{0};
-  Mutex mutex_;
   std::unique_ptr<Executor> executor_ PLAIT_GUARDED_BY(mutex_);
-  int waiters_ PLAIT_GUARDED_BY(mutex_) = 0;  // Threads that drive, other than the progress thread.
-  int followers_ PLAIT_GUARDED_BY(mutex_) = 0;  // Threads that wait on changed_.
-  bool sleeping_ PLAIT_GUARDED_BY(mutex_) = false;
-  bool sleeper_woken_ PLAIT_GUARDED_BY(mutex_) = false;
-  bool stopping_ PLAIT_GUARDED_BY(mutex_) = false;
-  TimePoint drain_until_ PLAIT_GUARDED_BY(mutex_) =
-      kNever;  // That value means that no peer has asked for it.
+  TimePoint drain_until_ PLAIT_GUARDED_BY(mutex_) = kNever;  // That if no peer has asked for it.
   unsigned steps_ PLAIT_GUARDED_BY(mutex_) = 0;
-  Condition changed_;  // A call finished, or a thread stopped driving.
   // Of the last wait that ran out of time, so that one made in slices does not spin anew in each.
   std::uint64_t helped_ticket_ PLAIT_GUARDED_BY(mutex_) = 0;
   TimePoint helped_idle_since_ PLAIT_GUARDED_BY(mutex_) = kNever;
   CoreBalancer balancer_ PLAIT_GUARDED_BY(mutex_);
   unsigned fast_path_yields_ PLAIT_GUARDED_BY(mutex_) = 0;
-  std::vector<int> armed_ PLAIT_GUARDED_BY(mutex_);
-  std::vector<pollfd> watches_ PLAIT_GUARDED_BY(mutex_);
-  std::thread progress_thread_ PLAIT_GUARDED_BY(mutex_);
 };
 
 }  // namespace plait

@@ -6,8 +6,8 @@
 
 #include "base/scratch.h"
 #include "collective/call.h"
-#include "collective/engine/device_run.h"
 #include "collective/engine/port.h"
+#include "tensor/device_run.h"
 
 namespace plait {
 

@@ -8,8 +8,6 @@
 namespace plait {
 namespace {
 
-constexpr std::uint64_t kRoom = 64 << 20;
-constexpr std::uint64_t kRoomWorthTelling = 1 << 20;
 constexpr std::uint64_t kRoomForAnOffer = 256;
 
 // The oldest entry with that tag and source, or the end.
@@ -40,27 +38,24 @@ void Mailbox::OnOffered(const Operation& send) {
 }
 
 bool Mailbox::TakeRoom(int rank, std::size_t bytes) {
-  std::uint64_t& taken = room_taken_[rank];
-  if (taken + kRoomForAnOffer + bytes > kRoom) return false;
-  taken += kRoomForAnOffer + bytes;
-  return true;
+  return credit_[rank].Spend(kRoomForAnOffer + bytes);
 }
 
 void Mailbox::ReturnRoom(int rank, std::size_t bytes) {
-  room_taken_[rank] -= kRoomForAnOffer + bytes;
+  credit_[rank].Regain(kRoomForAnOffer + bytes);
 }
 
 void Mailbox::GiveRoom(int rank, std::size_t bytes) {
-  std::uint64_t& freed = room_freed_[rank] += kRoomForAnOffer + bytes;
-  if (freed < kRoomWorthTelling) return;
+  Refund& refund = refunds_[rank];
+  if (!refund.Add(kRoomForAnOffer + bytes)) return;
   peers_.Post(members_[rank],
-              {.group = group_, .type = kAnswerMessage, .words = {0, std::exchange(freed, 0), 0}});
+              {.group = group_, .type = kAnswerMessage, .words = {0, refund.Take(), 0}});
 }
 
 std::vector<int> Mailbox::BufferedTo() const {
   std::vector<int> ranks;
-  ranks.reserve(room_taken_.size());
-  for (const auto& [rank, bytes] : room_taken_) ranks.push_back(members_[rank]);
+  ranks.reserve(credit_.size());
+  for (const auto& [rank, credit] : credit_) ranks.push_back(members_[rank]);
   return ranks;
 }
 
@@ -93,7 +88,7 @@ void Mailbox::OnMessage(int rank, Message* message) {
   } else if (const auto send = sends_.find(header.words[2]); send != sends_.end()) {
     operation = send->second;
   } else {
-    room_taken_[rank] -= std::min(room_taken_[rank], header.words[1]);
+    credit_[rank].Regain(header.words[1]);
   }
   if (operation == nullptr || !operation->Accept(rank, message)) Release(message);
 }

@@ -11,6 +11,7 @@
 #include <tuple>
 
 #include "collective/engine/port.h"
+#include "node/credit.h"
 
 namespace plait {
 
@@ -59,7 +60,7 @@ class Mailbox {
   void Decline();
 
   bool has_sends() const { return !sends_.empty(); }
-  // By their ranks in the node: those to which a send has ended that may not have been received.
+  // By their ranks in the job: those to which a send has ended that may not have been received.
   std::vector<int> BufferedTo() const;
   std::size_t unmatched() const { return offers_.size() / 2; }
 
@@ -72,8 +73,8 @@ class Mailbox {
   PeerTable& peers_;
   const std::uint64_t group_;
   const std::span<const int> members_;
-  std::map<int, std::uint64_t> room_taken_;  // At each rank, by this one's sends.
-  std::map<int, std::uint64_t> room_freed_;  // Here, of which that rank has yet to hear.
+  std::map<int, Credit<64 << 20>> credit_;  // By rank, like the next.
+  std::map<int, Refund> refunds_;
   std::uint64_t last_transfer_ = 0;
   std::uint64_t offers_heard_ = 0;
   std::map<std::uint64_t, Operation*> sends_;                      // By their number.

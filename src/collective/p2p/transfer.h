@@ -2,8 +2,8 @@
 #pragma once
 
 #include "collective/call.h"
-#include "collective/engine/device_run.h"
 #include "collective/p2p/mailbox.h"
+#include "tensor/device_run.h"
 
 namespace plait {
 

@@ -14,19 +14,25 @@ bool HasPartOn(const Op& op, const Queue& queue) {
   return std::ranges::count(op.parts, queue.number(), &Op::Part::worker) > 0;
 }
 
+Status NoRoom(std::string_view who, const Queue& peer, std::string_view why) {
+  return {Code::kResourceExhausted,
+          fmt::format("{} has no room for its link to {}: {}", who, peer.task(), why)};
+}
+
 }  // namespace
 
-Client::Client(Platform platform, Dialer& dialer, const Terms& terms, std::function<void()> wake)
-    : scheduler_(platform.scheduler),
+Client::Client(Scheduler& scheduler, Platform node, Dialer& dialer, const Terms& terms,
+               std::function<void()> wake)
+    : scheduler_(scheduler),
       queue_terms_{scheduler_,
                    dialer,
                    *this,
-                   {.context = rendezvous::DrawId(platform.random), .lease = terms.lease},
+                   {.context = rendezvous::DrawId(node.random), .lease = terms.lease},
                    terms.settings.peer_timeout},
       registry_(kernels::Registry::Shared()),
       cluster_view_(std::make_shared<ClusterView>(ClusterView{directory_})),
       tracker_(scheduler_, queues_, directory_, terms.op_timeout),
-      peer_pool_(platform, terms.settings, terms.host_id,
+      peer_pool_(scheduler, node, terms.settings, terms.host_id,
                  {nullptr,
                   [this](rendezvous::StepId id) {
                     return id.context == context() && id.step <= steps_.last()
@@ -45,7 +51,7 @@ Client::Client(Platform platform, Dialer& dialer, const Terms& terms, std::funct
       patrol_(scheduler_) {
   queue_terms_.opening.client = peer_pool_.endpoint().incarnation;
   tracker_.Trace(terms.tracer, context());
-  Seed(rendezvous::DrawId(platform.random));
+  Seed(rendezvous::DrawId(node.random));
 }
 
 void Client::Join(const std::string& task, const std::string& address, Done done) {
@@ -131,10 +137,7 @@ void Client::OnBrokenLink(Queue& queue, const BrokenLink& link) {
   if (peer == nullptr) return;
   const Status cause =
       link.exhausted
-          ? Status(Code::kResourceExhausted,
-                   fmt::format("{} has no room for its link to {}: {}", queue.Describe(),
-                               peer->task(), link.cause))
-                .WithTask(queue.task())
+          ? NoRoom(queue.Describe(), *peer, link.cause).WithTask(queue.task())
           : Status(Code::kPeerFailed, fmt::format("{} was lost to {}, whose link to it broke: {}",
                                                   peer->Describe(), queue.task(), link.cause))
                 .WithTask(peer->task());
@@ -147,8 +150,7 @@ void Client::OnOwnLinkBroken(std::uint64_t peer, const Status& cause) {
   if (queue == nullptr) return;
   const Status error =
       cause.code() == Code::kResourceExhausted
-          ? cause.WithContext(
-                fmt::format("this client has no room for its link to {}", queue->task()))
+          ? NoRoom("this client", *queue, cause.message())
           : Status(Code::kPeerFailed,
                    fmt::format("the link to {} broke: {}", queue->Describe(), cause.message()))
                 .WithTask(queue->task());
@@ -205,6 +207,7 @@ void Client::Close() {
   tracker_.FailIf([](const Op&) { return true; }, {Code::kCancelled, "the cluster was closed"});
   tracker_.Stop();
   for (const auto& queue : queues_) peer_pool_.Forget(queue->incarnation());
+  peer_pool_.Close();
 }
 
 }  // namespace plait::eager

@@ -19,7 +19,7 @@ struct IssueOptions {
   Status mistake;  // What the caller has already found wrong with it.
 };
 
-// Lives on the platform's scheduler, and calls every callback there.
+// Lives on its scheduler, and calls every callback there.
 class Client final : Queue::Events {
  public:
   struct Terms {
@@ -32,7 +32,8 @@ class Client final : Queue::Events {
   using Done = std::function<void(const Status&)>;
 
   // `wake` asks for a Poll of the peer pool.
-  Client(Platform platform, Dialer& dialer, const Terms& terms, std::function<void()> wake);
+  Client(Scheduler& scheduler, Platform node, Dialer& dialer, const Terms& terms,
+         std::function<void()> wake);
   ~Client() { Close(); }
 
   Status MayJoin(const std::string& task) const;

@@ -42,13 +42,13 @@ Result<std::shared_ptr<Driver>> Driver::Create(const ClusterOptions& options, bo
   });
   driver->options = options;
   driver->options.connect_timeout = options.connect_timeout.value_or(settings.peer_timeout);
+  PLAIT_TRY(driver->node, Node::OfThisProcess());
   PLAIT_TRY(driver->reactor, Reactor::Create());
   Reactor& reactor = *driver->reactor;
   PLAIT_TRY(driver->fleet, make_fleet(reactor, settings));
   const Duration lease = options.lease.value_or(owns_workers ? Duration() : settings.peer_timeout);
   PLAIT_TRY(Tracer * tracer, Tracer::Open(settings.trace_folder, "client"));
-  driver->client.emplace(Platform{reactor, driver->network.emplace(reactor.loop()), SystemRandom()},
-                         *driver->fleet,
+  driver->client.emplace(reactor, driver->node->platform(), *driver->fleet,
                          Client::Terms{settings, HostId(), options.op_timeout, lease, tracer},
                          [&reactor] { reactor.Wake(); });
   PLAIT_RETURN_IF_ERROR(reactor.Start("plait-client", driver->client->peer_pool()));
@@ -157,6 +157,7 @@ void Driver::Close() {
     fleet->Stop();
     const Reactor::Turn turn(*reactor);
     if (client) client->peer_pool().Poll();  // This drops its links.
+    node.reset();
   });
 }
 

@@ -3,7 +3,6 @@
 
 #include "base/mutex.h"
 #include "remote/client/client.h"
-#include "transport/system_network.h"
 
 namespace plait::eager {
 
@@ -111,7 +110,7 @@ struct Driver : std::enable_shared_from_this<Driver> {
   const std::uint32_t own_fork_depth = fork_depth.load(std::memory_order_relaxed);
   ClusterOptions options;
   std::unique_ptr<Reactor> reactor;
-  std::optional<SystemNetwork> network;
+  std::shared_ptr<Node> node;  // Until it is closed.
   std::unique_ptr<Fleet> fleet;
   std::optional<Client> client;
   std::once_flag closing;

@@ -7,6 +7,7 @@
 #include <grpcpp/grpcpp.h>
 #include <plait/worker.grpc.pb.h>
 
+#include "base/event_loop.h"
 #include "base/mutex.h"
 #include "remote/client/driver.h"
 #include "remote/grpc/credentials.h"

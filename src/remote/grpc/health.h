@@ -7,7 +7,7 @@
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/server_builder.h>
 
-#include "base/reactor.h"
+#include "node/reactor.h"
 
 namespace plait::rpc {
 

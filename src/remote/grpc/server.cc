@@ -5,6 +5,7 @@
 #include <openssl/crypto.h>
 #include <plait/worker.grpc.pb.h>
 
+#include "base/event_loop.h"
 #include "node/host.h"
 #include "node/shared_port.h"
 #include "plait/rpc.h"
@@ -207,10 +208,7 @@ void HandOver(grpc::experimental::ExternalConnectionAcceptor& acceptor, const So
 
 struct Server::Impl {
   ~Impl() {
-    if (port) {
-      const Reactor::Turn turn(shared.worker_host->reactor());
-      port.reset();
-    }
+    port.reset();
     if (!server) return;
     {
       const Reactor::Turn turn(shared.worker_host->reactor());
@@ -232,7 +230,7 @@ struct Server::Impl {
   std::optional<rpc::Health> health;
   std::unique_ptr<grpc::Server> server;
   std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor;
-  std::optional<SharedPort> port;  // Lives on the reactor.
+  Resident<SharedPort> port;
   std::thread thread;
 };
 
@@ -278,13 +276,14 @@ Result<Server> Server::Start(const ServerOptions& options) {
   {
     const Reactor::Turn turn(reactor);
     rendezvous::PeerPool& links = shared.worker_host->worker().peer_pool();
-    impl->port.emplace(
-        reactor, [&links](std::unique_ptr<Socket> socket) { links.Admit(std::move(socket)); },
+    const Platform node = shared.worker_host->node().platform();
+    impl->port = shared.worker_host->node().Make<SharedPort>(
+        node.scheduler,
+        [&links](std::unique_ptr<Socket> socket) { links.Admit(std::move(socket)); },
         [&acceptor = *impl->acceptor](const std::unique_ptr<Socket>& socket) {
           rpc::HandOver(acceptor, *socket);
         });
-    SystemNetwork network(reactor.loop());
-    const auto listen = [&](std::string_view at) { return impl->port->Listen(network, at); };
+    const auto listen = [&](std::string_view at) { return impl->port->Listen(node.network, at); };
     PLAIT_TRY(const std::string listening, address.port != 0
                                                ? listen(resolved.ToString())
                                                : ListenOnFreePort(address.host, settings, listen));

@@ -9,16 +9,16 @@ Status Stopping() { return {Code::kUnavailable, "the worker was stopped"}; }
 
 }  // namespace
 
-Worker::Worker(Platform platform, kernels::Compute& compute, const Settings& settings,
-               Identity identity, std::shared_ptr<const kernels::Registry> registry,
-               const std::function<void()>& wake)
-    : scheduler_(platform.scheduler),
+Worker::Worker(Scheduler& scheduler, Platform node, kernels::Compute& compute,
+               const Settings& settings, Identity identity,
+               std::shared_ptr<const kernels::Registry> registry, const std::function<void()>& wake)
+    : scheduler_(scheduler),
       compute_(compute),
       identity_(std::move(identity)),
       registry_(std::move(registry)),
       ledger_(std::make_shared<Ledger>(identity_.memory_limit)),
       gpu_ledger_(std::make_shared<Ledger>(SIZE_MAX)),
-      peer_pool_(platform, settings, identity_.host_id,
+      peer_pool_(scheduler, node, settings, identity_.host_id,
                  {ledger_,
                   [this](rendezvous::StepId id) {
                     const auto context = contexts_.find(id.context);

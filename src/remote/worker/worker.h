@@ -5,7 +5,7 @@
 
 namespace plait::eager {
 
-// Lives on the platform's scheduler.
+// Lives on its scheduler.
 class Worker {
  public:
   struct Identity {
@@ -21,8 +21,9 @@ class Worker {
   };
 
   // `wake` asks for a Poll of the peer pool.
-  Worker(Platform platform, kernels::Compute& compute, const Settings& settings, Identity identity,
-         std::shared_ptr<const kernels::Registry> registry, const std::function<void()>& wake);
+  Worker(Scheduler& scheduler, Platform node, kernels::Compute& compute, const Settings& settings,
+         Identity identity, std::shared_ptr<const kernels::Registry> registry,
+         const std::function<void()>& wake);
   ~Worker() { Stop(); }
 
   // For a new stream, whose first request opens the context. End it before `replies` goes.

@@ -54,12 +54,13 @@ Result<std::unique_ptr<WorkerHost>> WorkerHost::Start(const std::string& job, in
                                options.memory_limit > 0 ? options.memory_limit : AvailableMemory()};
   PLAIT_RETURN_IF_ERROR(FindGpus(options, identity));
   PLAIT_TRY(identity.tracer, Tracer::Open(settings.trace_folder, identity.task));
+  PLAIT_TRY(const std::shared_ptr<Node> node, Node::OfThisProcess());
   PLAIT_TRY(std::unique_ptr<Reactor> made, Reactor::Create());
   Reactor& reactor = *made;
-  auto worker_host = std::make_unique<WorkerHost>(std::move(made));
-  Worker& worker = worker_host->worker_.emplace(
-      Platform{reactor, worker_host->network_, SystemRandom()}, worker_host->threads_, settings,
-      std::move(identity), std::move(registry), [&reactor] { reactor.Wake(); });
+  auto worker_host = std::make_unique<WorkerHost>(node, std::move(made));
+  Worker& worker = worker_host->worker_.emplace(reactor, node->platform(), worker_host->threads_,
+                                                settings, std::move(identity), std::move(registry),
+                                                [&reactor] { reactor.Wake(); });
   PLAIT_RETURN_IF_ERROR(worker.peer_pool().Listen(host));
   PLAIT_RETURN_IF_ERROR(worker_host->threads_.Start(static_cast<int>(worker.devices().size())));
   PLAIT_RETURN_IF_ERROR(reactor.Start("plait-worker", worker.peer_pool()));

@@ -1,8 +1,7 @@
-// A worker in a real process: its reactor, its devices' threads and its listeners.
+// A worker in a real process: its reactor and its devices' threads, beside the process's node.
 #pragma once
 
 #include "remote/worker/worker.h"
-#include "transport/system_network.h"
 
 namespace plait::eager {
 
@@ -12,18 +11,19 @@ class WorkerHost {
   static Result<std::unique_ptr<WorkerHost>> Start(const std::string& job, int task,
                                                    const WorkerOptions& options,
                                                    const Settings& settings, std::string_view host);
-  explicit WorkerHost(std::unique_ptr<Reactor> reactor)
-      : reactor_(std::move(reactor)), network_(reactor_->loop()), threads_(*reactor_) {}
+  WorkerHost(std::shared_ptr<Node> node, std::unique_ptr<Reactor> reactor)
+      : node_(std::move(node)), reactor_(std::move(reactor)), threads_(*reactor_) {}
   // Ends all contexts, and waits for the kernels that are running.
   ~WorkerHost();
 
+  Node& node() { return *node_; }
   Reactor& reactor() { return *reactor_; }
   // Only in a turn.
   Worker& worker() { return *worker_; }
 
  private:
+  const std::shared_ptr<Node> node_;
   const std::unique_ptr<Reactor> reactor_;
-  SystemNetwork network_;
   kernels::DeviceThreads threads_;
   std::optional<Worker> worker_;
 };

@@ -1,4 +1,4 @@
-#include "node/overlay.h"
+#include "membership/overlay.h"
 
 #include <fmt/core.h>
 

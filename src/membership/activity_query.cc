@@ -1,4 +1,4 @@
-#include "node/activity_query.h"
+#include "membership/activity_query.h"
 
 #include "base/wire.h"
 

@@ -27,7 +27,7 @@ struct Activity {
     std::uint64_t group = 0;
     std::uint64_t made = 0;  // How many calls without a key.
   };
-  // For CallSummary::group: the group is on another node of the rank's.
+  // For CallSummary::group: the group is in another job of the rank's.
   static constexpr std::uint64_t kElsewhere = ~std::uint64_t{0};
   static constexpr std::size_t kMostCalls = 4;
   static constexpr std::size_t kMostKeys = 1024;

@@ -1,9 +1,10 @@
-// All that an executor asks of the world beyond its links. A Node does it for the ranks of a job.
-// The members of a collective in a function need only their links: their client sees to the rest.
+// All that an executor asks of the world beyond its links. A Membership does it for the ranks of a
+// job. The members of a collective in a function need only their links: their client sees to the
+// rest.
 #pragma once
 
-#include "node/agreement.h"
-#include "node/events.h"
+#include "membership/agreement.h"
+#include "membership/events.h"
 
 namespace plait {
 

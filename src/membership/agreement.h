@@ -4,7 +4,7 @@
 // The *leader* is the lowest rank that has not departed, so it only ever moves up, and its rank
 // serves as the ballot.
 //
-//   follow   each rank names its leader, and gives the addresses of its next node
+//   follow   each rank names its leader, and gives the addresses of its next membership
 //   propose  the leader, once all who remain follow it: the latest proposal that it has seen, since
 //            that may have been decided somewhere; or else all who remain
 //   accept   each rank, if the proposal is its leader's
@@ -21,8 +21,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "node/overlay.h"
-#include "node/roster.h"
+#include "membership/overlay.h"
+#include "membership/roster.h"
 
 namespace plait {
 
@@ -41,7 +41,7 @@ struct Survivors {
 // A rank's entry into the agreement of one of its groups.
 struct Candidacy {
   std::uint64_t group = 0;
-  std::vector<int> members;  // Their ranks in the node. All other ranks here are the group's.
+  std::vector<int> members;  // Their ranks in the job. All other ranks here are the group's.
   int rank = 0;
   std::vector<int> left;  // Those that have closed the group.
   Addresses next;
@@ -77,7 +77,7 @@ class Agreement {
   const Departure* DepartureOf(int rank) const;
   int size() const { return static_cast<int>(members_.size()); }
   void Say(Step step, int leader, std::string_view members = {});
-  void Note(int node_rank, std::string_view body);
+  void Note(int job_rank, std::string_view body);
   void Advance();
   Status CheckQuorum() const;
   bool AllWhoRemain(int Vote::* field, int leader) const;

@@ -1,4 +1,4 @@
-#include "node/status_service.h"
+#include "membership/status_service.h"
 
 #include <fmt/core.h>
 

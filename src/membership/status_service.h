@@ -5,9 +5,9 @@
 #include <memory>
 #include <string>
 
-#include "node/activity_query.h"
+#include "membership/activity_query.h"
+#include "membership/roster.h"
 #include "node/frame_socket.h"
-#include "node/roster.h"
 
 namespace plait {
 

@@ -1,4 +1,4 @@
-// What a node tells the layer above it.
+// What a membership tells the layer above it.
 #pragma once
 
 #include <cstdint>
@@ -8,8 +8,8 @@
 #include <string>
 #include <variant>
 
-#include "node/activity.h"
-#include "node/roster.h"
+#include "membership/activity.h"
+#include "membership/roster.h"
 #include "transport/link.h"
 
 namespace plait {
@@ -39,7 +39,7 @@ struct Departure {
 // What a rank tells all others. A rank that has heard of something tells of its effects only to
 // those who have heard of it too. So a rank's notices arrive in order, and before its goodbye.
 struct Notice {
-  // The numbers cross the wire. The node keeps kSilence and kActivity to itself.
+  // The numbers cross the wire. The membership keeps kSilence and kActivity to itself.
   enum class Topic : std::uint8_t {
     kAbort,
     kSilence,
@@ -71,25 +71,25 @@ struct LinkFailure {
 // A peer's send has no room in their link until this rank reads it.
 struct DrainRequest {};
 
-// A rank waits for this one to shrink a group. It goes to all this rank's nodes, on any of which a
+// A rank waits for this one to shrink a group. It goes to all this rank's jobs, in any of which a
 // call may be waiting for that rank in turn.
 struct ShrinkRequest {
-  std::pair<std::uint64_t, std::uint64_t> group;  // Ids of the node and of the group.
+  std::pair<std::uint64_t, std::uint64_t> group;  // Ids of the job and of the group.
   std::optional<Roster::Member> member;           // Who waits for this rank. Null for all.
   // "group \"g\". In that group, ...", with the code for the calls that it fails. If it is good,
   // the request is over.
   Status cause;
 };
 
-// The answer to Node::QueryActivities.
+// The answer to Membership::QueryActivities.
 struct ActivityEvent {
   std::vector<Activity> activities;  // By rank.
 };
 
-using NodeEvent =
+using JobEvent =
     std::variant<LinkEvent, Departure, Notice, DrainRequest, ActivityEvent, ShrinkRequest>;
 
 // Runs on the node's scheduler, and must not block.
-using OnNodeEvent = std::function<void(NodeEvent)>;
+using OnJobEvent = std::function<void(JobEvent)>;
 
 }  // namespace plait

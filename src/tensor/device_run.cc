@@ -1,19 +1,15 @@
-#include "collective/engine/device_run.h"
+#include "tensor/device_run.h"
 
 #include <algorithm>
 #include <cstring>
 
 namespace plait {
 
-DeviceRun::DeviceRun(Accelerator& accelerator, const Call& call, std::function<void()> bell)
-    : accelerator_(accelerator), bell_(std::move(bell)) {
-  std::vector<void*> streams;
-  for (const Side* side : {&call.input, &call.output}) {
-    for (const Tensor& tensor : side->tensors) {
-      if (tensor.accelerator() != &accelerator || !tensor.stream()) continue;
-      if (std::ranges::count(streams, *tensor.stream()) > 0) continue;
-      Listen(caller_.emplace_back(accelerator.After(streams.emplace_back(*tensor.stream()))));
-    }
+void DeviceRun::Follow(std::span<const Tensor> tensors) {
+  for (const Tensor& tensor : tensors) {
+    if (tensor.accelerator() != &accelerator_ || !tensor.stream()) continue;
+    if (std::ranges::count(streams_, *tensor.stream()) > 0) continue;
+    Listen(caller_.emplace_back(accelerator_.After(streams_.emplace_back(*tensor.stream()))));
   }
 }
 
@@ -54,7 +50,7 @@ const std::byte* DeviceRun::Upload(const std::byte* from, std::size_t bytes, std
 
 void DeviceRun::Download(const std::byte* from, std::size_t bytes) {
   if (next_.batch.commands.empty()) next_.stream = Accelerator::Stream::kDownload;
-  next_.payload = Take(accelerator_.AllocatePinned(bytes));
+  next_.payload = next_.batch.kept.emplace_back(Take(accelerator_.AllocatePinned(bytes)));
   Add(command::Copy{static_cast<std::byte*>(next_.payload.get()), from, bytes});
 }
 

@@ -15,15 +15,15 @@
 #include <string>
 #include <vector>
 
+#include "membership/events.h"
+#include "membership/news_log.h"
+#include "membership/roster.h"
 #include "node/connector.h"
-#include "node/events.h"
 #include "node/frame_socket.h"
-#include "node/news_log.h"
-#include "node/roster.h"
 
 namespace plait {
 
-// How often a node looks at its peers.
+// How often a rank looks at its peers.
 inline Duration TickFor(Duration peer_timeout) {
   return std::min<Duration>(std::chrono::seconds(1), peer_timeout / 8);
 }
@@ -32,7 +32,7 @@ inline Duration TickFor(Duration peer_timeout) {
 class Overlay {
  public:
   struct Listeners {
-    OnNodeEvent emit;
+    OnJobEvent emit;
     std::function<void(std::string_view)> warn;
   };
 

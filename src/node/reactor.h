@@ -1,27 +1,21 @@
-// A scheduler that any thread can step into. Single-threaded logic then runs on whichever thread
-// has news for it, with no hop to another. A thread of its own sees to timers, sockets and links.
+// The progress loop of a client or a worker, as a scheduler that any thread can step into. Its
+// logic then runs on whichever thread has news for it, with no hop to another. The loop's own
+// thread sees to timers, links and what is posted from outside.
 #pragma once
 
-#include <poll.h>
-
-#include <atomic>
-#include <span>
-#include <vector>
-
-#include "base/event_loop.h"
 #include "base/fifo.h"
-#include "base/mutex.h"
+#include "base/timer_queue.h"
+#include "node/progress_loop.h"
 
 namespace plait {
 
-// Work that is found by looking. Only the reactor's own thread calls these.
+// The links of a reactor. Only its own thread calls these.
 class Poller {
  public:
   // Returns whether anything moved.
   virtual bool Poll() = 0;
-  // Appends what to sleep on, or returns false if there is news. Disarm follows either way.
-  virtual bool Arm(std::vector<pollfd>& watches) = 0;
-  virtual void Disarm(std::span<pollfd> watches) = 0;
+  // Adds those to sleep on, which must last until the next Poll.
+  virtual void ListLinks(std::vector<Link*>& links) = 0;
 
  protected:
   ~Poller() = default;
@@ -31,7 +25,7 @@ class Poller {
 // microseconds, and an answer usually comes sooner than this.
 inline constexpr Duration kLinger = std::chrono::microseconds(300);
 
-class Reactor final : public Scheduler {
+class Reactor final : public Scheduler, private ProgressLoop {
  public:
   // While one lives, its thread counts as running a task of the reactor. Turns do not nest.
   class PLAIT_SCOPED_LOCK Turn {
@@ -48,20 +42,19 @@ class Reactor final : public Scheduler {
   };
 
   static Result<std::unique_ptr<Reactor>> Create();
-  Reactor(std::unique_ptr<EventLoop> loop, Doorbell doorbell)
-      : loop_(std::move(loop)), doorbell_(std::move(doorbell)) {}
+  explicit Reactor(Doorbell doorbell) : ProgressLoop(std::move(doorbell), {.awake = kLinger}) {}
   ~Reactor() override { Stop(); }
 
-  TimePoint Now() const override { return loop_->Now(); }
+  TimePoint Now() const override { return SystemClock().Now(); }
   // Tasks that are posted in a turn may overtake those from outside.
   void Post(std::function<void()> task) override;
+  void Run(const std::function<void()>& task) override;
   TimerId After(Duration delay, std::function<void()> task) override {
-    return loop_->After(delay, std::move(task));
+    return timers_.Add(Later(Now(), delay), std::move(task));
   }
-  void Cancel(TimerId timer) override { loop_->Cancel(timer); }
+  void Cancel(TimerId timer) override { timers_.Cancel(timer); }
 
-  // These three only in a turn.
-  EventLoop& loop() { return *loop_; }
+  // These two only in a turn.
   // Runs `task` on this thread once the turn has ended, and so under no lock.
   void Defer(std::function<void()> task) {
     mutex_.AssertHeld();
@@ -81,20 +74,18 @@ class Reactor final : public Scheduler {
   void Stop();
 
  private:
-  void Serve(Poller& poller);
+  bool Step(bool glance) override PLAIT_REQUIRES(mutex_);
+  bool HasWork() override { return true; }
+  TimePoint PrepareToSleep(std::vector<Link*>& links) override PLAIT_REQUIRES(mutex_);
   void RunPosted() PLAIT_REQUIRES(mutex_);
+  void UnlockAndRunDeferred() PLAIT_RELEASES(mutex_);
 
-  const std::unique_ptr<EventLoop> loop_;
-  const Doorbell doorbell_;
-  std::thread thread_;
-  std::atomic<int> contenders_{0};  // Threads that wait for the mutex. Publishes nothing.
-
-  Mutex mutex_;  // Held for a turn. It also guards whatever the tasks use.
-  Fifo<std::function<void()>> posted_ PLAIT_GUARDED_BY(mutex_);
-  std::vector<std::function<void()>> deferred_ PLAIT_GUARDED_BY(mutex_);
-  TimePoint asleep_until_ PLAIT_GUARDED_BY(mutex_) = TimePoint::min();
+  Poller* poller_ = nullptr;
+  // The mutex is held for a turn. It also guards whatever the tasks use.
+  TimerQueue timers_;
+  Fifo<Task> posted_ PLAIT_GUARDED_BY(mutex_);
+  std::vector<Task> deferred_ PLAIT_GUARDED_BY(mutex_);
   bool restless_ PLAIT_GUARDED_BY(mutex_) = false;
-  bool stopping_ PLAIT_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace plait

@@ -8,8 +8,8 @@
 #include <list>
 #include <vector>
 
-#include "node/activity.h"
-#include "node/overlay.h"
+#include "membership/activity.h"
+#include "membership/overlay.h"
 
 namespace plait {
 

@@ -1,4 +1,4 @@
-#include "node/events.h"
+#include "membership/events.h"
 
 #include "base/wire.h"
 

@@ -1,4 +1,4 @@
-#include "node/agreement.h"
+#include "membership/agreement.h"
 
 #include <fmt/core.h>
 
@@ -67,7 +67,7 @@ void Agreement::Say(Step step, int leader, std::string_view members) {
   Note(members_[rank_], writer.bytes());
 }
 
-void Agreement::Note(int node_rank, std::string_view body) {
+void Agreement::Note(int job_rank, std::string_view body) {
   WireReader reader(body);
   reader.Get<std::uint64_t>();
   const auto step = reader.Get<Step>();
@@ -76,8 +76,8 @@ void Agreement::Note(int node_rank, std::string_view body) {
   Addresses next;
   if (step == Step::kFollow)
     next = {std::string(reader.GetString()), std::string(reader.GetString())};
-  if (!reader.Finished() || !rank_of_.contains(node_rank)) return;
-  const int origin = rank_of_[node_rank];
+  if (!reader.Finished() || !rank_of_.contains(job_rank)) return;
+  const int origin = rank_of_[job_rank];
   const bool whole = std::ssize(members) == size();
   if (step == Step::kFollow) {
     votes_[origin].follows = leader;

@@ -1,4 +1,5 @@
-// One call's work on an accelerator, in tracks: queues of batches that are counted as they end.
+// The work on an accelerator of one call, or of one piece of a worker's value, in tracks: queues of
+// batches that are counted as they end.
 //
 // Nothing is ordered on the device between tracks. Whoever needs one batch after another begins the
 // second only when the first has ended, so no stream ever waits, and calls cannot hold each other
@@ -8,7 +9,6 @@
 #include <deque>
 #include <functional>
 
-#include "collective/call.h"
 #include "plait/accelerator.h"
 
 namespace plait {
@@ -18,10 +18,12 @@ class DeviceRun {
   // For what comes before a call's pieces, and after them.
   static constexpr std::size_t kWholeCall = 0;
 
-  // Notes how far the caller's streams have been filled. `bell` is rung from any thread, whenever
-  // something has ended.
-  DeviceRun(Accelerator& accelerator, const Call& call, std::function<void()> bell);
+  // `bell` is rung from any thread, whenever something has ended.
+  DeviceRun(Accelerator& accelerator, std::function<void()> bell)
+      : accelerator_(accelerator), bell_(std::move(bell)) {}
 
+  // Notes how far the caller has filled the streams of these tensors.
+  void Follow(std::span<const Tensor> tensors);
   // Whether the caller's streams have come that far.
   bool CallerReady();
 
@@ -35,6 +37,7 @@ class DeviceRun {
   // The batch's payload is a download, or the host's copy of its last upload.
   void Download(const std::byte* from, std::size_t bytes);
   void PassOnUpload() { next_.payload = last_upload_; }
+  void Keep(std::shared_ptr<void> memory) { next_.batch.kept.push_back(std::move(memory)); }
   // Memory that lasts as long as the batch, and as long as this run.
   std::byte* Temporary(std::size_t bytes);
   std::byte* Allocate(std::size_t bytes);
@@ -73,6 +76,7 @@ class DeviceRun {
 
   Accelerator& accelerator_;
   const std::function<void()> bell_;
+  std::vector<void*> streams_;
   std::vector<Future<>> caller_;
   std::deque<Track> tracks_;
   Next next_;

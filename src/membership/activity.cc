@@ -1,4 +1,4 @@
-#include "node/activity.h"
+#include "membership/activity.h"
 
 #include <fmt/core.h>
 
