@@ -4,7 +4,7 @@
 
 FLAGS are for the sources that the build does not compile.
 
-Nearly all of its time goes into the standard headers, so the files of a folder are checked joined
+Most of its time goes into parsing the standard headers, so the files of a folder are checked joined
 into one. Where that fails, for a finding or because two files use one name, the halves are checked,
 and in the end single files. Only what a single file gives is reported.
 """
@@ -21,7 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-TIDY = ["clang-tidy-19", "--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
+TIDY = ["clang-tidy-22", "--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
 # It restarts the check for repeated includes.
 SEAM = "#undef PLAIT_SEAM\n"
 
@@ -40,15 +40,11 @@ def flags_by_file(build: Path) -> dict[Path, Flags]:
 
 
 def unit_of(file: Path) -> Path:
-    """Its folder or, where the build joins subfolders, the one above."""
+    """Its folder or, where the build joins subfolders, the one above. Some cannot be joined."""
+    if re.search(r"HWY_TARGET_INCLUDE|int main\(|int LLVMFuzzerTestOneInput", file.read_text()):
+        return file
     above = file.parent.parent
     return above if above.name in ("collective", "transport") else file.parent
-
-
-def compiles(source: Path, flags: Flags) -> bool:
-    """This takes a fraction of the time of all checks."""
-    command = [*TIDY, "--checks=-*,misc-unused-alias-decls", str(source), "--", *flags]
-    return subprocess.run(command, capture_output=True, check=False).returncode == 0
 
 
 def findings(files: list[Path], flags: Flags) -> str:
@@ -57,14 +53,12 @@ def findings(files: list[Path], flags: Flags) -> str:
         if len(files) > 1:
             source = Path(folder, "joined.cc")
             source.write_text(SEAM.join(file.read_text() for file in files))
-        own = (*flags, f"-iquote{files[0].parent}")
-        if len(files) == 1 or compiles(source, own):
-            command = [*TIDY, str(source), "--", *own]
-            result = subprocess.run(command, capture_output=True, text=True, check=False)
-            if result.returncode == 0:
-                return ""
-            if len(files) == 1:
-                return f"{result.stdout}{result.stderr}{files[0]} has findings\n"
+        command = [*TIDY, str(source), "--", *flags, f"-iquote{files[0].parent}"]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode == 0:
+        return ""
+    if len(files) == 1:
+        return f"{result.stdout}{result.stderr}{files[0]} has findings\n"
     half = len(files) // 2
     return findings(files[:half], flags) + findings(files[half:], flags)
 

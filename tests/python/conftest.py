@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import signal
 from contextlib import ExitStack
@@ -20,6 +21,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("plait", derandomize=True, deadline=None, database=None)
 settings.load_profile("plait")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each collection of garbage would walk through all of PyTorch's objects.
 
 
 @pytest.fixture(params=["shm", "tcp"])

@@ -42,11 +42,14 @@ def run(*command, env=None, **options):
 
 
 def script_for(function, *arguments):
-    """A program that runs `function`, with the imports of its module."""
+    """A program that runs `function`, with the imports of its module.
+
+    Collecting garbage among what those make would take a third of the time of a short run.
+    """
     module = inspect.getmodule(function)
     return (
-        f"import json, sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
-        f"from {module.__name__} import *\n"
+        f"import gc, json, sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); gc.disable()\n"
+        f"from {module.__name__} import *; gc.freeze(); gc.enable()\n"
         f"{textwrap.dedent(inspect.getsource(function))}\n"
         f"{function.__name__}(*json.loads({json.dumps(arguments)!r}))\n"
     )

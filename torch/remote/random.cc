@@ -84,11 +84,8 @@ Drawing::Drawing() {
   lock_ = std::unique_lock(TheGenerator().mutex);
 }
 
-at::Tensor& Drawing::state() const {
-  Generator& generator = TheGenerator();
-  generator.mutex.AssertHeld();
-  return generator.state;
-}
+// The lock is a member, which the analysis cannot follow.
+at::Tensor& Drawing::state() const PLAIT_UNCHECKED { return TheGenerator().state; }
 
 Operand Drawing::StateAt(const PlacePtr& place, Site site) const {
   at::Tensor& now = state();

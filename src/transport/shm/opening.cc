@@ -78,13 +78,13 @@ Opening::Opening(Scheduler& scheduler, std::shared_ptr<Arena> arena, std::unique
 // one may have open. There is room again once other ranks have taken their offers.
 Status Opening::SendOffer() {
   constexpr Duration kPause = std::chrono::milliseconds(10);
-  constexpr Duration kPatience = std::chrono::seconds(20);
+  constexpr Duration kLongestWait = std::chrono::seconds(20);
   PLAIT_TRY(const int heap, MappedHeap::Get().fd());
   offered_ = Send(socket_->fd(), share_.offset, {arena_->fd(), heap, doorbell_.fd()});
   if (offered_) return {};
   if (errno != ETOOMANYREFS) return SystemError("cannot offer shared memory");
   put_off_ += kPause;
-  if (put_off_ > kPatience) {
+  if (put_off_ > kLongestWait) {
     return {Code::kResourceExhausted,
             "cannot offer shared memory: this user has too many descriptors on their way between "
             "processes (raise the descriptor limit with `ulimit -n`)"};
