@@ -126,8 +126,11 @@ Status RunWorker(const WorkerCommand& command) {
     return sigismember(&pending, SIGTERM) == 1 || sigismember(&pending, SIGINT) == 1;
   });
   if (command.ready_fd >= 0) {
+    const char sign = server.ok()                                          ? '+'
+                      : server.status().code() == Code::kResourceExhausted ? '!'
+                                                                           : '-';
     const std::string news =
-        server.ok() ? "+" + server->address() : fmt::format("-{}", server.status().message());
+        fmt::format("{}{}", sign, server.ok() ? server->address() : server.status().message());
     const bool told = write(command.ready_fd, news.data(), news.size()) >= 0;
     close(command.ready_fd);
     if (!told || !server.ok()) std::_Exit(1);

@@ -7,7 +7,7 @@ set(PLAIT_CORE_PUBLIC
   ParseDType ParseReduceOp Spec Status Supports Symbol Tensor Version internal::FutureState)
 # For plait_rpc, plait_cuda, the command-line tool and the Python extension.
 set(PLAIT_CORE_FOR_OWN_PARTS
-  AffinityMask CheckBatch CheckUcx AskForStatus CountElements CpuQuota DeviceName
+  AffinityMask CheckBatch CheckUcx AskForStatus CountElements CpuQuota DeviceName Doorbell
   EventLoop Fd Hex IsLoopback ListenOnFreePort LogEnabled LogLine Lower OutwardHost ParseBytes
   ParseSeconds Placement Reactor::Turn SetLogLevel Settings SharedPort SimdLevel SocketAddress Split
   StartThread SuggestNearest SystemClock SystemError SystemRandom TcpAddress Tls::Verify

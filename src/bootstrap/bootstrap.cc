@@ -200,8 +200,8 @@ Result<Bootstrap> RunBootstrap(const StoreAllGather& all_gather,
     if (!listening.ok()) return all_gather.CannotJoin(listening);
   }
   std::vector<ProcessInfo> infos(tasks);
-  PLAIT_RETURN_IF_ERROR(
-      all_gather.Run("card", own.Encode(), [&](int other, const std::string& value) {
+  PLAIT_RETURN_IF_ERROR(all_gather.Run(
+      StoreAllGather::kFirstRound, own.Encode(), [&](int other, const std::string& value) {
         Result<ProcessInfo> info = ProcessInfo::Decode(value, other);
         if (!info.ok()) return info.status();
         if (info->tasks != tasks) {

@@ -17,6 +17,10 @@ using std::chrono::milliseconds;
 
 constexpr const char* kFailureKey = "plait/failure";
 
+std::string KeyOf(std::string_view round, int task) {
+  return fmt::format("plait/{}/{}", round, task);
+}
+
 Status FailureOfAnother(Store& store) {
   const Result<std::optional<std::string>> posted = store.Get(kFailureKey);
   return posted.ok() && *posted ? WireReader(**posted).GetStatus() : Status();
@@ -36,12 +40,25 @@ Status StoreAllGather::GiveUp(Status why) const {
 }
 
 Status StoreAllGather::CannotJoin(const Status& why) const {
-  return GiveUp({why.code(), fmt::format("on rank {}, {}", task, why.message()), {task}});
+  return AwaitOthers(
+      GiveUp({why.code(), fmt::format("on rank {}, {}", task, why.message()), {task}}));
+}
+
+// The store may end with rank 0, and a rank that comes after that would blame it.
+Status StoreAllGather::AwaitOthers(Status failure) const {
+  if (task != 0 || failure.code() != Code::kResourceExhausted) return failure;
+  const TimePoint end = std::min(patience.deadline, SystemClock().Now() + std::chrono::seconds(5));
+  for (int other = 1; other < tasks && SystemClock().Now() < end;) {
+    const Result<std::optional<std::string>> card = store.Get(KeyOf(kFirstRound, other));
+    if (!card.ok() || (patience.interrupted && patience.interrupted())) break;
+    const bool come = *card || std::ranges::count(failure.ranks(), other) > 0;
+    come ? void(++other) : std::this_thread::sleep_for(milliseconds(5));
+  }
+  return failure;
 }
 
 Status StoreAllGather::Run(std::string_view round, const std::string& own, const Take& take) const {
-  const auto key = [&](int of) { return fmt::format("plait/{}/{}", round, of); };
-  PLAIT_RETURN_IF_ERROR(store.Set(key(task), own));
+  PLAIT_RETURN_IF_ERROR(store.Set(KeyOf(round, task), own));
   std::vector<int> missing(tasks);
   std::iota(missing.begin(), missing.end(), 0);
   Duration pause = std::chrono::microseconds(100);
@@ -50,7 +67,7 @@ Status StoreAllGather::Run(std::string_view round, const std::string& own, const
     const bool late = SystemClock().Now() >= patience.deadline;
     const bool thorough = late || poll % 32 == 0;
     for (auto other = missing.begin(); other != missing.end();) {
-      const Result<std::optional<std::string>> value = store.Get(key(*other));
+      const Result<std::optional<std::string>> value = store.Get(KeyOf(round, *other));
       if (!value.ok() && poll > 0) {
         return value.status().WithContext(fmt::format("while waiting for {}", NameRanks(missing)));
       }
@@ -68,7 +85,7 @@ Status StoreAllGather::Run(std::string_view round, const std::string& own, const
       }
     }
     if (missing.empty()) return {};
-    PLAIT_RETURN_IF_ERROR(FailureOfAnother(store));
+    PLAIT_RETURN_IF_ERROR(AwaitOthers(FailureOfAnother(store)));
     if (late) {
       // Without rank 0 there may be no store, and so no news of anybody, this rank included.
       if (std::ranges::count(missing, task) > 0) missing = {0};

@@ -17,6 +17,7 @@ struct Patience {
 };
 
 struct StoreAllGather {
+  static constexpr std::string_view kFirstRound = "card";
   using Take = std::function<Status(int task, const std::string& value)>;
 
   // Posts `own`, and hands `take` the value of every task as it appears. A task that runs out of
@@ -25,6 +26,7 @@ struct StoreAllGather {
   // Both post why this task gives up, and return that. The second is for a fault of its own.
   Status GiveUp(Status why) const;
   Status CannotJoin(const Status& why) const;
+  Status AwaitOthers(Status failure) const;
 
   Store& store;
   int task;

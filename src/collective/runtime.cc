@@ -9,13 +9,16 @@ namespace plait {
 
 Result<std::shared_ptr<Runtime>> Runtime::Create() {
   PLAIT_TRY(std::shared_ptr<Node> node, Node::OfThisProcess());
-  return std::shared_ptr<Runtime>(new Runtime(std::move(node)), [](Runtime* runtime) {
-    if (!runtime->inherited()) delete runtime;
-  });
+  PLAIT_TRY(Doorbell doorbell, Doorbell::Create());
+  return std::shared_ptr<Runtime>(new Runtime(std::move(node), std::move(doorbell)),
+                                  [](Runtime* runtime) {
+                                    if (!runtime->inherited()) delete runtime;
+                                  });
 }
 
-Runtime::Runtime(std::shared_ptr<Node> node)
+Runtime::Runtime(std::shared_ptr<Node> node, Doorbell doorbell)
     : fork_depth_(fork_depth.load(std::memory_order_relaxed)),
+      doorbell_(std::move(doorbell)),
       node_(std::move(node)),
       membership_(node_->Make<Membership>(node_->platform())) {}
 
@@ -27,7 +30,6 @@ Result<Runtime::Started> Runtime::Start(const Bootstrap& bootstrap, int rank,
   options_.global_rank = bootstrap.roster->members[rank].global_rank;
   settings_ = settings;
   bootstrap_ = bootstrap;
-  PLAIT_TRY(Doorbell doorbell, Doorbell::Create());
   PLAIT_TRY(Tracer* const tracer,
             Tracer::Open(settings.trace_folder, fmt::format("rank {}", options_.global_rank)));
   auto executor = std::make_unique<Executor>(membership(), SystemClock(), bootstrap.roster, rank,
@@ -40,7 +42,7 @@ Result<Runtime::Started> Runtime::Start(const Bootstrap& bootstrap, int rank,
   const ProgressEngine::Options waiting = {.may_spin = bootstrap.cores_suffice,
                                            .may_hop = topology.hosts == 1 && topology.all_pairs(),
                                            .interrupted = options.interrupted};
-  engine_ = std::make_shared<ProgressEngine>(std::move(executor), std::move(doorbell), waiting);
+  engine_ = std::make_shared<ProgressEngine>(std::move(executor), std::move(doorbell_), waiting);
 
   // No heartbeat leaves the node while it asks the process's ranks, in turn, what they are doing.
   const auto& members = bootstrap.roster->members;

@@ -54,10 +54,11 @@ class Runtime {
   void Succeed(Runtime& old, bool dropped_any);
 
  private:
-  explicit Runtime(std::shared_ptr<Node> node);
+  Runtime(std::shared_ptr<Node> node, Doorbell doorbell);
   void End(std::string_view reason, bool orderly, const ProgressEngine::Linger& linger);
 
   const std::uint32_t fork_depth_;
+  Doorbell doorbell_;  // For the engine. Others can still be told of a shortage before Start.
   InitOptions options_;
   Settings settings_;
   Bootstrap bootstrap_;

@@ -58,10 +58,9 @@ void ProgressLoop::Shut() {
 void ProgressLoop::Mail(Task task, bool urgent) {
   {
     const MutexLock lock(mail_mutex_);
-    if (shut_) return;
     mail_.push_back(std::move(task));
     has_mail_.store(true, std::memory_order_relaxed);
-    doorbell_.Ring();
+    if (!shut_) doorbell_.Ring();
   }
   if (urgent) Rouse();
 }

@@ -55,7 +55,7 @@ class ProgressLoop {
   // The thread keeps `owner`. One that `never_preempts` takes an idle core if there is one.
   Status StartThread(const char* name, std::shared_ptr<void> owner, bool never_preempts);
   void StopThread(bool wait) PLAIT_REQUIRES(mutex_);
-  // After that: waits for the thread that sleeps, and takes no more mail.
+  // After that: waits for the thread that sleeps, and closes the doorbell.
   void Shut() PLAIT_REQUIRES(mutex_);
 
   // Thread-safe, and never waits for the logic. Unless it is `urgent`, only a driver is woken.

@@ -71,6 +71,7 @@ Status Reactor::Start(const char* thread_name, Poller& poller) {
 void Reactor::Stop() {
   Enter();
   StopThread(true);
+  Shut();
   mutex_.unlock();
 }
 

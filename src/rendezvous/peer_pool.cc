@@ -177,7 +177,10 @@ void PeerPool::Forget(std::uint64_t incarnation) {
 // signs, which ranks go by, would not do.
 LinkWatch::Waiting PeerPool::Beat() {
   LinkWatch::Waiting waiting;
-  for (const auto& [id, entry] : entries_) waiting[id] = entry.channel->Beat();
+  for (const auto& [id, entry] : entries_) {
+    const std::uint64_t heard = entry.channel->Beat();
+    if (!quiet_ || !quiet_(entry.channel->peer())) waiting[id] = heard;
+  }
   return waiting;
 }
 

@@ -39,6 +39,9 @@ class PeerPool final : public Poller {
   void Admit(std::unique_ptr<Socket> socket);
   const Endpoint& endpoint() const { return own_; }
 
+  // A link is not blamed for its silence while `quiet` says that its whole peer is silent.
+  void Excuse(std::function<bool(std::uint64_t)> quiet) { quiet_ = std::move(quiet); }
+
   // Dials unless there is one.
   Channel& ChannelTo(const Endpoint& peer);
   // Asks for a Poll.
@@ -76,6 +79,7 @@ class PeerPool final : public Poller {
   Endpoint own_;
   Channel::Shared shared_;
   const OnBroken on_broken_;
+  std::function<bool(std::uint64_t)> quiet_;
   Id last_dialled_ = 0;                    // These are even, and those of callers odd.
   std::map<Id, Entry> entries_;            // They leave only in Poll.
   std::map<std::uint64_t, Id> preferred_;  // By peer. Both ends may have dialled.

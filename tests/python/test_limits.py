@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import re
 import resource
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -116,6 +118,59 @@ def test_a_client_that_has_no_descriptor_for_a_link_blames_no_worker():
                 plait.tensor(np.ones(300_000)).wait()
 
     succeed(1, body)
+
+
+@pytest.mark.parametrize("lacking", ["descriptors", "threads"])
+def test_a_client_works_or_names_what_it_lacks_however_little_that_is(lacking):
+    def body(lacking):
+        for room in range(64):
+            if (child := os.fork()) == 0:
+                if lacking == "threads":
+                    use_up_address_space(but=(room << 30) + (900 << 20))
+                else:
+                    use_up_descriptors(but=room + 1)
+                try:
+                    with plait.local_cluster(worker=1):
+                        assert int(plait.tensor(1) + 1) == 2
+                except plait.OpError as error:
+                    assert re.search("cannot start the thread|open files", str(error))
+                    sys.exit(7)
+                sys.exit(0)
+            code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+            if code != 7:
+                assert (code, room > 3) == (0, True)
+                return
+        raise AssertionError("it never had enough")
+
+    succeed(1, body, lacking, prefix=lambda rank: ["prlimit", f"--stack={1 << 30}"])
+
+
+def test_a_closed_cluster_keeps_no_descriptor_though_a_handle_is_kept():
+    def body():
+        kept, counts = [], []
+        for start in [plait.local_cluster, plait.in_process] * 3:
+            with start(worker=1):
+                kept.append(plait.tensor(np.ones(100_000)))
+                kept[-1].wait()
+            counts.append(len(os.listdir("/proc/self/fd")))
+        wait_until(lambda: len(os.listdir("/proc/self/fd")) <= counts[1])
+
+    succeed(1, body)
+
+
+def test_a_rank_that_comes_after_another_has_run_out_learns_of_that():
+    def body():
+        rank = int(os.environ["RANK"])
+        if rank == 1:
+            use_up_address_space(but=8 << 20)
+        if rank == 2:
+            wait_until(Path("failed").exists)
+        with pytest.raises(plait.OpError, match="cannot start the thread") as caught:
+            plait.init()
+        assert caught.value.ranks == [1]
+        Path("failed").touch()
+
+    succeed(3, body, prefix=lambda rank: ["prlimit", f"--stack={16 << 20}"])
 
 
 def node_threads():

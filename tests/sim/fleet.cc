@@ -95,13 +95,13 @@ class Fleet::Line final : public eager::Stream {
   bool writable_ = true;
 };
 
-Fleet::Fleet(World& world, int workers, int devices, std::span<Host* const> nodes)
+Fleet::Fleet(World& world, int workers, int devices, std::span<Host* const> nodes, Duration lease)
     : world_(world),
       devices_(devices),
       current_(workers),
       client_host_(world, nodes.empty() ? nullptr : nodes[workers]) {
   client_.emplace(client_host(), client_host_.platform(), static_cast<Dialer&>(*this),
-                  eager::Client::Terms{Simulated(), "client", 2 * kHang, kSilence},
+                  eager::Client::Terms{Simulated(), "client", 2 * kHang, lease},
                   [this] { client_host_.Wake(); });
   client_host_.peer_pool = &client_->peer_pool();
   int joined = 0;

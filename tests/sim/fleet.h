@@ -62,7 +62,8 @@ class Fleet final : eager::Dialer {
 
   // Joins /job:worker/task:0 and so on. With `nodes`, they run on those, and the client on the
   // next.
-  Fleet(World& world, int workers, int devices, std::span<Host* const> nodes = {});
+  Fleet(World& world, int workers, int devices, std::span<Host* const> nodes = {},
+        Duration lease = kSilence);
   ~Fleet() override;
 
   eager::Client& client() { return *client_; }

@@ -78,6 +78,20 @@ TEST(Remote, TheRootOfAFailedCallWinsOverWhatItCausesElsewhere) {
   });
 }
 
+TEST(Remote, AClientWithoutALeaseKeepsItsLinksWhileItIsStopped) {
+  World world(1);
+  Fleet fleet(world, 1, 1, {}, Duration());
+  const std::vector<std::uint64_t> elements(33'000);
+  for (int round = 0; round < 2; ++round) {
+    const RefPtr ref = fleet.client().Upload(*Value::Copy(nullptr, Tensor::Of(elements)), {});
+    ASSERT_OK(fleet.Fetch(ref).status());
+    fleet.client_host().Freeze();
+    world.RunUntil([] { return false; }, 3 * kSilence);
+    EXPECT_EQ(fleet.worker(0).host.connections(), 1);
+    fleet.client_host().Thaw();
+  }
+}
+
 TEST(Remote, AClientThatVanishesLeavesNothingAfterItsLease) {
   ForEachSeed([](std::uint64_t seed) {
     World world(seed);

@@ -5,10 +5,40 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <latch>
+
+#include "base/event_loop.h"
+#include "base/try.h"
 
 namespace plait::rpc {
+namespace {
+
+// gRPC aborts if it lacks a descriptor, and hangs if it cannot start a thread. It has a pool of one
+// for each core, and a few more. Those that Plait has yet to start count too.
+Status CheckRoomForGrpc() {
+  constexpr int kDescriptors = 12;
+  const long thread_count = std::clamp(sysconf(_SC_NPROCESSORS_CONF), 2L, 32L) + 10;
+  std::vector<Doorbell> descriptors;
+  while (descriptors.size() < kDescriptors) {
+    PLAIT_TRY(Doorbell doorbell, Doorbell::Create());
+    descriptors.push_back(std::move(doorbell));
+  }
+  std::latch counted(1);
+  std::vector<std::thread> threads;
+  Status status;
+  while (status.ok() && std::ssize(threads) < thread_count) {
+    Result<std::thread> thread = StartThread("plait-grpc", [&] { counted.wait(); });
+    if (status = thread.status(); status.ok()) threads.push_back(*std::move(thread));
+  }
+  counted.count_down();
+  for (std::thread& thread : threads) thread.join();
+  return status;
+}
+
+}  // namespace
 
 Status StartGrpc() {
+  PLAIT_RETURN_IF_ERROR(CheckRoomForGrpc().WithContext("there is no room for gRPC"));
   static const pid_t started_in = [] {
     // Debian's Abseil looks for cycles among all mutexes at every lock, which a small op feels.
     absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);

@@ -39,7 +39,8 @@ std::vector<char*> Pointers(std::vector<std::string>& words) {
   return pointers;
 }
 
-// The worker writes "+" and its address, or "-" and an error, and closes the pipe.
+// The worker writes "+" and its address, or "-" and an error, or "!" and what it has run out of. It
+// then closes the pipe.
 Result<std::string> ReadAddress(const Fd& pipe, const std::function<bool()>& interrupted) {
   const TimePoint end = SystemClock().Now() + kLongestStart;
   std::string said;
@@ -56,6 +57,7 @@ Result<std::string> ReadAddress(const Fd& pipe, const std::function<bool()>& int
   }
   if (said.starts_with('+')) return said.substr(1);
   if (said.starts_with('-')) return Invalid("{}", said.substr(1));
+  if (said.starts_with('!')) return Status(Code::kResourceExhausted, said.substr(1));
   return Status(Code::kPeerFailed, "it exited while starting");
 }
 
@@ -139,14 +141,10 @@ Result<std::vector<std::string>> Spawner::Spawn(
   std::vector<Result<Fd>> pipes;
   {
     const MutexLock lock(mutex_);
-    if (stopped_) return Status(Code::kFailedPrecondition, "the cluster is closed");
-    Promise<> launched;
-    const Future<> future = launched.future();
-    loop_->Post([&] {
+    if (!loop_) return Status(Code::kFailedPrecondition, "the cluster is closed");
+    loop_->Run([&] {
       for (const auto& [job, task] : tasks) pipes.push_back(Launch(job, task));
-      Promise<>(std::move(launched)).Set({});
     });
-    PLAIT_RETURN_IF_ERROR(future.Wait());
   }
   std::vector<std::string> addresses;
   for (const Result<Fd>& pipe : pipes) {
@@ -162,9 +160,9 @@ Result<std::vector<std::string>> Spawner::Spawn(
 
 void Spawner::Stop() {
   const MutexLock lock(mutex_);
-  stopped_ = true;
+  if (!loop_) return;
   // On the loop, since its thread's end would kill them.
-  loop_->Post([this] {
+  loop_->Run([this] {
     for (const auto& [pid, exit] : children_) {
       kill(pid, SIGTERM);
       kill(pid, SIGCONT);
@@ -178,7 +176,7 @@ void Spawner::Stop() {
       if (!Reap(pid, late)) poll(&watch, 1, 20);
     }
   });
-  loop_->Stop();
+  loop_.reset();
 }
 
 }  // namespace plait::rpc

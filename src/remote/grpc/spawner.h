@@ -32,7 +32,6 @@ class Spawner {
   std::vector<std::string> command_;
   std::vector<std::string> environment_;
   Mutex mutex_;  // Held while the loop is given work.
-  bool stopped_ PLAIT_GUARDED_BY(mutex_) = false;
   std::unique_ptr<EventLoop> loop_;
   std::map<int, Fd> children_;  // The loop's own: by pid, what is readable once it has exited.
 };

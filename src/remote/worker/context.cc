@@ -50,6 +50,11 @@ Status Context::Open(const Opening& opening) {
 }
 
 // Counting ticks, not time, spares the client when it is this process that was suspended.
+void Context::Renew() {
+  silent_ticks_ = 0;
+  renewed_ = worker_.scheduler().Now();
+}
+
 void Context::Tick() {
   if (silent_ticks_++ <= kTicksPerLease) {
     return lease_->Start(opening_.lease / kTicksPerLease, [this] { Tick(); });

@@ -28,7 +28,11 @@ class Context : public std::enable_shared_from_this<Context> {
   // Frees everything, and tells the client why unless `silently`.
   void End(const Status& why, bool silently = false);
 
-  void Renew() { silent_ticks_ = 0; }
+  void Renew();
+  // Whether it is that client's, which has sent neither a request nor a ping since then.
+  bool IsSilent(std::uint64_t client, TimePoint since) const {
+    return opening_.client == client && renewed_ < since;
+  }
   void OnBrokenLink(std::uint64_t peer, const Status& cause);
   std::shared_ptr<rendezvous::Table> FindTable(std::uint64_t step) { return steps_.Find(step); }
   std::uint64_t view() const { return opening_.view; }
@@ -80,6 +84,7 @@ class Context : public std::enable_shared_from_this<Context> {
   ReplyWriter* replies_;  // Null once it has ended, when the worker may be gone too.
   Opening opening_;
   std::map<std::uint64_t, rendezvous::Endpoint> members_;  // By incarnation, with the client.
+  TimePoint renewed_;
   std::optional<Timer> lease_;  // None once it has ended: it may then be dropped on any thread.
   int silent_ticks_ = 0;
 

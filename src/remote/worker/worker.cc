@@ -29,6 +29,12 @@ Worker::Worker(Scheduler& scheduler, Platform node, kernels::Compute& compute,
                  [this](std::uint64_t peer, const Status& cause) {
                    for (const auto& [id, context] : contexts_) context->OnBrokenLink(peer, cause);
                  }) {
+  // Whether a client that has stopped is given up is for its lease to say.
+  peer_pool_.Excuse([this, patience = settings.peer_timeout / 2](std::uint64_t peer) {
+    return std::ranges::any_of(contexts_, [&](const auto& entry) {
+      return entry.second->IsSilent(peer, scheduler_.Now() - patience);
+    });
+  });
   for (int index = 0; index < identity_.devices; ++index) {
     devices_.push_back(
         {fmt::format("{}/device:CPU:{}", identity_.task, index), index, {ledger_}, {ledger_}});
