@@ -53,7 +53,7 @@ struct Port {
 
 // The contiguous memory that a plan works on.
 struct Buffers {
-  // Null where the call has no such part.
+  // Null where the call has no such part, or one without memory.
   const std::byte* Input(const Lane& lane, std::size_t at = 0) const {
     return At(inputs, lane.input_part, lane.at + at);
   }
@@ -62,7 +62,7 @@ struct Buffers {
   }
   template <typename Byte>
   Byte* At(std::span<Byte* const> parts, int part, std::size_t at) const {
-    if (static_cast<std::size_t>(part) >= parts.size()) return nullptr;
+    if (static_cast<std::size_t>(part) >= parts.size() || parts[part] == nullptr) return nullptr;
     return parts[part] + at * SizeOf(reduction.dtype);
   }
 
