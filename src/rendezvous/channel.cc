@@ -282,6 +282,10 @@ bool Channel::Handle(const Message& message) {
       return true;
     case Type::kCredit:
       return credit_.Regain(number);
+    case Type::kUnheard:
+      Break({Code::kPeerFailed, fmt::format("nothing came on it for {:g} s at its other end",
+                                            Seconds(Duration(number)))});
+      return true;
   }
   return false;
 }

@@ -46,6 +46,8 @@ class Channel final : public std::enable_shared_from_this<Channel>, Receiver, Bu
   bool Poll();
   // Sends a heartbeat, and returns a count that rises as the other side is heard.
   std::uint64_t Beat();
+  // Tells the other side why it is about to break, in case only one direction has failed.
+  void TellUnheard(Duration silence) { Tell(Type::kUnheard, silence.count()); }
   // Has the channel closed by its owner, which then calls Close.
   void Break(const Status& why);
   void Close();
@@ -60,7 +62,16 @@ class Channel final : public std::enable_shared_from_this<Channel>, Receiver, Bu
  private:
   class Pushed;
   class Offered;
-  enum class Type : std::uint8_t { kPush, kOffer, kPull, kDecline, kPiece, kGone, kCredit };
+  enum class Type : std::uint8_t {
+    kPush,
+    kOffer,
+    kPull,
+    kDecline,
+    kPiece,
+    kGone,
+    kCredit,
+    kUnheard
+  };
 
   struct QueuedSend {
     Header header;

@@ -186,6 +186,7 @@ LinkWatch::Waiting PeerPool::Beat() {
 
 void PeerPool::OnSilent(Id id) {
   const Entry& entry = entries_.at(id);
+  entry.channel->TellUnheard(settings_.peer_timeout);
   entry.channel->Break(
       {Code::kPeerFailed,
        fmt::format("nothing came on it for {:g} s{}", Seconds(settings_.peer_timeout),

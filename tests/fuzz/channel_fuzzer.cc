@@ -51,7 +51,7 @@ void Run(FuzzedDataProvider input) {
                                    : input.ConsumeIntegralInRange(0, 2);
       };
       Header header = {.group = input.ConsumeIntegralInRange(0, 7) == 7 ? word() : 0,
-                       .type = input.ConsumeIntegralInRange<std::uint8_t>(0, 7),
+                       .type = input.ConsumeIntegralInRange<std::uint8_t>(0, 8),
                        .words = {word(), word(), word()}};
       const std::string key = input.ConsumeBool() ? CircuitName{{0, word()}, {}}.Encode()
                                                   : input.ConsumeRandomLengthString(kLongestKey);

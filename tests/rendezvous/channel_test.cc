@@ -116,7 +116,7 @@ TEST_F(ChannelTest, RandomMessagesAtWorstBreakTheLine) {
       byte = std::byte(random() % 3 == 0 ? random() % 3 : 0);
     Header header = {.payload_bytes = static_cast<std::uint32_t>(payload.size()),
                      .words = {random() % 2, 0, 1}};
-    header.type = random() % 8;
+    header.type = random() % 9;
     ASSERT_TRUE(intruder->Send({header, nullptr, payload.data()}));
     victim->Poll();
     broken += victim->broken().ok() ? 0 : 1;

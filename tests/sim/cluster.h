@@ -7,7 +7,7 @@
 
 namespace plait::sim {
 
-// One rank. It has a node for the group that it began in, and one for each that it shrinks to.
+// One rank. It has a runtime for the group that it began in, and one for each that it shrinks to.
 class Process {
  public:
   Process(World& world, int rank);

@@ -1,5 +1,5 @@
-// The real node and executor of one rank, in a simulated world. It does for them what Runtime,
-// Member and ProgressEngine do in a process.
+// The real membership and executor of one rank, in a simulated world. It does for them what
+// Runtime, Member and ProgressEngine do in a process.
 #pragma once
 
 #include <optional>
