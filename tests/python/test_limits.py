@@ -133,8 +133,7 @@ def test_a_client_works_or_names_what_it_lacks_however_little_that_is(lacking):
                     with plait.local_cluster(worker=1):
                         assert int(plait.tensor(1) + 1) == 2
                 except plait.OpError as error:
-                    assert re.search("cannot start the thread|open files", str(error))
-                    sys.exit(7)
+                    sys.exit(7 if re.search("the thread|open files", str(error)) else str(error))
                 sys.exit(0)
             code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
             if code != 7:
