@@ -27,6 +27,10 @@ def pytest_collection_finish():
     gc.freeze()  # Each collection of garbage would walk through all of PyTorch's objects.
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 @pytest.fixture(params=["shm", "tcp"])
 def link(request):
     """The environment that selects each kind of link between processes."""

@@ -36,6 +36,7 @@ def test_a_function_is_traced_once_for_each_signature_and_shipped_once(cluster):
     assert scale((x, x), factor=3)["none"] is None
     assert scale((x.astype("float32"), x), factor=3)["sum"].dtype == "float64"
     assert traces == [2, 3, 3]
+    cluster.sync()  # A call in flight keeps its function.
     del scale
     gc.collect()
     assert cluster.stats()[W1]["live_functions"] == 0

@@ -238,7 +238,7 @@ def test_no_connection_goes_idle(hosts):
     succeed(2, body, env={"MASTER_ADDR": "192.0.2.1"}, prefix=hosts.enter)
 
 
-@pytest.mark.parametrize("call", ["all_gather", "send"])
+@pytest.mark.parametrize("call", ["all_gather", "send", "send alone"])
 def test_a_link_that_passes_only_small_packets_is_named_on_every_rank(make_hosts, call):
     def body(call):
         with plait.init() as world:
@@ -248,6 +248,8 @@ def test_a_link_that_passes_only_small_packets_is_named_on_every_rank(make_hosts
                     world.all_gather(x)
                 elif world.rank > 0:
                     world.send(x, 2) if world.rank == 1 else world.recv(x, 1)
+                if call == "send alone" and world.rank == 1:
+                    world.recv(x, 0)  # So all that the others hear comes with rank 2's shrink.
                 world.barrier()
             assert caught.value.ranks == [1, 2]
             assert world.shrink().all_reduce(np.array(1)) == 3

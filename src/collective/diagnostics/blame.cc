@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/try.h"
+
 namespace plait {
 namespace {
 
@@ -125,6 +127,14 @@ bool Blame::Loses(const Trouble& trouble, const Operation& operation, TimePoint 
 Status Blame::InGroup(const GroupState& group) {
   for (const Trouble& trouble : group.troubles) {
     if (trouble.departure) return Word(trouble, group);
+  }
+  return {};
+}
+
+Status Blame::ToShrink(const GroupState& group) {
+  PLAIT_RETURN_IF_ERROR(InGroup(group));
+  for (const Trouble& trouble : group.troubles) {
+    if (trouble.verdict) return Word(trouble, group);
   }
   return {};
 }

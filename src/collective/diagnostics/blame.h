@@ -19,6 +19,8 @@ class Blame {
 
   // For no call in particular: the first rank that has gone, if any has.
   static Status InGroup(const GroupState& group);
+  // The same, or else a link that has failed.
+  static Status ToShrink(const GroupState& group);
 
  private:
   bool Loses(const Trouble& trouble, const Operation& operation, TimePoint now) const;

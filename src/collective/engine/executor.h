@@ -113,7 +113,7 @@ class Executor final : private Receiver {
 
   void Cancel(Operation& operation, std::string_view verb);
   void Abort(GroupState& group, std::string_view reason);
-  // Ends the group, with the departure that gives reason to shrink it if there is one, and joins
+  // Ends the group, with the fault that gives reason to shrink it if there is one, and joins
   // the agreement of its survivors.
   Future<Survivors> BeginShrinking(GroupState& group, Addresses next);
   // See Group::failure.

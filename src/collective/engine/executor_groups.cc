@@ -51,11 +51,11 @@ std::shared_ptr<GroupState> Executor::AddSubgroup(GroupState& parent, const std:
 Future<Survivors> Executor::BeginShrinking(GroupState& group, Addresses next) {
   group.shrinking_since = clock_.Now();
   RequestShrinking(group, -1, {});
-  const Status departure = Blame::InGroup(group);
+  const Status fault = Blame::ToShrink(group);
   const Status own(Code::kCancelled, fmt::format("rank {} is shrinking the group", group.rank),
                    {group.rank});
   if (group.ordered.failure.ok())
-    Fail(group, group.ordered, group.ordered.ended, departure.ok() ? own : departure);
+    Fail(group, group.ordered, group.ordered.ended, fault.ok() ? own : fault);
   std::vector<int> left;
   for (const Trouble& trouble : group.troubles) {
     if (trouble.departure && trouble.departure->how == Departure::How::kLeft)
