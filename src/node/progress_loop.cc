@@ -28,7 +28,7 @@ void ProgressLoop::Serve() {
     }
     const MutexLock lock(mutex_);
     if (stopping_) return;
-    if (!HasWork()) RunMail();  // It may bring some.
+    if (!Unattended()) RunMail();  // Otherwise the first step does.
     if (!Unattended()) continue;
     Drive({.pace = own_pace_, .background = true}, [&] {
       mutex_.AssertHeld();
