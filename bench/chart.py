@@ -8,7 +8,7 @@ from typing import Any
 from launches import BUILD
 
 RESULTS = BUILD.parent / "ratios.json"
-COLOURS = {"MPI": "#0072b2", "Gloo": "#d55e00", "torch RPC, TensorFlow": "#009e73"}
+COLOURS = {"MPI": "#0072b2", "Gloo": "#d55e00", "torch RPC, TensorFlow, Ray": "#009e73"}
 
 
 def _noted() -> dict[str, Any]:
@@ -16,6 +16,7 @@ def _noted() -> dict[str, Any]:
 
 
 def note(work: str, peer: str, ratios: list[float]) -> None:
+    RESULTS.parent.mkdir(exist_ok=True)
     RESULTS.write_text(json.dumps({**_noted(), work: {"peer": peer, "ratios": ratios}}))
 
 

@@ -60,13 +60,13 @@ def slow_link(launches: int) -> None:
         mpirun += ["--host", ",".join(f"{address}:2" for address in two.addresses)]
         settings = {"plm_rsh_agent": two.remote_shell(), "pml": "ob1", "mpi_yield_when_idle": "1"}
         mpirun += [word for setting in settings.items() for word in ("--mca", *setting)]
-        program = [str(mpi.program), "all_reduce", SECONDS, "0", *map(str, SIZES)]
+        program = [mpi.program, "all_reduce", SECONDS, "0", *map(str, SIZES)]
         gloo = ["env", "GLOO_SOCKET_IFNAME=eth0", "TORCH_FR_BUFFER_SIZE=0", "chrt", "--batch", "0"]
         gloo += [sys.executable, str(HERE / "torch_rank.py"), "gloo", "all_reduce", SECONDS]
         contenders = {
             "Plait": _four_ranks(two, _bench()),
             "Gloo": _four_ranks(two, [*gloo, *map(str, SIZES)]),
-            f"Open MPI {mpi.version()}": [*mpirun, *program],
+            mpi.title: [*mpirun, *program],
             # Its own hierarchical algorithms.
             "Open MPI with HAN": [*mpirun, "--mca", "coll_han_priority", "100", *program],
         }

@@ -1,14 +1,20 @@
 """The cases of compare.py that time collectives on one host."""
 
+import os
+import subprocess
 import sys
 import tempfile
+from collections import Counter
+from contextlib import ExitStack
 from statistics import geometric_mean
 
 import chart
 import peers
 from launches import (
     HERE,
+    PACKED,
     PLAIT,
+    ROOT,
     Command,
     by_turns,
     name_size,
@@ -22,7 +28,7 @@ from launches import (
 )
 
 SIZES = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20]
-SECONDS = "0.2"
+SECONDS = "0.1"
 MOVES = ["broadcast", "all_gather", "gather", "scatter", "all_to_all", "send_recv"]
 COLLECTIVES = ["all_reduce", "reduce", "reduce_scatter", *MOVES]
 
@@ -32,24 +38,21 @@ Contenders = dict[str, Command]
 def native(ranks: int, sizes: list[int], *flags: str, calls: str = "all_reduce") -> Contenders:
     listed = ",".join(map(str, sizes))
     options = ["-n", str(ranks), "--sizes", listed, "--seconds", SECONDS, "--json", *flags]
-    return {"Plait": [PLAIT, "bench", calls, *options]}
+    libraries = ["env", f"LD_LIBRARY_PATH={ROOT}/packed/lib"] if PACKED else []
+    return {"Plait": [*libraries, PLAIT, "bench", calls, *options]}
 
 
-def mpi(
-    names: list[str],
-    ranks: int,
-    sizes: list[int],
-    *,
-    calls: str = "all_reduce",
-    tcp: bool = False,
-    rewrite: bool = False,
+def against_mpi(
+    ranks: int, sizes: list[int], *flags: str, calls: str = "all_reduce", tcp: bool = False
 ) -> Contenders:
-    arguments = [calls, SECONDS, str(int(rewrite)), *map(str, sizes)]
-    titles = {"openmpi": "Open MPI", "mpich": "MPICH"}
-    return {
-        f"{titles[peer.name]} {peer.version()}": [*peer.command(ranks, tcp), *arguments]
-        for peer in map(peers.install, names)
-    }
+    """Plait and every MPI that can run, all with their inputs rewritten and their heap kept."""
+    own = native(ranks, sizes, "--rewrite", *flags, calls=calls)["Plait"]
+    contenders = {"Plait": ["env", f"PLAIT_TRANSPORT={'tcp' if tcp else 'auto'}", *own]}
+    for peer in peers.mpis():
+        if peer.can_run(ranks):
+            contenders[peer.title] = [*peer.command(ranks, tcp), calls, SECONDS, "1"]
+            contenders[peer.title] += map(str, sizes)
+    return keeping_the_heap(contenders)
 
 
 def python_ranks(ranks: int, script: str, *arguments: str) -> Command:
@@ -77,37 +80,68 @@ def keeping_the_heap(contenders: Contenders) -> Contenders:
 
 
 def all_reduce(
-    title: str, contenders: Contenders, launches: int, sizes: list[int] = SIZES, mean_from: int = 0
+    title: str, contenders: Contenders, launches: int, sizes: list[int] = SIZES
 ) -> list[float]:
     times = by_turns(title, contenders, launches)
     print_times(f"{title} (µs)", list(map(name_size, sizes)), times)
-    mean = geometric_mean(ratios_of(times)[mean_from:])
-    print(f"Geometric mean from {name_size(sizes[mean_from])}: {mean:.2f}.\n", flush=True)
     return ratios_of(times)
 
 
+def every_collective(ranks: int, launches: int, tcp: bool = False) -> None:
+    title = f"{ranks} ranks, {'TCP' if tcp else 'shared memory'}"
+    contenders = against_mpi(ranks, SIZES, calls=",".join(COLLECTIVES), tcp=tcp)
+    times = by_turns(title, contenders, launches)
+    print_ratios(title, SIZES, times, {"mean": slice(None)})
+    ratios = ratios_of(times)
+    peers_only = {name: figures for name, figures in times.items() if name != "Plait"}
+    fastest = Counter(min(peers_only, key=lambda p: times[p][at]) for at in range(len(ratios)))
+    print(
+        f"The mean of all {len(ratios)} is {geometric_mean(ratios):.2f}, and Plait is behind in",
+        f"{sum(round(ratio, 2) < 1 for ratio in ratios)}. The fastest peer is",
+        ", ".join(f"{name} in {fastest[name]}" for name in peers_only) + ".\n",
+        flush=True,
+    )
+    chart.note(f"every collective, {title}", "MPI", ratios)
+
+
 def shared_memory(launches: int) -> None:
-    contenders = native(2, SIZES) | mpi(["openmpi", "mpich"], 2, SIZES)
-    ratios = all_reduce("2 ranks, C++", contenders, launches, mean_from=2)
-    chart.note("all-reduce, 2 ranks", "MPI", ratios)
+    every_collective(2, launches)
+
+
+def tcp(launches: int) -> None:
+    every_collective(2, launches, tcp=True)
+
+
+def four(launches: int) -> None:
+    every_collective(4, launches)
+
+
+def many(launches: int) -> None:
+    """As far as each rank has a core."""
+    for ranks in (8, 16, 32, 64):
+        if not peers.crowded(ranks):
+            every_collective(ranks, launches)
 
 
 def mapped(launches: int) -> None:
     sizes = SIZES[3:]
-    rivals = mpi(["openmpi", "mpich"], 2, sizes, rewrite=True)
-    contenders = native(2, sizes, "--mapped", "--rewrite") | rivals
-    all_reduce("2 ranks, mapped buffers, inputs rewritten", contenders, launches, sizes)
+    all_reduce("2 ranks, mapped buffers", against_mpi(2, sizes, "--mapped"), launches, sizes)
 
 
-def tcp(launches: int) -> None:
-    own = {"Plait": ["env", "PLAIT_TRANSPORT=tcp", *native(2, SIZES)["Plait"]]}
-    ratios = all_reduce("2 ranks, TCP", own | mpi(["openmpi"], 2, SIZES, tcp=True), launches)
-    chart.note("all-reduce, 2 ranks over TCP", "MPI", ratios)
+def median_and_p99(command: Command) -> list[float]:
+    return [row[name] for row in rows_of(command) for name in ("median_us", "p99_us")]
 
 
-def four(launches: int) -> None:
-    ratios = all_reduce("4 ranks", native(4, SIZES) | mpi(["openmpi"], 4, SIZES), launches)
-    chart.note("all-reduce, 4 ranks on 2 cores", "MPI", ratios)
+def busy(launches: int) -> None:
+    """Beside a process that spins for each core, and so takes any core that it is offered."""
+    contenders = backends(4, "torch_rank.py", "all_reduce", "2", "8")
+    with ExitStack() as stack:
+        for _ in os.sched_getaffinity(0):
+            spinner = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while 1: pass"]))
+            stack.callback(spinner.kill)
+        times = by_turns("a busy machine", contenders, launches, median_and_p99)
+    print_times("`dist.all_reduce` of 8 B on 4 ranks (µs)", ["median", "99th percentile"], times)
+    chart.note("8 B on a busy machine, 4 ranks", "Gloo", ratios_of(times)[:1])
 
 
 def through_torch(launches: int) -> None:
@@ -129,16 +163,6 @@ def print_ratios(
                 texts.append(f"**{geometric_mean(ratio for ratio, _ in row[span]):.2f}**")
             print_row(name, *texts)
     print()
-
-
-def against_mpi(launches: int) -> None:
-    sizes, calls = SIZES[2:], ",".join(COLLECTIVES)
-    for ranks in (2, 4):
-        title = f"{ranks} ranks, C++, against Open MPI"
-        contenders = native(ranks, sizes, calls=calls) | mpi(["openmpi"], ranks, sizes, calls=calls)
-        times = by_turns(title, keeping_the_heap(contenders), launches)
-        print_ratios(title, sizes, times, {})
-        chart.note(f"every collective from 64 KiB, {ranks} ranks", "MPI", ratios_of(times))
 
 
 def against_gloo(launches: int) -> None:
@@ -193,20 +217,16 @@ def sweep(launches: int) -> None:
     edges = [(kibibytes << 10) + past for kibibytes in (16, 32, 64, 96) for past in (0, 64)]
     sizes = [8, 128, 1 << 10, 4 << 10, *edges, 256 << 10, 1 << 20, 4 << 20, 16 << 20]
 
-    def both(command: Command) -> list[float]:
-        return [row[name] for row in rows_of(command) for name in ("median_us", "p99_us")]
-
     columns = {}
     for ranks in (2, 3, 4, 8):
-        rival = mpi(["openmpi"], ranks, sizes, rewrite=True)
-        contenders = keeping_the_heap(native(ranks, sizes, "--rewrite") | rival)
-        times = by_turns(f"a sweep on {ranks} ranks", contenders, launches, both)
+        contenders = against_mpi(ranks, sizes)
+        times = by_turns(f"a sweep on {ranks} ranks", contenders, launches, median_and_p99)
         cells = [
             f"{rounded(us)} ({ratio:.1f})"
             for us, ratio in zip(times["Plait"], ratios_of(times), strict=True)
         ]
         columns[f"{ranks} ranks"], columns[f"{ranks}: p99"] = cells[::2], cells[1::2]
-    print_head("µs (Open MPI's over that)", *columns)
+    print_head("µs (the fastest MPI's over that)", *columns)
     for size, *row in zip(sizes, *columns.values(), strict=True):
         print_row(name_size(size), *row)
     print()

@@ -1,7 +1,8 @@
-"""Compares Plait with Open MPI, MPICH, Gloo, torch RPC and TensorFlow, and prints Markdown tables.
+"""Compares Plait with three MPIs, Gloo, torch RPC, TensorFlow and Ray, in Markdown tables.
 
 The contenders are launched by turns, and each checks its results. A figure is the median, over the
-launches, of a launch's median call; a ratio is the fastest peer's figure over Plait's.
+launches, of a launch's median call; a ratio is the fastest peer's figure over Plait's. The case shm
+gives the headline table.
 """
 
 import argparse
@@ -13,16 +14,19 @@ import clusters
 import collectives
 import health
 import models
+import pack
 import remote
+from launches import PACKED
 
 CASES: dict[str, Callable[[int], None]] = {
     "shm": collectives.shared_memory,
     "mapped": collectives.mapped,
     "tcp": collectives.tcp,
     "four": collectives.four,
+    "many": collectives.many,
     "sweep": collectives.sweep,
     "torch": collectives.through_torch,
-    "mpi": collectives.against_mpi,
+    "busy": collectives.busy,
     "gloo": collectives.against_gloo,
     "training": collectives.training,
     "generation": collectives.generation,
@@ -40,6 +44,8 @@ CASES: dict[str, Callable[[int], None]] = {
     "links": clusters.links,
     "scale": clusters.scale,
 }
+if PACKED:  # The others need Python packages, or a compiler.
+    CASES = {name: CASES[name] for name in ("shm", "mapped", "tcp", "four", "many", "sweep")}
 
 
 def main() -> None:
@@ -47,7 +53,12 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; default all")
     parser.add_argument("--launches", type=int, default=5, help="of each contender (default 5)")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="then draw the latest results")
+    parser.add_argument(
+        "--pack", type=Path, metavar="FOLDER", help="only pack Plait and MPI for another machine"
+    )
     arguments = parser.parse_args()
+    if arguments.pack:
+        return pack.pack(arguments.pack)
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"there is no case {unknown.pop()}; choose from {', '.join(CASES)}")
     if arguments.launches < 1:

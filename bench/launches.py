@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).parent
-BUILD = HERE.parent / "build" / "release"
-PLAIT = str(Path(sys.executable).with_name("plait"))
+ROOT = HERE.parent
+BUILD = ROOT / "build" / "release"
+PACKED = (ROOT / "packed").exists()  # Whether this is a folder that pack.py has made.
+PLAIT = str((ROOT / "packed" / "bin" if PACKED else Path(sys.executable).parent) / "plait")
 
 Command = list[str]
 

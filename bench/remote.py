@@ -14,7 +14,6 @@ from launches import (
     name_size,
     print_head,
     print_row,
-    print_times,
     ratios_of,
     rounded,
     rows_of,
@@ -22,7 +21,8 @@ from launches import (
 
 
 def contender(name: str, group: str, *settings: str, python: str = sys.executable) -> Command:
-    python = peers.tensorflow_python() if name == "tensorflow" else python
+    if package := {"tensorflow": "tensorflow-cpu", "ray": "ray"}.get(name):
+        python = peers.python_with(package)
     quiet = ["env", "TF_CPP_MIN_LOG_LEVEL=3", "OMP_NUM_THREADS=1", *settings]
     return [*quiet, python, str(HERE / "remote_work.py"), name, group]
 
@@ -57,19 +57,32 @@ def alone(title: str, command: Command, launches: int) -> None:
     print()
 
 
+TCP = "PLAIT_TRANSPORT=tcp"
+
+
+def compare(title: str, contenders: dict[str, Command], launches: int) -> None:
+    """Plait's links take shared memory, and then TCP. The peers keep their own choice."""
+    names, times = timed(title, contenders, launches)
+    print_head(f"{title} (µs)", *names)
+    for name, figures in times.items():
+        print_row(name, *map(rounded, figures))
+    own = {"": times.pop("Plait"), " over TCP": times.pop("Plait, TCP")}
+    for how, figures in own.items():
+        ratios = ratios_of({"Plait": figures, **times})
+        print_row(f"**ratio{how}**", *(f"**{ratio:.1f}**" for ratio in ratios))
+        chart.note(title + how, "torch RPC, TensorFlow, Ray", ratios)
+    print()
+
+
 def eager(launches: int) -> None:
-    tcp = "PLAIT_TRANSPORT=tcp"
     contenders = {
         "Plait": contender("plait", "eager"),
-        "Plait, TCP": contender("plait", "eager", tcp),
+        "Plait, TCP": contender("plait", "eager", TCP),
         **torch_rpc("eager"),
         "TensorFlow": contender("tensorflow", "eager"),
+        "Ray": contender("ray", "eager"),
     }
-    names, times = timed("remote ops", contenders, launches)
-    forced = times.pop("Plait, TCP")
-    print_times("remote ops (µs)", names, times)
-    chart.note("remote ops and transfers", "torch RPC, TensorFlow", ratios_of(times))
-    print_times("the same with Plait on TCP (µs)", names, {**times, "Plait": forced})
+    compare("remote ops", contenders, launches)
     subprocess.run(["cmake", "--build", BUILD, "-t", "remote_chain"], check=True, stdout=sys.stderr)
     alone("from C++", [str(BUILD / "tests" / "remote_chain")], launches)
 
@@ -77,11 +90,10 @@ def eager(launches: int) -> None:
 def functions(launches: int) -> None:
     contenders = {
         "Plait": contender("plait", "functions"),
+        "Plait, TCP": contender("plait", "functions", TCP),
         "TensorFlow": contender("tensorflow", "functions"),
     }
-    names, times = timed("functions", contenders, launches)
-    print_times("functions (µs)", names, times)
-    chart.note("partitioned functions", "torch RPC, TensorFlow", ratios_of(times))
+    compare("functions", contenders, launches)
     alone("fused and not", contender("plait", "fusion"), launches)
     alone("a first call", contender("plait", "instantiation"), launches)
 

@@ -1,4 +1,4 @@
-"""One launch of one contender on remote ops and functions: plait, torch or tensorflow.
+"""One launch of one contender on remote ops and functions: plait, torch, tensorflow or ray.
 
 Each has a client and its workers in separate processes on this host, checks its results, and prints
 one JSON object for each piece of work. A peer's own module is imported only in its own launch.
