@@ -64,6 +64,10 @@ class Links : public testing::TestWithParam<std::string_view> {
   void SetUp() override {
     std::mt19937 random(1);
     for (std::byte& byte : noise_.elements<std::byte>()) byte = static_cast<std::byte>(random());
+    Open();
+  }
+
+  void Open() {
     if (GetParam() == "in-process") {
       LocalHub hub;
       a_.link = *hub.Take(0, 1);
@@ -234,6 +238,19 @@ TEST_P(Links, CloseOnlyAfterAllThatWasSent) {
   b_.Send(0, Noise(0, 65536), {}, true);
   b_.link->Withdraw(&b_);
   EXPECT_EQ(b_.unfinished, 0);
+}
+
+TEST_P(Links, ASendFinishesThoughItsReceiverLeavesAtOnce) {
+  const int rounds = GetParam() == "ucx" ? 500 : 3;  // Only there does a send wait for an answer.
+  for (int round = 0; round < rounds; ++round) {
+    a_.Send(0, Noise(0, 8));
+    Until([&] { return !b_.held.empty(); });
+    b_.Hang();
+    Until([&] { return !a_.link->closed().ok(); });
+    ASSERT_EQ(a_.unfinished, 0) << "in round " << round;
+    a_.Hang();
+    Open();
+  }
 }
 
 // Both sides sleep whenever they can, so a lost wake-up hangs this.

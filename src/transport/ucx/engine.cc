@@ -136,7 +136,8 @@ void Engine::Serve() {
       Stream& stream = streams_.at(entry.first);
       lingering |= stream.linger_until != kNever;
       return stream.linger_until != kNever &&
-             (Ask(stream) == 0 || SystemClock().Now() > stream.linger_until);
+             ((Ask(stream) == 0 && !(stream.awaits_a_farewell && stream.ended.ok())) ||
+              SystemClock().Now() > stream.linger_until);
     });
     if (stopping_ && streams_.empty()) return;
     watches = {{events_, POLLIN, 0}, {doorbell_.fd(), POLLIN, 0}};
@@ -171,6 +172,8 @@ void Engine::Tend(Stream& stream) {
     stream.question = 0;
     Send(stream, Kind::kArrived, stream.arrived);
   }
+  if (stream.peer && std::exchange(stream.owes_a_farewell, false))
+    Send(stream, Kind::kFarewell, stream.arrived);
   if (stream.armed && (stream.read < stream.arrived || !stream.ended.ok() ||
                        (stream.wants_room && Room(stream) > 0))) {
     stream.armed = false;
@@ -247,6 +250,8 @@ void Engine::Disconnect(Peer& peer) {
 void Engine::Close(Stream& stream) {
   const MutexLock lock(mutex_);
   stream.linger_until = SystemClock().Now() + kLinger;
+  stream.awaits_a_farewell = stream.peer && stream.arrived > 0;
+  if (stream.awaits_a_farewell) Send(stream, Kind::kGoodbye, stream.arrived);
   doorbell_.Ring();
 }
 
@@ -312,6 +317,10 @@ void Engine::Deliver(const Envelope& envelope, Bytes bytes) {
   } else if (envelope.kind != Kind::kData && count <= stream.written) {
     std::uint64_t& there = envelope.kind == Kind::kRead ? stream.read_there : stream.arrived_there;
     there = std::max(there, count);
+    stream.owes_a_farewell |= envelope.kind == Kind::kGoodbye;
+    stream.awaits_a_farewell &= envelope.kind != Kind::kFarewell;
+    // The engine's thread, which ends a closed stream, may be asleep while another hears this.
+    if (stream.linger_until != kNever) doorbell_.Ring();
   } else if (envelope.kind == Kind::kData && count >= stream.arrived && bytes.size > 0 &&
              count - stream.read <= kWindow - bytes.size) {
     auto piece = stream.pieces.emplace(count, std::move(bytes)).first;

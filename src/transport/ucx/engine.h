@@ -3,6 +3,7 @@
 // It takes a bounded amount from a writer, and delivers that whether or not either side is calling.
 // Whoever calls makes the progress, and a thread of its own does so meanwhile. Unlike the system's,
 // its buffers end with the process, so the last byte of a write counts only once all have arrived.
+// So a side that closes first says how many have: its peer's question may still be on its way.
 //
 // Bytes travel as active messages, which UCX sends eagerly or by RDMA as it sees fit. They may
 // overtake each other, so each says where in its stream it belongs.
@@ -48,6 +49,8 @@ struct Stream {
   bool wants_room = false;
   bool owes_a_byte = false;
   TimePoint linger_until = kNever;  // Set once it has been closed.
+  bool owes_a_farewell = false;
+  bool awaits_a_farewell = false;
 
   std::uint64_t written = 0;
   std::uint64_t read_there = 0;
@@ -81,7 +84,7 @@ class Engine {
 
  private:
   // NOLINTNEXTLINE(performance-enum-size): an envelope must have no padding.
-  enum class Kind : std::uint64_t { kData, kRead, kQuestion, kArrived };
+  enum class Kind : std::uint64_t { kData, kRead, kQuestion, kArrived, kGoodbye, kFarewell };
   struct Envelope {
     std::uint64_t stream;  // The receiver's number for it.
     Kind kind;
