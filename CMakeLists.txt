@@ -55,9 +55,10 @@ plait_require(nlohmann_json nlohmann-json3-dev)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cc)
 list(FILTER core_sources EXCLUDE REGEX "/src/(cuda|remote/grpc)/[^/]*$")
-# UCX and PMIx are optional, and are loaded only when they are used.
+# UCX, PMIx and hwloc are optional, and are loaded only when they are used.
 find_path(UCX_INCLUDE_DIR ucp/api/ucp.h)
 find_path(PMIX_INCLUDE_DIR pmix.h PATHS /usr/lib/${CMAKE_LIBRARY_ARCHITECTURE}/pmix2/include)
+find_path(HWLOC_INCLUDE_DIR hwloc.h)
 if(NOT UCX_INCLUDE_DIR)
   list(FILTER core_sources EXCLUDE REGEX "/ucx/(engine|library).cc$")
 endif()
@@ -69,11 +70,16 @@ foreach(source ${core_sources})
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
 endforeach()
 # Highway compiles these once for each instruction set, by including them again.
-set_source_files_properties(src/tensor/copy.cc src/tensor/reduce.cc PROPERTIES
+set_source_files_properties(src/kernels/gemm.cc src/tensor/copy.cc src/tensor/reduce.cc PROPERTIES
                             SKIP_UNITY_BUILD_INCLUSION ON)
 if(UCX_INCLUDE_DIR)
   target_include_directories(plait_objects SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
   set_source_files_properties(src/transport/ucx/link.cc PROPERTIES COMPILE_DEFINITIONS PLAIT_HAS_UCX)
+endif()
+if(HWLOC_INCLUDE_DIR AND NOT CMAKE_CROSSCOMPILING)
+  target_include_directories(plait_objects SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
+  set(PLAIT_HWLOC PLAIT_HAS_HWLOC)
+  target_compile_definitions(plait_objects PRIVATE ${PLAIT_HWLOC})
 endif()
 if(PMIX_INCLUDE_DIR)
   target_include_directories(plait_objects SYSTEM PRIVATE ${PMIX_INCLUDE_DIR})

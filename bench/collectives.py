@@ -182,13 +182,21 @@ def training(launches: int) -> None:
     def milliseconds(command: Command) -> list[float]:
         rows = rows_of(command)
         for row in rows:
-            if abs(row["loss"] / seen.setdefault(row["step"], row["loss"]) - 1) > 1e-4:
+            first = seen.setdefault(row["step"], row["loss"])
+            if "fake" not in command and abs(row["loss"] / first - 1) > 1e-4:
                 raise SystemExit(f"the backends reach different losses in {row['step']}")
         return [row["median_us"] / 1000 for row in rows]
 
-    contenders = keeping_the_heap(backends(2, "torch_steps.py", plain_gloo=False))
-    times = by_turns("training", contenders, launches, milliseconds)
+    contenders = backends(2, "torch_steps.py", plain_gloo=False)
+    contenders["fake"] = python_ranks(2, "torch_steps.py", "fake")
+    times = by_turns("training", keeping_the_heap(contenders), launches, milliseconds)
+    floor = times.pop("fake")
     print_times("2 ranks, a training step (ms)", list(seen), times)
+    print_head("a backend that moves nothing", *seen)
+    print_row("a step (ms)", *map(rounded, floor))
+    overs = (f"{own / free:.2f}" for own, free in zip(times["Plait"], floor, strict=True))
+    print_row("Plait's time over that", *overs)
+    print()
     chart.note("a training step, DDP and FSDP2", "Gloo", ratios_of(times))
 
 

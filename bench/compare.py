@@ -37,6 +37,7 @@ CASES: dict[str, Callable[[int], None]] = {
     "tracing": collectives.tracing,
     "eager": remote.eager,
     "functions": remote.functions,
+    "matmul": remote.matmul,
     "devices": remote.devices,
     "chain": models.chain,
     "model": models.model,

@@ -24,6 +24,7 @@ def main() -> None:
             for count in (2, 1 << 10, 1 << 14, 1 << 18, 1 << 22, len(x)):
                 for _ in range(3):
                     world.all_reduce(x[:count], "mean", algorithm=algorithm)
+            world.all_reduce(x[::2], "mean", algorithm=algorithm)
         grown = mebibytes("VmHWM") - before
 
         # Half the ranks do nothing, and the others wait for them in a call.

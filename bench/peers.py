@@ -57,7 +57,8 @@ class Mpi:
         tuning = self.prefix / "opt/mpi/etc" / f"tuning_generic_{'ofi' if tcp else 'shm'}.dat"
         settings = [f"I_MPI_FABRICS={'ofi' if tcp else 'shm'}", f"I_MPI_TUNING_BIN={tuning}"]
         if tcp:
-            settings += ["FI_PROVIDER=tcp", "FI_TCP_IFACE=lo"]
+            # Without the last, small collectives would go through shared memory all the same.
+            settings += ["FI_PROVIDER=tcp", "FI_TCP_IFACE=lo", "I_MPI_COLL_INTRANODE=pt2pt"]
             settings += [f"FI_PROVIDER_PATH={self.prefix}/lib"]
             settings += [f"LD_LIBRARY_PATH={self.prefix}/lib"]
         if shared_cores:

@@ -24,7 +24,16 @@ def contender(name: str, group: str, *settings: str, python: str = sys.executabl
     if package := {"tensorflow": "tensorflow-cpu", "ray": "ray"}.get(name):
         python = peers.python_with(package)
     quiet = ["env", "TF_CPP_MIN_LOG_LEVEL=3", "OMP_NUM_THREADS=1", *settings]
-    return [*quiet, python, str(HERE / "remote_work.py"), name, group]
+    # Ray listens on every interface, and looks around for a cloud.
+    alone = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && "$@"', "sh"]
+    return [
+        *(alone if name == "ray" else []),
+        *quiet,
+        python,
+        str(HERE / "remote_work.py"),
+        name,
+        group,
+    ]
 
 
 def torch_rpc(group: str) -> dict[str, Command]:
@@ -96,6 +105,11 @@ def functions(launches: int) -> None:
     compare("functions", contenders, launches)
     alone("fused and not", contender("plait", "fusion"), launches)
     alone("a first call", contender("plait", "instantiation"), launches)
+
+
+def matmul(launches: int) -> None:
+    contenders = {"Plait": contender("plait", "matmul"), "NumPy": contender("numpy", "matmul")}
+    print_times("`matmul`, 1024 x 1024, one thread (µs)", *timed("matmul", contenders, launches))
 
 
 def devices(launches: int) -> None:

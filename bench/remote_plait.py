@@ -8,7 +8,7 @@ import numpy as np
 
 import plait
 from plait import ops
-from remote_work import CHAIN, ITERATIONS, LARGE, TENSORS, Works
+from remote_work import CHAIN, ITERATIONS, LARGE, SIDE, TENSORS, Works
 
 W0, W1, PS = "/job:worker/task:0", "/job:worker/task:1", "/job:ps/task:0"
 
@@ -29,6 +29,13 @@ def eager() -> Works:
         yield "upload", lambda: plait.tensor(array)[-1].numpy(), 1, 1
         yield "fetch", lambda: there.numpy()[-1], 1, 1
         yield "copy", lambda: there.to(W1)[-1].numpy(), 1, 1
+
+
+def matmul() -> Works:
+    with plait.local_cluster(worker=1):
+        for dtype in ("float32", "float64"):
+            a, b = map(plait.tensor, np.ones((2, SIDE, SIDE), dtype))
+            yield dtype, lambda a=a, b=b: ops.matmul(a, b)[-1][-1].numpy(), SIDE, 1  # type: ignore[misc]
 
 
 def torch_chain() -> Works:

@@ -8,7 +8,7 @@ import numpy as np
 from remote_work import CHAIN, LARGE, Works
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Keeps it to loopback.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Its address is then loopback's.
 
 import ray
 

@@ -1,4 +1,4 @@
-"""One launch of one contender on remote ops and functions: plait, torch, tensorflow or ray.
+"""One launch of one contender on remote ops and functions: each has a remote_NAME.py.
 
 Each has a client and its workers in separate processes on this host, checks its results, and prints
 one JSON object for each piece of work. A peer's own module is imported only in its own launch.
@@ -16,6 +16,7 @@ CHAIN = 10_000
 LARGE = 16 << 20  # Elements of float32: 64 MiB.
 TENSORS = 500
 ITERATIONS = 1_000
+SIDE = 1024
 
 # A name, a callable, what that must give, and how many units of work it does.
 Work = tuple[str, Callable[[], Any], float, int]

@@ -1,9 +1,12 @@
 """One rank of the timing of training steps. Rank 0 prints one JSON object for each kind.
 
 usage: torch_steps.py BACKEND
+
+The backend "fake" is PyTorch's own, which moves nothing.
 """
 
 import contextlib
+import importlib
 import json
 import statistics
 import sys
@@ -45,6 +48,8 @@ def report(
 
 
 def main() -> None:
+    if sys.argv[1] == "fake":
+        importlib.import_module("torch.testing._internal.distributed.fake_pg")
     dist.init_process_group(sys.argv[1])
     parallel = nn.parallel.DistributedDataParallel(make_network())
     report("DDP", parallel)

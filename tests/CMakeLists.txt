@@ -22,6 +22,7 @@ foreach(area base tensor transport node collective rendezvous graph remote sim)
   set_tests_properties(${area} PROPERTIES TIMEOUT 1800 ENVIRONMENT RC_PARAMS=seed=1)
 endforeach()
 
+target_compile_definitions(node_test PRIVATE ${PLAIT_HWLOC})
 target_compile_options(sim_test PRIVATE $<$<CONFIG:Release>:-O2>)
 
 add_subdirectory(device)

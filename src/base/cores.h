@@ -18,6 +18,15 @@ std::optional<double> CpuQuota();
 // Modulo 256.
 inline std::uint8_t CurrentCpu() { return static_cast<std::uint8_t>(sched_getcpu()); }
 
+// Asks for a cache line, and that no other core keep it.
+inline void PrefetchToWrite(const void* line) {
+#if defined(__x86_64__)
+  asm volatile("prefetchw (%0)" : : "r"(line));  // The builtin needs a compiler flag for this.
+#else
+  __builtin_prefetch(line, 1);
+#endif
+}
+
 // Tells the core that this is a spin loop.
 inline void RelaxCpu() {
 #if defined(__x86_64__)

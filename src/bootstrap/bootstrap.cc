@@ -7,6 +7,7 @@
 #include <map>
 
 #include "base/cores.h"
+#include "base/team.h"
 #include "base/wire.h"
 #include "node/host.h"
 #include "transport/socket_address.h"
@@ -23,7 +24,10 @@ struct ProcessInfo {
         .Put(pid)
         .Put(global_rank)
         .Put(transport)
-        .Put(tls);
+        .Put(tls)
+        .Put(threads)
+        .Put(locality.node)
+        .Put(locality.cache);
     writer.PutString(host_name)
         .PutString(host_id)
         .PutString(cpus)
@@ -41,13 +45,16 @@ struct ProcessInfo {
       *number = reader.Get<int>();
     info.transport = reader.Get<Transport>();
     info.tls = reader.Get<bool>();
+    for (int* number : {&info.threads, &info.locality.node, &info.locality.cache})
+      *number = reader.Get<int>();
     for (std::string* text :
          {&info.host_name, &info.host_id, &info.cpus, &info.name, &info.salt, &info.store_host}) {
       *text = reader.GetString();
     }
     if (version == kProtocolVersion && reader.Finished() && info.devices > 0 &&
         info.devices <= kMostRanks && info.global_rank < kMostRanks &&
-        info.transport <= Transport::kUcx) {
+        info.transport <= Transport::kUcx && info.threads >= 0 &&
+        info.threads <= Team::kMostThreads) {
       return info;
     }
     return Status(Code::kMismatch,
@@ -73,11 +80,28 @@ struct ProcessInfo {
   std::string salt;        // That of task 0 goes into the secret.
   std::string store_host;  // Numeric, as this process reaches it. Empty if that is its own host.
   bool tls = false;
+  int threads = 0;  // As in Settings.
+  Locality locality;
 };
 
 std::string Resolved(const std::string& host) {
   const Result<SocketAddress> address = SocketAddress::Parse(TcpAddress(host, 0));
   return !host.empty() && address.ok() ? address->host() : "";
+}
+
+int CountCpus(std::string_view mask) {
+  int count = 0;
+  for (const char bits : mask) count += std::popcount(static_cast<unsigned char>(bits));
+  return count;
+}
+
+// Reading the host takes milliseconds, and a few ranks talk straight to each other wherever they
+// are.
+Locality OwnLocality(std::int64_t members) {
+  constexpr int kFew = 8;
+  const std::string cpus = AffinityMask();
+  const bool bound = CountCpus(cpus) < sysconf(_SC_NPROCESSORS_CONF);
+  return members > kFew && bound ? LocalityOf(cpus) : Locality();
 }
 
 ProcessInfo OwnInfo(int tasks, int devices, int global_rank, const std::string& store_host,
@@ -93,7 +117,9 @@ ProcessInfo OwnInfo(int tasks, int devices, int global_rank, const std::string& 
           Hex(SystemRandom().Bytes(12)),
           SystemRandom().Bytes(16),
           IsOwnHost(store_host) ? "" : store_host,
-          settings.tls != nullptr};
+          settings.tls != nullptr,
+          settings.threads,
+          OwnLocality(std::int64_t{tasks} * devices)};
 }
 
 Result<Roster> DrawRoster(const std::vector<ProcessInfo>& infos, const Settings& settings) {
@@ -125,7 +151,7 @@ Result<Roster> DrawRoster(const std::vector<ProcessInfo>& infos, const Settings&
       const int global_rank = info.global_rank < 0 ? roster.size() : info.global_rank + device;
       roster.members.push_back({info.host_name, info.pid, hosts[info.host_id], task,
                                 ucx ? otherwise : info.transport, info.UnixAddress(device), "",
-                                global_rank, ucx});
+                                global_rank, ucx, info.locality});
     }
     ++task;
   }
@@ -133,8 +159,8 @@ Result<Roster> DrawRoster(const std::vector<ProcessInfo>& infos, const Settings&
 }
 
 // A launcher that binds each rank to a core of its own leaves them enough between them.
-bool CoresSuffice(const std::vector<ProcessInfo>& infos, const ProcessInfo& own,
-                  std::optional<double> quota) {
+double CoresPerMember(const std::vector<ProcessInfo>& infos, const ProcessInfo& own,
+                      std::optional<double> quota) {
   const auto kernel = [](const ProcessInfo& info) {
     return info.host_id.substr(0, info.host_id.find('/'));
   };
@@ -147,9 +173,16 @@ bool CoresSuffice(const std::vector<ProcessInfo>& infos, const ProcessInfo& own,
     for (std::size_t i = 0; i < info.cpus.size(); ++i)
       cpus[i] = static_cast<char>(cpus[i] | info.cpus[i]);
   }
-  int cores = 0;
-  for (const char bits : cpus) cores += std::popcount(static_cast<unsigned char>(bits));
-  return std::min<double>(cores, quota.value_or(cores)) >= members;
+  const int cores = CountCpus(cpus);
+  return std::min<double>(cores, quota.value_or(cores)) / members;
+}
+
+// Half of a member's CPUs, since two of them are often one core.
+int ThreadsOf(const ProcessInfo& info, double cores_per_member) {
+  constexpr int kMostByDefault = 4;
+  if (info.threads > 0) return info.threads;
+  const int own = std::min(static_cast<int>(cores_per_member), CountCpus(info.cpus) / info.devices);
+  return std::clamp(own / 2, 1, kMostByDefault);
 }
 
 Result<std::string> ListenOnTcp(Membership& membership, std::string_view host,
@@ -218,7 +251,9 @@ Result<Bootstrap> RunBootstrap(const StoreAllGather& all_gather,
   Result<Roster> roster = DrawRoster(infos, settings);
   if (!roster.ok()) return roster.status();
   // All must agree on this, and each knows only its own quota.
-  roster->crowded = !CoresSuffice(infos, infos[0], std::nullopt);
+  const double first_cores = CoresPerMember(infos, infos[0], std::nullopt);
+  roster->crowded = first_cores < 1;
+  roster->threads = ThreadsOf(infos[0], first_cores);
   const auto& members = roster->members;
   if (members.size() > 1 && std::ranges::any_of(members, [](const Roster::Member& member) {
         return member.host != 0 || member.transport == Transport::kTcp;
@@ -231,8 +266,9 @@ Result<Bootstrap> RunBootstrap(const StoreAllGather& all_gather,
     PLAIT_RETURN_IF_ERROR(ShareTcpAddresses(all_gather, memberships, toward, settings, *roster));
   }
   const auto first = std::ranges::find(members, task, &Roster::Member::task) - members.begin();
+  const double cores = CoresPerMember(infos, own, CpuQuota());
   return Bootstrap{std::make_shared<Roster>(*std::move(roster)), static_cast<int>(first),
-                   CoresSuffice(infos, own, CpuQuota())};
+                   cores >= 1, ThreadsOf(own, cores)};
 }
 
 Result<Addresses> ListenLike(const Roster::Member& member, Membership& membership,

@@ -21,6 +21,7 @@ struct Bootstrap {
   int first_rank = 0;  // Of this process's devices.
   // Whether every member on this host has a core to itself.
   bool cores_suffice = false;
+  int threads = 1;  // That each member of this process may use for large copies.
 };
 
 // Blocks until all processes have come. `memberships`, one for each device of this process, are

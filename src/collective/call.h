@@ -44,6 +44,11 @@ constexpr bool HasRoot(Collective kind) {
 constexpr bool Pairwise(Collective kind) {
   return kind >= Collective::kGather && kind <= Collective::kAllToAll;
 }
+// Whether all who get anything from a rank in one step get the same.
+constexpr bool SendsOnePayload(Collective kind) {
+  return kind == Collective::kAllReduce || kind == Collective::kBroadcast ||
+         kind == Collective::kAllGather;
+}
 constexpr bool IsTransfer(Collective kind) {
   return kind == Collective::kSend || kind == Collective::kRecv;
 }
@@ -125,7 +130,7 @@ struct Call {
   int tag = 0;
   const CallOptions* options = nullptr;
   bool same_shapes = false;         // Whatever the kind, all ranks must give one shape.
-  std::size_t signatures_sent = 0;  // By FastPath, to the first peers of the exchange.
+  std::size_t signatures_sent = 0;  // By a fast path, to the first peers of the exchange.
 };
 
 inline bool Subdivided(const CallOptions& options) {

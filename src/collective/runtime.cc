@@ -41,6 +41,7 @@ Result<Runtime::Started> Runtime::Start(const Bootstrap& bootstrap, int rank,
   const Topology& topology = world->topology;
   const ProgressEngine::Options waiting = {.may_spin = bootstrap.cores_suffice,
                                            .may_hop = topology.hosts == 1 && topology.all_pairs(),
+                                           .threads = bootstrap.threads,
                                            .interrupted = options.interrupted};
   engine_ = std::make_shared<ProgressEngine>(std::move(executor), std::move(doorbell_), waiting);
 

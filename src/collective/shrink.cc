@@ -56,9 +56,10 @@ Result<std::shared_ptr<Group::Impl>> Replace(Member& old, const CallOptions& opt
   InitOptions inherited = old.runtime().options();
   inherited.name = group.name;
   inherited.timeout = group.timeout;
-  PLAIT_TRY(const Runtime::Started started,
-            runtime->Start({survivors.roster, survivors.rank, bootstrap.cores_suffice},
-                           survivors.rank, settings, inherited, nullptr));
+  PLAIT_TRY(
+      const Runtime::Started started,
+      runtime->Start({survivors.roster, survivors.rank, bootstrap.cores_suffice, bootstrap.threads},
+                     survivors.rank, settings, inherited, nullptr));
   auto heir = std::make_shared<Group::Impl>(runtime, started.world);
   if (started.connected.ready() && started.connected.Wait().code() == Code::kResourceExhausted)
     return started.connected.Wait();

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "kernels/dispatch.h"
+#include "kernels/gemm.h"
 #include "kernels/invocation.h"
 #include "kernels/rules.h"
 
@@ -50,6 +51,13 @@ Result<Spec> InferMatmul(Specs inputs, const Attributes& /*none*/) {
 template <typename T>
 void MultiplyOne(const Sizes& sizes, const T* a, const T* b, T* out) {
   if constexpr (std::is_floating_point_v<T>) {
+    // Thinner products would spend more on packing their operands than on multiplying them.
+    constexpr std::int64_t kThinnest = 8;
+    if (std::min({sizes.rows, sizes.depth, sizes.columns}) >= kThinnest) {
+      return Gemm({static_cast<std::size_t>(sizes.rows), static_cast<std::size_t>(sizes.depth),
+                   static_cast<std::size_t>(sizes.columns)},
+                  a, b, out);
+    }
     using Matrix = Eigen::Matrix<T, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
     Eigen::Map<Matrix>(out, sizes.rows, sizes.columns).noalias() =
         Eigen::Map<const Matrix>(a, sizes.rows, sizes.depth) *

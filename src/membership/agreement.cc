@@ -170,6 +170,7 @@ Result<Survivors> Agreement::Decided() const {
     roster->members.push_back(std::move(member));
   }
   roster->crowded = roster_.crowded;
+  roster->threads = roster_.threads;
   roster->secret = roster_.secret;
   roster->epoch = roster->members[0].unix_address;
   return survivors;

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "node/locality.h"
 #include "node/settings.h"
 
 namespace plait {
@@ -22,6 +23,7 @@ struct Roster {
     std::string tcp_address;  // Empty in a job that needs no TCP.
     int global_rank = 0;      // In the group that the job began with.
     bool ucx = false;         // Its links that would be TCP go over UCX.
+    Locality locality;
   };
 
   int size() const { return static_cast<int>(members.size()); }
@@ -54,6 +56,7 @@ struct Roster {
   std::vector<Member> members;
   // Whether the first host has more members than cores. It may change speed, and never a result.
   bool crowded = false;
+  int threads = 1;  // That the first member may use for large copies. The same holds for this.
   std::string secret;
   // Goes into the handshake with the secret. It keeps out of a group of survivors a dropped rank
   // that dials a port which the group has taken over.

@@ -1,5 +1,6 @@
-// A process's presence on the network. All its jobs, clients and workers listen, dial, open their
-// links and answer heartbeats on this one thread. Each has its own secret, and so its own links.
+// A process's presence on the network. All its jobs, clients and workers listen, dial and open
+// their links on this one thread, which also keeps the ranks' heartbeats. Each has its own secret,
+// and so its own links.
 #pragma once
 
 #include <memory>

@@ -113,16 +113,19 @@ bool ProgressLoop::Pause(Waiter& waiter, bool moved, TimePoint now) {
   RunTimers(now);
   if (moved || waiter.idle_since == kNever) waiter.idle_since = now;
   const Duration idle = now - waiter.idle_since;
-  const bool yields = idle >= waiter.pace.spin && idle < waiter.pace.awake;
+  const Duration awake = yielder_.Pays(now) ? waiter.pace.awake : waiter.pace.spin;
+  const bool yields = idle >= waiter.pace.spin && idle < awake;
   if (yields) BeforeYielding(now);
   if (waiter.background && callers_.load(std::memory_order_relaxed) > 0) {
     GiveWay(true);
   } else if (yields || contenders_.load(std::memory_order_relaxed) > 0) {
     mutex_.unlock();
     sched_yield();
+    const TimePoint back = SystemClock().Now();
     Enter(waiter.background);
+    yielder_.Count(now, back);
   }
-  return idle >= waiter.pace.awake;
+  return idle >= awake;
 }
 
 void ProgressLoop::Sleep(const Waiter& waiter) {

@@ -14,6 +14,7 @@
 #include "base/cores.h"
 #include "base/fd.h"
 #include "base/mutex.h"
+#include "base/yielder.h"
 #include "transport/link.h"
 
 namespace plait {
@@ -84,11 +85,14 @@ class ProgressLoop {
     asleep_until_ = TimePoint::min();
     doorbell_.Ring();
   }
+  // Whether a thread of the program's is driving, and so doing no work of its own.
+  bool attended() const PLAIT_REQUIRES(mutex_) { return waiters_ > 0; }
   void WakeFollowers() PLAIT_REQUIRES(mutex_) {
     if (followers_ > 0) changed_.notify_all();
   }
 
   Mutex mutex_;
+  Yielder yielder_ PLAIT_GUARDED_BY(mutex_);
   std::atomic<int> contenders_{0};  // Threads that wait for it, so that a spinner lets go.
 
  private:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/team.h"
 #include "base/try.h"
 #include "node/environment.h"
 #include "transport/ucx/link.h"
@@ -74,6 +75,9 @@ Result<Settings> Settings::FromEnvironment(std::string_view transport) {
   if (const char* name = IsSet("PLAIT_IFNAME") ? "PLAIT_IFNAME" : "GLOO_SOCKET_IFNAME";
       IsSet(name)) {
     PLAIT_TRY(settings.interfaces, SelectInterfaces(name, Variable(name), Interfaces()));
+  }
+  if (IsSet("PLAIT_THREADS")) {
+    PLAIT_TRY(settings.threads, WholeVariable("PLAIT_THREADS", 1, Team::kMostThreads));
   }
   settings.token = Variable("PLAIT_TOKEN");
   settings.trace_folder = Variable("PLAIT_TRACE");

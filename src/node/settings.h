@@ -23,6 +23,7 @@ struct Settings {
   std::vector<Interface> interfaces;  // Those that it may use. Empty is any.
   int first_port = 0;                 // 0 lets the system choose.
   int last_port = 0;
+  int threads = 0;  // For a rank's large copies and reductions. 0 goes by its cores.
   std::string token;
   std::string trace_folder;  // Empty if tracing is off.
   Duration peer_timeout = std::chrono::seconds(60);

@@ -71,7 +71,7 @@ HWY_EXPORT(FetchLines);
 HWY_EXPORT(StreamLines);
 
 void CachedCopy(std::byte* to, const std::byte* from, std::size_t bytes) {
-  if (bytes > 2048) return HWY_DYNAMIC_DISPATCH(StoreLines)(to, from, bytes);
+  if (bytes > 8192) return HWY_DYNAMIC_DISPATCH(StoreLines)(to, from, bytes);
   if (bytes > 0) std::memcpy(to, from, bytes);
 }
 

@@ -70,6 +70,14 @@ Result<SharedFileView> SharedFileView::Open(Fd fd) {
   return SharedFileView(std::move(fd));
 }
 
+Mapping SharedFileView::Writable(std::uint64_t offset, std::size_t bytes) {
+  if (At(offset, bytes) == nullptr) return {};
+  Result<Mapping> mapping = Mapping::Create(fd_.get(), offset, bytes, true);
+  if (mapping.ok()) return *std::move(mapping);
+  refusal_ = mapping.status();
+  return {};
+}
+
 bool SharedFileView::MapWindow(std::uint64_t offset, std::size_t bytes) {
   constexpr std::uint64_t kLargestFile = std::uint64_t{1} << 47;
   struct stat file = {};

@@ -63,6 +63,8 @@ class SharedFileView {
     }
     return windows_[window].data() + offset % kWindow;
   }
+  // A mapping of its own, for writing too. It is empty where At would give null.
+  Mapping Writable(std::uint64_t offset, std::size_t bytes);
   // Not good once the system has refused a mapping.
   const Status& refusal() const { return refusal_; }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 namespace plait {
@@ -23,7 +24,7 @@ struct Runs {
 
   template <typename Visit>
   void ForEach(std::byte* start, Visit& visit, std::size_t axis = 0) const {
-    if (axes == 0) return visit(start);
+    if (axis == axes) return visit(start);
     const std::int64_t size = shape[axis];
     const std::int64_t stride = strides[axis];
     if (axis + 1 == axes) {
@@ -33,50 +34,97 @@ struct Runs {
     }
   }
 
+  // Visits those from `first` to before `end`, of the `total` that lie along `axis` and later ones.
+  template <typename Visit>
+  void ForSome(std::byte* start, Visit& visit, std::int64_t first, std::int64_t end,
+               std::int64_t total, std::size_t axis = 0) const {
+    if (first >= end) return;
+    if (end - first == total) return ForEach(start, visit, axis);
+    const std::int64_t stride = strides[axis];
+    if (axis + 1 == axes) {
+      for (std::int64_t i = first; i < end; ++i) visit(start + i * stride);
+      return;
+    }
+    const std::int64_t each = total / shape[axis];
+    for (std::int64_t i = first / each; i * each < end; ++i) {
+      ForSome(start + i * stride, visit, std::max<std::int64_t>(first - i * each, 0),
+              std::min(end - i * each, each), each, axis + 1);
+    }
+  }
+
   const Dims& shape;
   const Dims& strides;
   std::size_t axes;
   std::size_t bytes;
 };
 
-// Calls `copy(run, size)`, with a size that the compiler knows where it is that of an element.
+// Calls `copy(memory, size)` for each stretch of the range, with a size that the compiler knows
+// where it is that of an element.
 template <typename Copy>
-void CopyRuns(const Tensor& tensor, Copy copy) {
+void CopyRuns(const Tensor& tensor, std::size_t first, std::size_t bytes, Copy copy) {
+  if (bytes == 0) return;
   const Runs runs(tensor);
-  const auto with_size = [&](auto size) {
-    auto visit = [&](std::byte* run) { copy(run, size); };
-    runs.ForEach(tensor.data(), visit);
+  const auto total = static_cast<std::int64_t>(tensor.bytes() / runs.bytes);
+  auto next = static_cast<std::int64_t>(first / runs.bytes);
+  const auto copy_runs = [&](std::size_t count, std::size_t skip, auto size) {
+    auto visit = [&](std::byte* run) { copy(run + skip, size); };
+    const std::int64_t begin = std::exchange(next, next + static_cast<std::int64_t>(count));
+    runs.ForSome(tensor.data(), visit, begin, next, total);
+    bytes -= count * size;
   };
+  if (const std::size_t skip = first % runs.bytes; skip > 0)
+    copy_runs(1, skip, std::min(bytes, runs.bytes - skip));
+  const std::size_t whole = bytes / runs.bytes;
   switch (runs.bytes) {
-    case 0:
-      return;
     case 1:
-      return with_size(std::integral_constant<std::size_t, 1>());
+      copy_runs(whole, 0, std::integral_constant<std::size_t, 1>());
+      break;
     case 2:
-      return with_size(std::integral_constant<std::size_t, 2>());
+      copy_runs(whole, 0, std::integral_constant<std::size_t, 2>());
+      break;
     case 4:
-      return with_size(std::integral_constant<std::size_t, 4>());
+      copy_runs(whole, 0, std::integral_constant<std::size_t, 4>());
+      break;
     case 8:
-      return with_size(std::integral_constant<std::size_t, 8>());
+      copy_runs(whole, 0, std::integral_constant<std::size_t, 8>());
+      break;
     default:
-      return with_size(runs.bytes);
+      copy_runs(whole, 0, runs.bytes);
   }
+  if (bytes > 0) copy_runs(1, 0, bytes);
 }
 
 }  // namespace
 
-void Pack(const Tensor& tensor, std::byte* packed) {
-  CopyRuns(tensor, [&](const std::byte* run, auto size) {
+void Pack(const Tensor& tensor, std::byte* packed) { Pack(tensor, 0, tensor.bytes(), packed); }
+
+void Unpack(const std::byte* packed, const Tensor& tensor) {
+  Unpack(packed, tensor, 0, tensor.bytes());
+}
+
+void Pack(const Tensor& tensor, std::size_t first, std::size_t bytes, std::byte* packed) {
+  CopyRuns(tensor, first, bytes, [&](const std::byte* run, auto size) {
     std::memcpy(packed, run, size);
     packed += size;
   });
 }
 
-void Unpack(const std::byte* packed, const Tensor& tensor) {
-  CopyRuns(tensor, [&](std::byte* run, auto size) {
+void Unpack(const std::byte* packed, const Tensor& tensor, std::size_t first, std::size_t bytes) {
+  CopyRuns(tensor, first, bytes, [&](std::byte* run, auto size) {
     std::memcpy(run, packed, size);
     packed += size;
   });
+}
+
+std::span<const std::byte> Extent(const Tensor& tensor) {
+  if (tensor.contiguous()) return {tensor.data(), tensor.bytes()};
+  const std::byte* begin = tensor.data();
+  const std::byte* end = begin + SizeOf(tensor.dtype());
+  for (std::size_t axis = 0; axis < tensor.shape().size(); ++axis) {
+    const std::int64_t reach = (tensor.shape()[axis] - 1) * tensor.byte_strides()[axis];
+    (reach < 0 ? begin : end) += reach;
+  }
+  return {begin, end};
 }
 
 bool OverlapsItself(const Tensor& tensor) {

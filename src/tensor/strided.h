@@ -12,6 +12,13 @@ void Pack(const Tensor& tensor, std::byte* packed);
 // Writes the tensor's elements and nothing between them.
 void Unpack(const std::byte* packed, const Tensor& tensor);
 
+// The same for the `bytes` that follow the `first` of the row-major form.
+void Pack(const Tensor& tensor, std::size_t first, std::size_t bytes, std::byte* packed);
+void Unpack(const std::byte* packed, const Tensor& tensor, std::size_t first, std::size_t bytes);
+
+// From the first byte of the tensor's memory to the last. It must have elements.
+std::span<const std::byte> Extent(const Tensor& tensor);
+
 // Whether two of the tensor's elements share a byte, as in a broadcast view.
 bool OverlapsItself(const Tensor& tensor);
 

@@ -18,6 +18,8 @@
 
 namespace plait {
 
+class Team;
+
 inline constexpr std::size_t kLongestPayload = 512 << 10;
 inline constexpr std::size_t kLongestKey = 1024;
 
@@ -54,7 +56,9 @@ struct Outgoing {
   // Unless the link can take a copy at once, Send returns false and does nothing.
   bool now_or_never = false;
   // Sends with the same non-zero number have the same key and payload, and may share one copy.
+  // Leave it 0 for a payload that has one receiver.
   std::uint64_t content = 0;
+  Team* team = nullptr;  // It may help to copy the payload.
 };
 
 class Link;
@@ -111,6 +115,14 @@ class Link {
   // Moves a bounded amount in both directions, and returns whether anything moved. Messages that
   // are held for long never stop later ones from arriving.
   virtual bool Poll(Receiver& receiver) = 0;
+
+  // A look at the next message, which is cheaper than Poll. The message stays in the link unless it
+  // is released before the next Poll or Peek.
+  struct Next {
+    Message* message = nullptr;
+    bool needs_poll = true;  // Whether there may be one that cannot be shown.
+  };
+  virtual Next Peek() { return {}; }
 
   // Messages may be released in any order.
   virtual void Release(Message* message) = 0;

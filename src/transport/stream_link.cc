@@ -121,6 +121,8 @@ class StreamLink final : public Link {
                               Part(buffer_.data() + buffered_, buffer_.size() - buffered_)};
     const Result<std::size_t> bytes = socket_->Read(std::span(parts).subspan(incoming_ ? 0 : 1));
     if (!bytes.ok()) {
+      // The peer's last word may have been that it has all of a message.
+      if (written_ > 0) WriteQueued();
       Close(bytes.status());
       return true;
     }

@@ -114,6 +114,46 @@ TEST(Tree, EveryRankReceivesOnceAndEveryTaskIsEnteredOnce) {
   }
 }
 
+// As a launcher places ranks that maps by socket: 2 nodes, each with 3 caches of 2 ranks.
+Topology RoundRobin() {
+  Topology topology = Tasks(std::vector(12, 1));
+  for (int rank = 0; rank < topology.size; ++rank)
+    topology.locality_of.push_back({rank % 2, rank % 6});
+  return topology;
+}
+
+TEST(Planner, MovesEnterEachNodeAndEachCacheOnce) {
+  const Topology topology = RoundRobin();
+  const auto crossings = [&](Collective kind, Algorithm algorithm, int Locality::* level) {
+    int count = 0;
+    for (int rank = 0; rank < topology.size; ++rank) {
+      // In an all-gather that is the lane of rank 0's part.
+      const Plan plan = PlanOf(topology, rank, kind, 1 << 20, algorithm);
+      for (const int source : plan.lanes[0].steps[0].sources)
+        count += topology.locality_of[source].*level != topology.locality_of[rank].*level ? 1 : 0;
+    }
+    return count;
+  };
+  for (const auto& [kind, algorithm] : {std::pair{Collective::kBroadcast, Algorithm::kAuto},
+                                        {Collective::kAllGather, Algorithm::kAuto},
+                                        {Collective::kAllGather, Algorithm::kHierarchical}}) {
+    EXPECT_EQ(crossings(kind, algorithm, &Locality::node), 1);
+    EXPECT_EQ(crossings(kind, algorithm, &Locality::cache), 5);
+  }
+}
+
+TEST(Planner, WhereRanksAreBoundChangesNoReduction) {
+  for (const Collective kind :
+       {Collective::kAllReduce, Collective::kReduce, Collective::kReduceScatter}) {
+    for (const Algorithm algorithm : AlgorithmsFor(kind)) {
+      for (int rank = 0; rank < 12; ++rank) {
+        EXPECT_EQ(PlanOf(RoundRobin(), rank, kind, 1 << 20, algorithm).ToString(),
+                  PlanOf(Tasks(std::vector(12, 1)), rank, kind, 1 << 20, algorithm).ToString());
+      }
+    }
+  }
+}
+
 // By sender, receiver, tag and whether it is inline.
 using Flows = std::map<std::tuple<int, int, std::uint32_t, bool>, std::size_t>;
 
@@ -136,8 +176,9 @@ void AddFlows(const Plan& plan, int rank, Flows& sends, Flows& receives) {
 
 TEST(Planner, EverySendMeetsOneReceiveOfTheSameSize) {
   for (const Topology& topology :
-       {Tasks({2}), Tasks({1, 2}), Tasks({3, 1, 2}), Tasks({4, 4, 5}), OnHosts({0, 1, 0, 1}),
-        OnHosts({0, 0, 0, 0, 0, 0, 0, 1, 2, 2}), OnHosts({0, 1, 2, 3, 4, 5, 1, 1, 4})}) {
+       {RoundRobin(), Tasks({2}), Tasks({1, 2}), Tasks({3, 1, 2}), Tasks({4, 4, 5}),
+        OnHosts({0, 1, 0, 1}), OnHosts({0, 0, 0, 0, 0, 0, 0, 1, 2, 2}),
+        OnHosts({0, 1, 2, 3, 4, 5, 1, 1, 4})}) {
     for (int number = 0; number <= static_cast<int>(Collective::kAllToAll); ++number) {
       const auto kind = static_cast<Collective>(number);
       for (const Algorithm algorithm : AlgorithmsFor(kind)) {

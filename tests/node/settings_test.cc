@@ -26,6 +26,7 @@ TEST(Settings, ABadValueIsNamedWithTheGoodOnes) {
       {"PLAIT_PEER_TIMEOUT", "5 moons", "30s"},
       {"PLAIT_PORTS", "9-3", "range"},
       {"PLAIT_PORTS", "70000", "range"},
+      {"PLAIT_THREADS", "99", "1 to 8"},
       {"PLAIT_IFNAME", "nosuch0", "lo"}};
   for (const auto& [name, value, good] : cases) {
     EXPECT_TRUE(FailedWith(With<Settings>({{name, value}}).status(), Code::kInvalidArgument,

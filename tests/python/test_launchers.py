@@ -1,6 +1,8 @@
 """Jobs and workers under the launchers that users already have."""
 
 import json
+import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -152,6 +154,19 @@ def test_sixty_four_ranks():
     assert outcome.code == 0, outcome.err[-2000:]  # It checks every result.
     assert [json.loads(line)["ranks"] for line in outcome.out.splitlines()] == [64] * 4
     assert 0 < max(outcome.err.count(f"rank {n}: shm link") for n in range(64)) <= 12
+
+
+def test_bound_ranks_broadcast_into_each_numa_node_once():
+    cpus = sorted(os.sched_getaffinity(0))[:2]
+    host = {"HWLOC_SYNTHETIC": f"package:{cpus[-1] + 1} [numa] pu:1", "PLAIT_LOG": "debug"}
+    bind = f'exec taskset -c $((RANK % 2 ? {cpus[-1]} : {cpus[0]})) "$@"'
+    bench = [PLAIT, "bench", "broadcast,all_gather", "--sizes", "100K", "--seconds", 0.001]
+    outcome = run(PLAIT, "run", "-n", 10, "--", "sh", "-c", bind, "sh", *bench, env=host)
+    assert outcome.code == 0, outcome.err[-2000:]
+    # Each rank's plan begins with the rank that it receives from.
+    plans = re.findall(r"rank (\d): broadcast .*\n.*\): (\d)", outcome.err)
+    assert len(plans) == 9
+    assert [rank for rank, source in plans if int(rank) % 2 != int(source) % 2] == ["1"]
 
 
 def test_the_batch_script_is_valid_shell():

@@ -231,6 +231,14 @@ def test_matmul(shapes, dtype):
     same(ops.matmul(a.astype(dtype), b.astype(dtype)), a.astype(dtype) @ b.astype(dtype))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_matmul_of_stacks_keeps_an_infinity_to_its_own_row(dtype):
+    a, b = (sample("int8", s).astype(dtype) for s in [(2, 1, 9, 300), (3, 300, 21)])
+    a[1, 0, 8, 299] = np.inf
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(ops.matmul(a, b), a @ b)
+
+
 def test_ops_too_large_for_the_scheduling_thread():
     a = sample("float64", (300, 300))
     np.testing.assert_allclose(

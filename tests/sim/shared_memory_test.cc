@@ -144,7 +144,7 @@ class SharedMemoryJob {
     Call call = rank.part < line.sends    ? calls.Send(rank.data, (own + 1) % size_, 0)
                 : rank.part == line.sends ? calls.AllReduce(rank.data, rank.data, ReduceOp::kSum)
                                           : calls.Recv(rank.data, (own + size_ - 1) % size_, 0);
-    const auto wait = [&](const FastPath& /*path*/) { return world_.Draw(15) > 0 && Turn(); };
+    const auto wait = [&](const auto& /*path*/) { return world_.Draw(15) > 0 && Turn(); };
     if (line.tries_fast_path && rank.executor.TryFastPath(*rank.group, call, wait)) {
       ++fast_calls_;
       return End(rank);

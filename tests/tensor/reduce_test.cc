@@ -11,6 +11,7 @@
 #include <numeric>
 #include <random>
 
+#include "kernels/gemm.h"
 #include "tensor/copy.h"
 
 namespace plait {
@@ -215,6 +216,34 @@ TEST_P(OnEveryTarget, TheCallersRoundingModeChangesNothingAndIsKept) {
   std::fesetround(FE_TONEAREST);
   EXPECT_EQ(sum[0], 1);
   EXPECT_GT(rounded_up, 1);
+}
+
+// Small whole numbers, whose sums are exact. The sizes end inside tiles, panels and blocks.
+template <typename T>
+void CheckProduct(const kernels::GemmShape& shape) {
+  std::mt19937 random(1);
+  std::vector<T> a(shape.rows * shape.depth);
+  std::vector<T> b(shape.depth * shape.columns);
+  for (std::vector<T>* matrix : {&a, &b}) {
+    for (T& x : *matrix) x = static_cast<T>(random() % 15) - 7;
+  }
+  std::vector<T> expected(shape.rows * shape.columns);
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    for (std::size_t k = 0; k < shape.depth; ++k)
+      expected[i] +=
+          a[i / shape.columns * shape.depth + k] * b[k * shape.columns + i % shape.columns];
+  }
+  std::vector<T> product(expected.size(), -1);
+  kernels::Gemm(shape, a.data(), b.data(), product.data());
+  EXPECT_EQ(product, expected);
+}
+
+TEST_P(OnEveryTarget, MatrixProducts) {
+  for (const kernels::GemmShape shape :
+       {kernels::GemmShape{1, 1, 1}, {12, 256, 64}, {13, 517, 291}}) {
+    CheckProduct<float>(shape);
+    CheckProduct<double>(shape);
+  }
 }
 
 TEST_P(OnEveryTarget, EachCopyTouchesOnlyItsRange) {

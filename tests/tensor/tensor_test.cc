@@ -61,6 +61,16 @@ TEST(Strided, AgreesWithIndexingForAnyStrides) {
     std::vector<std::int16_t> packed(offsets.size());
     Pack(tensor, Tensor::Of(packed).data());
     RC_ASSERT(std::ranges::equal(packed, offsets));
+    const auto* bytes = Tensor::Of(packed).data();
+    const auto first = *rc::gen::resize(100, rc::gen::inRange<std::size_t>(0, tensor.bytes()));
+    const auto end = *rc::gen::resize(100, rc::gen::inRange(first, tensor.bytes() + 1));
+    std::vector<std::byte> range(end - first);
+    Pack(tensor, first, range.size(), range.data());
+    RC_ASSERT(std::equal(range.begin(), range.end(), bytes + first));
+    const auto [lowest, highest] = std::ranges::minmax(offsets);
+    RC_ASSERT(std::ranges::equal(
+        Extent(tensor), std::as_bytes(std::span(memory).subspan(lowest, highest + 1 - lowest))));
+
     std::vector<std::int16_t> expected = memory;
     for (std::int16_t& value : packed) value = expected[value] = static_cast<std::int16_t>(-value);
     Unpack(Tensor::Of(packed).data(), tensor);

@@ -168,6 +168,39 @@ TEST_P(Links, HeldMessagesBlockNoLaterOnesAndStayWhole) {
   Until([&] { return a_.unfinished == 0; });
 }
 
+// In shared memory these go in slots that change hands with each message.
+TEST_P(Links, AnAnswerNeverOverwritesAMessageThatIsHeld) {
+  std::mt19937 random(2);
+  for (std::uint64_t number = 0; number < 1000; ++number) {
+    End& from = random() % 2 == 0 ? a_ : b_;
+    End& to = &from == &a_ ? b_ : a_;
+    const std::size_t held = to.held.size();
+    from.Send(number, Noise(number, 100 + number));
+    Until([&] { return to.held.size() > held && from.unfinished == 0; });
+    while (!to.held.empty() && random() % 3 != 0) {
+      const auto any = to.held.begin() + static_cast<std::ptrdiff_t>(random() % to.held.size());
+      const std::uint64_t its = (*any)->header.words[0];
+      ASSERT_TRUE(Holds(**any, Noise(its, 100 + its)));
+      to.link->Release(*any);
+      to.held.erase(any);
+    }
+  }
+}
+
+TEST_P(Links, APeekTakesAMessageOnlyIfThatIsReleased) {
+  for (std::uint64_t number = 0; number < 3; ++number) a_.Send(number, Noise(number, 1000));
+  if (GetParam() != "shm") {
+    EXPECT_TRUE(b_.link->Peek().needs_poll);
+    return;
+  }
+  b_.link->Release(b_.link->Peek().message);
+  for (int look = 0; look < 2; ++look) EXPECT_TRUE(Holds(*b_.link->Peek().message, Noise(1, 1000)));
+  b_.Step();
+  ASSERT_EQ(b_.held.size(), 2U);
+  EXPECT_TRUE(Holds(*b_.held[0], Noise(1, 1000)));
+  EXPECT_EQ(b_.link->Peek().message, nullptr);
+}
+
 TEST_P(Links, ANowOrNeverSendArrivesExactlyIfItWasTaken) {
   std::size_t taken = 0;
   for (int i = 0; i < 200; ++i) taken += a_.link->Send({.now_or_never = true}) ? 1 : 0;

@@ -72,12 +72,18 @@ struct Widening {
 
 struct Plan {
   std::string ToString() const;
+  // In a long lane each thread of a Team gets a piece's worth at a time.
+  std::size_t PieceOf(const Lane& lane) const {
+    constexpr std::size_t kLongLane = 32;
+    return lane.count >= kLongLane * piece ? piece * threads : piece;
+  }
 
   Algorithm algorithm = Algorithm::kAuto;
   Inlining inlining = Inlining::kDirect;
   Lanes inline_lanes;
   Lanes lanes;            // The rest, which move after the exchange.
   std::size_t piece = 1;  // Elements.
+  std::size_t threads = 1;
   // How many pieces of a lane may be under way. It bounds the memory of a call.
   std::size_t window = 1;
   std::optional<Widening> widening;

@@ -25,6 +25,7 @@ struct Tuning {
     const bool pair = topology.size == 2;
     if (topology.shared_memory) {
       piece = 64 * kKiB;
+      threads = topology.threads;
       window = pair ? 2 : 4;
       inline_bytes = (pair ? 64 : topology.size <= 4 ? 32 : 16) * kKiB;
       // Where ranks share cores, each further hop costs every rank a turn.
@@ -37,6 +38,7 @@ struct Tuning {
   }
 
   std::size_t piece;  // Over shared memory a window of pieces must stay in the cache.
+  std::size_t threads = 1;
   std::size_t window;
   std::size_t inline_bytes;  // The most that joins a signature.
 };
@@ -159,9 +161,10 @@ Lanes AllLanes(const Task& task, Algorithm algorithm) {
                     : TreeBroadcast(task.topology, rank, task.largest(), task.root);
     case Collective::kAllGather:
       if (algorithm == Algorithm::kHierarchical) {
-        return HierarchicalAllGather(task.topology.RanksByHost(), rank, task.outputs);
+        return HierarchicalAllGather(task.topology.RanksByLocality(), rank, task.outputs);
       }
-      return direct ? DirectAllGather(rank, task.outputs) : RingAllGather(rank, task.outputs);
+      return direct ? DirectAllGather(rank, task.outputs)
+                    : RingAllGather(task.topology, rank, task.outputs);
     default:
       return PairwiseMoves(size, rank, task.inputs, task.outputs, task.root);
   }
@@ -217,7 +220,7 @@ std::size_t ElementBytes(const Task& task, const Plan& plan) {
 
 Plan PlanWithoutRide(const Task& task) {
   const Tuning tuning(task.topology);
-  Plan plan = {.algorithm = Select(task), .window = tuning.window};
+  Plan plan = {.algorithm = Select(task), .threads = tuning.threads, .window = tuning.window};
   if (NeedsWidening(task, plan.algorithm)) plan.widening = WideningFor(task);
   std::size_t piece = tuning.piece;
   if (task.kind == Collective::kAllReduce && plan.algorithm == Algorithm::kHierarchical) {
@@ -278,6 +281,7 @@ std::shared_ptr<const Plan> PlanForMapped(const Task& task, Plan plan) {
     plan.lanes = LanesFor(task, plan.algorithm);
   }
   plan.piece = 256 * kKiB / ElementBytes(task, plan);
+  plan.threads = 1;
   plan.window = 4;
   return std::make_shared<const Plan>(std::move(plan));
 }
@@ -320,6 +324,7 @@ Plan MakeDevicePlan(const Topology& topology, int rank, const Call& call) {
   const Task task = Task::Of(topology, rank, call);
   Plan plan = PlanWithoutRide(task);
   plan.piece = 256 * kKiB / ElementBytes(task, plan);
+  plan.threads = 1;
   plan.window = 8;
   return plan;
 }
@@ -329,6 +334,7 @@ Plan MakeTransferPlan(const Topology& topology, bool sends, int peer, std::size_
   const Step step = sends ? Step{.targets = {peer}} : Step{.sources = {peer}};
   return {.lanes = {{bytes, 0, 0, 0, {step}}},
           .piece = tuning.piece,
+          .threads = tuning.threads,
           .window = 4,
           .streams = bytes >= kSmallestStreamedOutput};
 }
@@ -344,11 +350,6 @@ Plan MakeGatherPlan(const Topology& topology, int rank, std::size_t bytes) {
                           {bytes},
                           std::vector(topology.size, bytes),
                           {}});
-}
-
-std::size_t FastPathBytes(const Topology& topology) {
-  const bool fits = topology.size > 1 && topology.shared_memory && topology.all_pairs();
-  return fits ? Tuning(topology).inline_bytes : 0;
 }
 
 std::vector<Step> ExchangeSteps(const Topology& topology, int rank) {

@@ -26,9 +26,6 @@ Plan MakeTransferPlan(const Topology& topology, bool sends, int peer, std::size_
 // An all-gather of `bytes` from each rank that needs no exchange of signatures to carry it.
 Plan MakeGatherPlan(const Topology& topology, int rank, std::size_t bytes);
 
-// Up to this size an all-reduce by default is an inline one-shot, over shared memory.
-std::size_t FastPathBytes(const Topology& topology);
-
 // The steps of the exchange of signatures, which depend on nothing but the group.
 std::vector<Step> ExchangeSteps(const Topology& topology, int rank);
 

@@ -82,10 +82,13 @@ Lanes RingAllReduce(const Topology& topology, int rank, std::size_t count,
   return lanes;
 }
 
-Lanes RingAllGather(int rank, std::span<const std::size_t> counts) {
-  const auto size = static_cast<int>(counts.size());
-  const int previous = (rank + size - 1) % size;
-  const int next = (rank + 1) % size;
+Lanes RingAllGather(const Topology& topology, int rank, std::span<const std::size_t> counts) {
+  const int size = topology.size;
+  const std::vector<int> order =
+      topology.hosts == 1 ? topology.RanksByLocality()[0] : RingOrder(topology, 0);
+  const auto position = std::ranges::find(order, rank) - order.begin();
+  const int previous = order[(position + size - 1) % size];
+  const int next = order[(position + 1) % size];
   Lanes lanes;
   for (int origin = 0; origin < size; ++origin) {
     const auto tag = static_cast<std::uint32_t>(origin);

@@ -33,6 +33,6 @@ Lanes RingAllReduce(const Topology& topology, int rank, std::size_t count,
                     std::size_t element_bytes, std::span<const int> offsets);
 
 // One ring and one pass. `counts` has the elements of each rank's part.
-Lanes RingAllGather(int rank, std::span<const std::size_t> counts);
+Lanes RingAllGather(const Topology& topology, int rank, std::span<const std::size_t> counts);
 
 }  // namespace plait

@@ -22,12 +22,18 @@ struct Topology {
   // Each ascends.
   std::vector<std::vector<int>> RanksByHost() const;
 
+  // The same, with the ranks of each NUMA node, and in that of each cache, side by side. Only calls
+  // that move data may use it: the order of a reduction must not depend on where ranks are bound.
+  std::vector<std::vector<int>> RanksByLocality() const;
+
   int size = 1;
   std::vector<int> task_sizes = {1};  // The runs of adjacent ranks that share a process.
   int hosts = 1;
   bool shared_memory = true;  // No pair needs TCP.
   bool crowded = false;       // As in the roster.
   std::vector<int> host_of;   // By rank, counting hosts as they first come. Empty for one host.
+  int threads = 1;            // As in the roster.
+  std::vector<Locality> locality_of;  // By rank. Empty if they are all alike.
 };
 
 }  // namespace plait

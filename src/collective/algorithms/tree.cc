@@ -1,6 +1,7 @@
 #include "collective/algorithms/tree.h"
 
 #include <algorithm>
+#include <map>
 
 namespace plait {
 namespace {
@@ -27,10 +28,25 @@ std::vector<int> Descend(const std::vector<std::vector<int>>& groups, int rank, 
   return groups[own];
 }
 
+// In the order of their first ranks.
+std::vector<std::vector<int>> GroupBy(const std::vector<int>& ranks, const Topology& topology,
+                                      int Locality::* level) {
+  std::vector<std::vector<int>> groups;
+  std::map<int, std::size_t> places;
+  for (const int rank : ranks) {
+    const auto [place, fresh] = places.emplace(topology.locality_of[rank].*level, groups.size());
+    (fresh ? groups.emplace_back() : groups[place->second]).push_back(rank);
+  }
+  return groups;
+}
+
 // In the tree whose top is rank 0.
 Edges FixedEdges(const Topology& topology, const std::vector<std::vector<int>>& hosts, int rank) {
   Edges edges;
-  const std::vector<int> host = Descend(hosts, rank, edges);
+  std::vector<int> host = Descend(hosts, rank, edges);
+  for (const auto level : {&Locality::node, &Locality::cache}) {
+    if (!topology.locality_of.empty()) host = Descend(GroupBy(host, topology, level), rank, edges);
+  }
   std::vector<std::vector<int>> tasks;
   for (int first = 0; const int devices : topology.task_sizes) {
     const auto begin = std::ranges::lower_bound(host, first);
@@ -63,7 +79,8 @@ Lanes TreeBroadcast(const Topology& topology, int rank, std::size_t count, int r
   return {{count, 0, 0, 0, {{.sources = edges.parent, .targets = edges.children}}}};
 }
 
-Lanes TreeReduce(const Topology& topology, int rank, std::size_t count, int root) {
+Lanes TreeReduce(Topology topology, int rank, std::size_t count, int root) {
+  topology.locality_of.clear();  // The order of a reduction must not depend on it.
   return {
       {count, 0, 0, rank == root ? 0 : kNoPart, ReduceSteps(TreeEdges(topology, rank, root), 0)}};
 }

@@ -97,14 +97,10 @@ void Exchange::Send(const Step& step, Port& port) {
   const auto flags =
       static_cast<std::uint8_t>((agreed_ ? 0 : kDisagreement) | (all_mapped_ ? kAllMapped : 0) |
                                 (any_on_device_ ? kAnyOnDevice : 0));
-  std::span<const std::byte> previous;
-  std::uint64_t content = 0;
+  const std::uint64_t content =
+      step.targets.size() > 1 && SendsOnePayload(signature_.kind) ? port.peers->NewContent() : 0;
   for (const int rank : step.targets) {
     const std::span<const std::byte> payload = PayloadTo(rank);
-    if (payload.data() != previous.data() || payload.size() != previous.size()) {
-      content = port.peers->NewContent();
-      previous = payload;
-    }
     const auto slot = static_cast<std::uint32_t>(pattern_->SlotOf(rank));
     if ((issued_ & (1U << slot)) != 0) continue;
     Outgoing outgoing = {.header = {.payload_bytes = static_cast<std::uint32_t>(payload.size()),

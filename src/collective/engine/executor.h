@@ -45,31 +45,14 @@ class Executor final : private Receiver {
   // TakeFinished. Without, the caller watches its phase and calls StartClock.
   Result<Operation*> Submit(GroupState& group, const Call& call,
                             std::unique_ptr<Operation::Detached> detached);
-  // Tries to end a call by way of FastPath, polling for as long as `wait` returns true. If that
-  // fails the call must be submitted next, with nothing in between.
+  // Tries to end a call by a fast path, for as long as `wait`, which is given that path, returns
+  // true. If that fails the call must be submitted next, with nothing in between.
   template <typename Wait>
-  bool TryFastPath(GroupState& group, Call& call, Wait wait) {
-    if (in_flight_ > 0 || group.closed || tracer_ != nullptr || !group.troubles.empty() ||
-        !FastPath::Fits(group, call)) {
-      return false;
-    }
-    group.last_used = ++uses_;
-    FastPath fast_path(group, call);
-    call.signatures_sent = fast_path.Send(peers_);
-    if (call.signatures_sent < group.pattern.peers.size()) return false;
-    while (!fast_path.Arrived()) {
-      if (PollLinks(&group)) continue;
-      FlushLinks();
-      if (!wait(fast_path)) return false;
-    }
-    const bool ended = fast_path.Finish();
-    FlushLinks();
-    return ended;
-  }
-  // See Transfer::TrySend. A Poll must follow.
+  bool TryFastPath(GroupState& group, Call& call, Wait wait);
+  // See Transfer::TrySend. It reads no link, so a Poll must follow now and then.
   bool TrySend(GroupState& group, const Call& call) {
-    return call.kind == Collective::kSend && !group.closed && tracer_ == nullptr &&
-           group.troubles.empty() && Transfer::TrySend(group, call, peers_);
+    return call.kind == Collective::kSend && Untroubled(group) &&
+           Transfer::TrySend(group, call, peers_);
   }
   // See Group::Refuse.
   Status Refuse(GroupState& group, std::string_view kind, const Status& cause,
@@ -139,6 +122,12 @@ class Executor final : private Receiver {
   void OnMessage(Message* message) override;
   Place PlaceFor(const Header& header, std::string_view key) override;
 
+  bool Untroubled(const GroupState& group) const {
+    return !group.closed && tracer_ == nullptr && group.troubles.empty() &&
+           group.ordered.failure.ok();
+  }
+  template <typename Path, typename Wait>
+  bool Follow(const GroupState& group, Path& path, Wait wait);
   bool PollLinks(const GroupState* only);
   void FlushLinks();
   Stream& StreamOf(GroupState& group, std::string_view key);
@@ -221,6 +210,41 @@ class Executor final : private Receiver {
   std::optional<TimePoint> activities_asked_;
   TimePoint next_review_ = kNever;
 };
+
+template <typename Wait>
+bool Executor::TryFastPath(GroupState& group, Call& call, Wait wait) {
+  if (in_flight_ > 0 || !group.has_fast_path || group.ordered.submitted == 0 ||
+      !Untroubled(group) || call.kind == Collective::kSend) {
+    return false;
+  }
+  if (call.kind == Collective::kRecv) {
+    if (!FastReceive::Fits(group, peers_, call)) return false;
+    FastReceive path(group, peers_, call);
+    return Follow(group, path, wait);
+  }
+  const FastPlan* plan = group.fast_plans.Find(group, call);
+  if (plan == nullptr) return false;
+  group.last_used = ++uses_;
+  FastCollective path(group, peers_, call, *plan);
+  call.signatures_sent = path.Send();
+  return call.signatures_sent == plan->flows.size() && Follow(group, path, wait);
+}
+
+template <typename Path, typename Wait>
+bool Executor::Follow(const GroupState& group, Path& path, Wait wait) {
+  bool flushed = false;
+  for (Arrival arrival{}; (arrival = path.Look()) != Arrival::kComplete;) {
+    if (arrival == Arrival::kNeedsPoll && PollLinks(&group)) {
+      flushed = false;
+      continue;
+    }
+    if (!std::exchange(flushed, true)) FlushLinks();
+    if (!wait(path)) return false;
+  }
+  const bool ended = path.Finish();
+  FlushLinks();
+  return ended;
+}
 
 template <typename Visit>
 void Executor::ForEachCall(const GroupState* only, Visit visit) {

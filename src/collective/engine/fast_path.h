@@ -1,44 +1,64 @@
-// The short way for the calls whose latency matters most: a blocking barrier or small all-reduce in
-// place, over shared memory, while nothing else is in flight.
+// The short ways for the calls whose latency matters most: a small blocking collective or receive,
+// over shared memory, while nothing else is in flight.
 //
-// It sends the messages that an operation would, but makes no operation. It only ever succeeds: at
-// any delay or disagreement it gives up, and an operation carries on from the signatures already
-// sent. Messages stay among the stream's early ones until then, so there is nothing to hand over.
+// They send and take the messages that an operation would, but make no operation. They only ever
+// succeed: at any delay or disagreement they give up, and an operation carries on from the
+// signatures already sent. Until the end, messages stay in their links, or wherever a poll has put
+// them, so there is nothing to hand over.
 #pragma once
 
 #include "collective/engine/group_state.h"
 
 namespace plait {
 
-class FastPath {
+// What a look for a call's messages has found.
+enum class Arrival : std::uint8_t { kComplete, kAwaited, kNeedsPoll };
+
+class FastCollective {
  public:
-  static bool Fits(const GroupState& group, const Call& call);
+  FastCollective(GroupState& group, PeerTable& peers, const Call& call, const FastPlan& plan)
+      : group_(group), peers_(peers), call_(call), plan_(plan) {}
 
-  FastPath(GroupState& group, const Call& call)
-      : group_(group), call_(call), signature_(Sign(call, group.rank, group.size())) {}
-
-  // Returns to how many of the pattern's peers it could send at once.
-  std::size_t Send(PeerTable& peers) const;
-
-  // Whether every peer's signature has come.
-  bool Arrived();
-
-  // Whether all whose signatures are missing were last seen on other CPUs than this thread's.
-  bool AwaitsOnlyOtherCpus(PeerTable& peers) const;
-
-  // Needs Send and Arrived. Ends the call and returns true, unless a peer disagrees.
+  // Returns to how many of the exchange's peers it could send at once.
+  std::size_t Send() const;
+  Arrival Look();
+  // Whether all whose messages are missing were last seen on other CPUs than this thread's.
+  bool AwaitsOnlyOtherCpus() const;
+  // Straight after a complete look. Ends the call and returns true, unless a peer disagrees.
   bool Finish();
 
  private:
-  std::byte* data() const { return call_.input ? call_.input.tensors[0].data() : nullptr; }
-  std::size_t bytes() const { return signature_.count * SizeOf(signature_.dtype); }
+  bool Agreed() const;
+  void Store() const;
 
   GroupState& group_;
+  PeerTable& peers_;
   const Call& call_;
-  const Signature signature_;
+  const FastPlan& plan_;
   std::array<Message*, Topology::kMostAllPairs> messages_ = {};  // By rank.
-  std::size_t seen_ = 0;                                         // Of the early messages.
-  int arrived_ = 1;
+  std::array<Message*, Topology::kMostAllPairs> early_ = {};     // Those that a poll has brought.
+  std::size_t seen_ = 0;                                         // Of the stream's early messages.
+};
+
+// The same for a receive that names its source.
+class FastReceive {
+ public:
+  static bool Fits(const GroupState& group, const PeerTable& peers, const Call& call);
+
+  FastReceive(GroupState& group, PeerTable& peers, const Call& call)
+      : group_(group), peers_(peers), call_(call), peer_(group.members[call.root]) {}
+
+  Arrival Look();
+  bool AwaitsOnlyOtherCpus() const { return peers_.cpus()[peer_] != CurrentCpu(); }
+  bool Finish();
+
+ private:
+  GroupState& group_;
+  PeerTable& peers_;
+  const Call& call_;
+  const int peer_;  // In the job.
+  Message* offer_ = nullptr;
+  bool in_mailbox_ = false;
 };
 
 }  // namespace plait

@@ -36,7 +36,7 @@ GroupState::GroupState(PeerTable& peers, const Roster& roster, int job_rank, std
       timeout(call_timeout),
       topology(Topology::Of(roster, members)),
       pattern(ExchangeSteps(topology, rank)),
-      fast_path_bytes(FastPathBytes(topology)),
+      has_fast_path(topology.size > 1 && topology.shared_memory && topology.all_pairs()),
       mailbox(peers, id, members),
       roster_(roster) {}
 

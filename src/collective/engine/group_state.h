@@ -11,6 +11,7 @@
 #include "collective/algorithms/topology.h"
 #include "collective/diagnostics/trouble.h"
 #include "collective/engine/exchange.h"
+#include "collective/engine/fast_plan.h"
 #include "collective/p2p/mailbox.h"
 
 namespace plait {
@@ -69,7 +70,8 @@ struct GroupState {
   const Duration timeout;
   const Topology topology;
   const ExchangePattern pattern;
-  const std::size_t fast_path_bytes;
+  const bool has_fast_path;
+  FastPlans fast_plans;
 
   Stream ordered;
   std::map<std::string, Stream, std::less<>> keyed;  // Those that are in use or have failed.

@@ -13,7 +13,8 @@ bool AllMapped(const Buffers& buffers) {
   const auto mapped = [](const void* data) {
     return data == nullptr || MappedHeap::Get().Find(data, 0).has_value();
   };
-  return std::ranges::all_of(buffers.inputs, mapped) &&
+  return buffers.strided_inputs.empty() && buffers.strided_outputs.empty() &&
+         std::ranges::all_of(buffers.inputs, mapped) &&
          std::ranges::all_of(buffers.outputs, mapped);
 }
 
@@ -212,7 +213,7 @@ Status Operation::AdvancePlan() {
 }
 
 Status Operation::Succeed() {
-  staging_.Commit(call_);
+  staging_.Commit();
   if (device_) {
     Enter(Phase::kLanding);
     device_->Submit(DeviceRun::kWholeCall);

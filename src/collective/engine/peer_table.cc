@@ -73,6 +73,7 @@ void PeerTable::Withdraw(BufferOwner* owner) const {
 }
 
 void PeerTable::Clear() {
+  team_->Disband();
   open_.clear();
   for (int rank = 0; rank < std::ssize(links_); ++rank) {
     links_[rank].reset();

@@ -39,6 +39,8 @@ class PeerTable final : private BufferOwner {
   // The same for an output that is too large for the cache.
   AdaptiveCopy& output_copier() { return output_copier_; }
 
+  Team& team() { return *team_; }
+
   // Where each peer ran when it last sent, or -1.
   std::span<int> cpus() { return cpus_; }
 
@@ -59,7 +61,7 @@ class PeerTable final : private BufferOwner {
   void CheckDeparted();
 
   void Withdraw(BufferOwner* owner) const;
-  // Destroys the links.
+  // Destroys the links, and disbands the team.
   void Clear();
 
   // The ranks whose links are open.
@@ -86,6 +88,7 @@ class PeerTable final : private BufferOwner {
   std::vector<int> open_;
   int chores_ = 0;
   std::uint64_t last_content_ = 0;
+  const std::unique_ptr<Team> team_ = std::make_unique<Team>();
   AdaptiveCopy copier_;
   AdaptiveCopy output_copier_{FetchingCopy};
 };

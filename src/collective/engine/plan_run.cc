@@ -15,13 +15,19 @@ void PlanRun::Start(const Plan& plan, const Buffers& buffers, DeviceRun* device)
   reached_ = revoked_ = false;
   unfinished_lanes_ = plan.lanes.size();
 
+  constexpr std::size_t kLine = 64;
   std::size_t scratch_bytes = 0;
   for (std::uint32_t l = 0; const Lane& lane : plan.lanes) {
-    lanes_.push_back(
-        {.pieces = (lane.count + plan.piece - 1) / plan.piece, .first_step = steps_.size()});
+    const std::size_t piece = plan.PieceOf(lane);
+    lanes_.push_back({.pieces = (lane.count + piece - 1) / piece, .first_step = steps_.size()});
     if (plan.in_scratch && std::ranges::any_of(lane.steps, &Step::gives_partial)) {
       lanes_.back().scratch_at = scratch_bytes;
-      scratch_bytes += std::min(lane.count, plan.window * plan.piece) * partial_bytes_;
+      scratch_bytes += std::min(lane.count, plan.window * piece) * partial_bytes_;
+    }
+    if (!buffers.strided_inputs.empty() || !buffers.strided_outputs.empty()) {
+      scratch_bytes = (scratch_bytes + kLine - 1) / kLine * kLine;
+      lanes_.back().packing = Packing(plan, lane, buffers, scratch_bytes);
+      scratch_bytes = (scratch_bytes + kLine - 1) / kLine * kLine;
     }
     for (std::uint32_t s = 0; const Step& step : lane.steps) {
       steps_.push_back({.first_inflow = by_flow_.size(), .first_outflow = outflows_.size()});
@@ -42,6 +48,7 @@ void PlanRun::Start(const Plan& plan, const Buffers& buffers, DeviceRun* device)
   if (scratch_bytes == 0) return;
   scratch_ =
       device != nullptr ? device->Allocate(scratch_bytes) : host_scratch_.Reserve(scratch_bytes);
+  for (LaneState& lane : lanes_) lane.packing.Place(scratch_);
 }
 
 // Returns by_flow_.size() if there is none.
@@ -55,14 +62,15 @@ std::size_t PlanRun::FindInflow(int rank, std::uint64_t tag) const {
 
 PlanRun::Piece PlanRun::PieceOf(std::size_t lane, std::size_t number) const {
   const Lane& range = plan_->lanes[lane];
-  const std::size_t at = number * plan_->piece;
-  const std::size_t count = std::min(plan_->piece, range.count - at);
-  std::byte* output = buffers_.Output(range, at);
+  const std::size_t piece = plan_->PieceOf(range);
+  const std::size_t at = number * piece;
+  const std::size_t count = std::min(piece, range.count - at);
+  const Packing& packing = lanes_[lane].packing;
+  std::byte* output = packing.unpacks() ? packing.Output(number) : buffers_.Output(range, at);
   const std::optional<std::size_t> slots = lanes_[lane].scratch_at;
-  return {
-      buffers_.Input(range, at), output,
-      slots ? scratch_ + *slots + number % plan_->window * plan_->piece * partial_bytes_ : output,
-      count};
+  return {packing.packs() ? packing.Input(number) : buffers_.Input(range, at), output,
+          slots ? scratch_ + *slots + number % plan_->window * piece * partial_bytes_ : output,
+          count};
 }
 
 // How many messages each flow of the step carries.
@@ -138,15 +146,16 @@ std::size_t PlanRun::Passed(std::size_t lane, std::size_t step) const {
   const Step& planned = plan_->lanes[lane].steps[step];
   const StepState& state = steps_[lanes_[lane].first_step + step];
   if (planned.targets.empty()) return state.combined;
-  return Lends(planned) ? state.issued : Sent(planned, state);
+  return Lends(lane, planned) ? state.issued : Sent(planned, state);
 }
 
 // How many pieces the step may have started.
 std::size_t PlanRun::Admitted(std::size_t lane, std::size_t step) const {
   if (step > 0) return Passed(lane, step - 1);
   const LaneState& state = lanes_[lane];
-  // A lone step takes what comes, so that a slow target never makes pieces pile up here.
   const std::size_t last = plan_->lanes[lane].steps.size() - 1;
+  if (state.packing) return std::min(state.pieces, Passed(lane, last) + plan_->window);
+  // A lone step takes what comes, so that a slow target never makes pieces pile up here.
   if (last == 0) return state.pieces;
   // A piece that has come to the last step has left its place in scratch memory.
   return std::min(state.pieces, steps_[state.first_step + last].combined + plan_->window);
@@ -235,24 +244,45 @@ bool PlanRun::Combine(std::size_t lane, const Step& step, StepState& state, Port
   const Piece piece = PieceOf(lane, state.combined);
   const std::optional<std::size_t> end = FindSources(step, state, piece);
   if (!end) return false;
-  const std::size_t bytes = piece.count * element_bytes_;
-  if (sources_.size() > 1 && plan_->widening) {
-    partials_.Merge(sources_, wide_, step.final_op, ResultOf(step, piece), piece.count);
-  } else if (sources_.size() > 1) {
-    CombineSources(buffers_.reduction, step.final_op, sources_, ResultOf(step, piece), piece.count);
-  } else if (sources_.empty() || sources_[0] == piece.output) {
-    // It is where it belongs.
-  } else if (plan_->streams && step.targets.empty()) {
-    port.peers->output_copier().Copy(piece.output, sources_[0], bytes);
-  } else if (buffers_.mapped) {
-    // A peer may just have read what this overwrites.
-    port.peers->copier().Copy(piece.output, sources_[0], bytes);
-  } else {
-    CachedCopy(piece.output, sources_[0], bytes);
+  Packing& packing = lanes_[lane].packing;
+  packing.Enter(state.combined, piece.count);
+  if (sources_.size() > 1) {
+    Merge(step, piece, port.peers->team());
+  } else if (!sources_.empty() && sources_[0] != piece.output) {
+    Copy(lane, step, piece, *port.peers);
   }
   ReleaseSources(state, *end);
+  packing.Store(step, state.combined, piece.count);
   ++state.combined;
   return true;
+}
+
+void PlanRun::Merge(const Step& step, const Piece& piece, Team& team) {
+  constexpr std::size_t kMostSources = 8;
+  std::byte* result = ResultOf(step, piece);
+  if (plan_->widening) return partials_.Merge(sources_, wide_, step.final_op, result, piece.count);
+  if (sources_.size() > kMostSources)
+    return CombineSources(buffers_.reduction, step.final_op, sources_, result, piece.count);
+  team.Share(piece.count * element_bytes_, [&](std::size_t at, std::size_t bytes) {
+    const std::byte* slices[kMostSources];
+    for (std::size_t i = 0; i < sources_.size(); ++i) slices[i] = sources_[i] + at;
+    CombineSources(buffers_.reduction, step.final_op, {slices, sources_.size()}, result + at,
+                   bytes / element_bytes_);
+  });
+}
+
+void PlanRun::Copy(std::size_t lane, const Step& step, const Piece& piece, PeerTable& peers) const {
+  const std::size_t bytes = piece.count * element_bytes_;
+  if (plan_->streams && step.targets.empty() && !lanes_[lane].packing.unpacks()) {
+    peers.output_copier().Copy(piece.output, sources_[0], bytes, &peers.team());
+  } else if (buffers_.mapped) {
+    // A peer may just have read what this overwrites.
+    peers.copier().Copy(piece.output, sources_[0], bytes, &peers.team());
+  } else {
+    peers.team().Share(bytes, [&](std::size_t at, std::size_t slice) {
+      CachedCopy(piece.output + at, sources_[0] + at, slice);
+    });
+  }
 }
 
 bool PlanRun::Send(std::size_t lane, const Step& step, StepState& state, Port& port) {
@@ -274,8 +304,9 @@ bool PlanRun::Send(std::size_t lane, const Step& step, StepState& state, Port& p
                                   .words = {step.send_tag, number, port.transfer}},
                        .payload = step.sources.empty() && !staged ? piece.input : result,
                        .cookie = static_cast<std::uint32_t>(state.first_outflow),
-                       .lend = Lends(step) && device_ == nullptr && !step.credit,
-                       .content = port.peers->NewContent()};
+                       .lend = Lends(lane, step) && device_ == nullptr && !step.credit,
+                       .content = step.targets.size() > 1 ? port.peers->NewContent() : 0,
+                       .team = &port.peers->team()};
   for (const int rank : step.targets) {
     if (number >= Messages(lane, step) || port.Send(rank, outgoing))
       ++outflows_[outgoing.cookie].sent;

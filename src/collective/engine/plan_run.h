@@ -7,6 +7,7 @@
 #include "base/fifo.h"
 #include "base/scratch.h"
 #include "collective/algorithms/plan.h"
+#include "collective/engine/packing.h"
 #include "collective/engine/partials.h"
 #include "collective/engine/port.h"
 #include "tensor/device_run.h"
@@ -44,6 +45,7 @@ class PlanRun {
     std::size_t pieces = 0;
     std::size_t first_step = 0;
     std::optional<std::size_t> scratch_at;
+    Packing packing;
     bool ready = false;
     bool finished = false;
   };
@@ -78,8 +80,8 @@ class PlanRun {
   Piece PieceOf(std::size_t lane, std::size_t number) const;
   std::size_t Messages(std::size_t lane, const Step& step) const;
   bool Fits(const Step& step, const Piece& piece, std::size_t payload_bytes) const;
-  bool Lends(const Step& step) const {
-    return step.lend && !(plan_->in_scratch && step.gives_partial());
+  bool Lends(std::size_t lane, const Step& step) const {
+    return step.lend && !(plan_->in_scratch && step.gives_partial()) && !lanes_[lane].packing;
   }
   static std::byte* ResultOf(const Step& step, const Piece& piece) {
     return step.gives_partial() ? piece.partial : piece.output;
@@ -96,6 +98,8 @@ class PlanRun {
                                          const Piece& piece);
   void ReleaseSources(const StepState& state, std::size_t end);
   bool Combine(std::size_t lane, const Step& step, StepState& state, Port& port);
+  void Merge(const Step& step, const Piece& piece, Team& team);
+  void Copy(std::size_t lane, const Step& step, const Piece& piece, PeerTable& peers) const;
   bool Send(std::size_t lane, const Step& step, StepState& state, Port& port);
   void MarkReady(std::size_t lane);
 

@@ -51,9 +51,20 @@ struct Port {
   std::size_t unfinished_sends = 0;
 };
 
-// The contiguous memory that a plan works on.
+// A part that has no contiguous memory, and is packed or unpacked a piece at a time.
+struct StridedPart {
+  bool operator==(const StridedPart&) const = default;
+
+  const Tensor* tensor = nullptr;  // Null for any other part.
+  std::size_t first = 0;           // Its first byte in the tensor's row-major form.
+};
+
+// The memory that a plan works on.
 struct Buffers {
-  // Null where the call has no such part, or one without memory.
+  static StridedPart Strided(std::span<const StridedPart> parts, int part) {
+    return static_cast<std::size_t>(part) < parts.size() ? parts[part] : StridedPart();
+  }
+  // Null where the call has no such part, or one without contiguous memory.
   const std::byte* Input(const Lane& lane, std::size_t at = 0) const {
     return At(inputs, lane.input_part, lane.at + at);
   }
@@ -68,6 +79,8 @@ struct Buffers {
 
   std::span<const std::byte* const> inputs;  // By part.
   std::span<std::byte* const> outputs;
+  std::span<const StridedPart> strided_inputs;  // By part, as far as there are any.
+  std::span<const StridedPart> strided_outputs;
   bool mapped = false;     // On this rank before the exchange, and on all after it.
   bool on_device = false;  // On this rank before the exchange, and on any after it.
   Reduction reduction = {DType::kBytes, ReduceOp::kSum};  // With the divisor of the final op.

@@ -90,6 +90,7 @@ bool ProgressEngine::Step(bool glance) {
     glance = false;
     if (SystemClock().Now() >= drain_until_) drain_until_ = kNever;
   }
+  executor_->peers().team().set_threads(attended() ? options_.threads : 1);
   bool moved = executor_->Poll(glance && ++steps_ % kStepsPerFullPoll != 0);
   if (moved) WakeSleeper();
   if (executor_->finished_count() != finished) WakeFollowers();
@@ -152,39 +153,46 @@ std::optional<CancellationScope::Token> ProgressEngine::WatchScope(Operation& op
   return token;
 }
 
-// It keeps the lock and reads no clock, so it must give up soon.
+// It keeps the lock and runs no timer, so it must give up soon.
 bool ProgressEngine::RunFastPath(GroupState& group, Call& call) {
-  constexpr int kMostSpins = 512;
+  constexpr int kMostSpins = 1024;
   constexpr int kMostYields = 8;
   constexpr unsigned kYieldsPerBalance = 64;
   constexpr int kMostSpinsInCrowd = 64;
   int spins = 0;
   int yields = 0;
-  return executor_->TryFastPath(group, call, [&](const FastPath& fast_path) {
+  return executor_->TryFastPath(group, call, [&](const auto& path) {
     mutex_.AssertHeld();
     // Yielding to a rank that waits for the same others would only cost two switches.
-    if (options_.may_spin ||
-        (spins < kMostSpinsInCrowd && fast_path.AwaitsOnlyOtherCpus(executor_->peers()))) {
+    if (options_.may_spin || (spins < kMostSpinsInCrowd && path.AwaitsOnlyOtherCpus())) {
       RelaxCpu();
       return ++spins < kMostSpins;
     }
     // Now and then the long way is taken, on which the ranks are balanced.
     if (++fast_path_yields_ % kYieldsPerBalance == 0) return false;
+    const TimePoint now = SystemClock().Now();
+    if (!yielder_.Pays(now)) return false;
     sched_yield();
+    yielder_.Count(now, SystemClock().Now());
     return ++yields < kMostYields && contenders_.load(std::memory_order_relaxed) == 0;
   });
 }
 
 bool ProgressEngine::SendAtOnce(GroupState& group, const Call& call) {
   if (!executor_->TrySend(group, call)) return false;
-  Step(true);
+  if (++steps_ % kStepsPerFullPoll == 0 || executor_->in_flight() > 0) Step(false);
   Leave();
   return true;
 }
 
 Status ProgressEngine::Run(GroupState& group, Call call, int* source) {
   const Entry entry(*this);
-  if ((!draining() && RunFastPath(group, call)) || SendAtOnce(group, call)) return {};
+  if (!draining() && RunFastPath(group, call)) {
+    if (source != nullptr) *source = call.root;
+    if (executor_->peers().has_chores()) Leave();
+    return {};
+  }
+  if (SendAtOnce(group, call)) return {};
   const Result<Operation*> submitted = executor_->Submit(group, call, nullptr);
   if (!submitted.ok()) return Refused(group, submitted.status());
   Operation* operation = *submitted;
@@ -208,7 +216,7 @@ Future<T> ProgressEngine::Start(GroupState& group, const Call& call,
                                 std::shared_ptr<CallbackRunner> runner) {
   const Entry entry(*this);
   if constexpr (std::is_void_v<T>) {
-    if (SendAtOnce(group, call)) return Future<>::Ready({});
+    if (SendAtOnce(group, call)) return succeeded_;
   }
   auto made = std::make_unique<Operation::Detached>();
   Operation::Detached& detached = *made;

@@ -21,6 +21,7 @@ class ProgressEngine final : public Producer,
   struct Options {
     bool may_spin = false;
     bool may_hop = false;  // Whether the job is small and on one host, for CoreBalancer.
+    int threads = 1;  // For its Team, while a caller waits. Otherwise the cores are the program's.
     std::function<bool()> interrupted;
   };
 
@@ -106,6 +107,7 @@ class ProgressEngine final : public Producer,
   const Options options_;
   const Pace callers_pace_;
   const std::uint32_t fork_depth_;
+  const Future<> succeeded_ = Future<>::Ready({});
   std::atomic<bool> rung_{false};  // By an accelerator. It publishes what has ended there.
 
   std::unique_ptr<Executor> executor_ PLAIT_GUARDED_BY(mutex_);

@@ -18,6 +18,30 @@ void AddParts(const Side& side, std::byte* data, std::vector<Pointer>& starts) {
   }
 }
 
+bool IsLargeAndStrided(const Tensor& tensor) {
+  return tensor.bytes() > kLongestPayload && !NeedsNoStaging(tensor);
+}
+
+bool MayOverlap(const Tensor& a, const Tensor& b) {
+  if (a.count() == 0 || b.count() == 0) return false;
+  const std::span<const std::byte> x = Extent(a);
+  const std::span<const std::byte> y = Extent(b);
+  return std::less()(x.data(), y.data() + y.size()) && std::less()(y.data(), x.data() + x.size());
+}
+
+// Output is then written before all input has been read.
+bool GoesPiecewise(const Call& call) {
+  if (std::ranges::none_of(call.input.tensors, IsLargeAndStrided) &&
+      std::ranges::none_of(call.output.tensors, IsLargeAndStrided)) {
+    return false;
+  }
+  if (call.in_place() && call.input.parts == 1) return true;
+  return std::ranges::none_of(call.input.tensors, [&](const Tensor& input) {
+    return std::ranges::any_of(call.output.tensors,
+                               [&](const Tensor& output) { return MayOverlap(input, output); });
+  });
+}
+
 }  // namespace
 
 Status Staging::Begin(const Call& call, int rank, Buffers& buffers, DeviceRun* device) {
@@ -29,39 +53,78 @@ Status Staging::Begin(const Call& call, int rank, Buffers& buffers, DeviceRun* d
   }
   buffers.inputs = inputs_;
   buffers.outputs = outputs_;
+  buffers.strided_inputs = strided_inputs_;
+  buffers.strided_outputs = strided_outputs_;
   return device != nullptr ? device->error() : Status();
 }
 
 void Staging::Stage(const Call& call, int rank) {
   inputs_.clear();
   outputs_.clear();
+  strided_inputs_.clear();
+  strided_outputs_.clear();
+  const bool piecewise = device_ == nullptr && GoesPiecewise(call);
   // A receive may fill only the start of its tensor, and the rest must stay.
   const bool keeps = call.in_place() || call.kind == Collective::kRecv;
-  for (const Tensor& tensor : call.output.tensors) {
-    AddParts(call.output, NeedsNoStaging(tensor) ? tensor.data() : Copy(tensor, keeps), outputs_);
+  for (std::size_t index = 0; index < call.output.tensors.size(); ++index) {
+    const Tensor& tensor = call.output.tensors[index];
+    if (NeedsNoStaging(tensor)) {
+      AddParts(call.output, tensor.data(), outputs_);
+    } else if (piecewise) {
+      AddPiecewise(call.output, index, keeps, outputs_, strided_outputs_);
+    } else {
+      AddParts(call.output, MakeCopy({&tensor, 0, tensor.bytes()}, keeps, true), outputs_);
+    }
   }
   if (call.in_place() && call.input.parts == 1) {
     inputs_.push_back(outputs_[0]);
+    strided_inputs_ = strided_outputs_;
     return;
   }
-  for (std::size_t index = 0; const Tensor& tensor : call.input.tensors) {
-    const bool usable = NeedsNoStaging(tensor) && !Collides(call, index, rank);
-    ++index;
-    AddParts(call.input, usable ? tensor.data() : Copy(tensor, true), inputs_);
+  for (std::size_t index = 0; index < call.input.tensors.size(); ++index) {
+    const Tensor& tensor = call.input.tensors[index];
+    if (NeedsNoStaging(tensor) && (piecewise || !Collides(call, index, rank))) {
+      AddParts(call.input, tensor.data(), inputs_);
+    } else if (piecewise) {
+      AddPiecewise(call.input, index, true, inputs_, strided_inputs_);
+    } else {
+      AddParts(call.input, MakeCopy({&tensor, 0, tensor.bytes()}, true, false), inputs_);
+    }
   }
 }
 
-std::byte* Staging::Copy(const Tensor& tensor, bool packed) {
-  std::byte* data = device_ != nullptr ? device_->Allocate(tensor.bytes())
-                                       : on_host_.emplace_back().Reserve(tensor.bytes());
-  if (packed) Repack(tensor, true, data);
-  return copies_.emplace_back(data);
+template <typename Pointer>
+void Staging::AddPiecewise(const Side& side, std::size_t index, bool read,
+                           std::vector<Pointer>& starts, std::vector<StridedPart>& strided) {
+  const Tensor& tensor = side.tensors[index];
+  std::size_t first = 0;
+  for (std::size_t part = index; part < (side.listed ? index + 1 : side.parts); ++part) {
+    const std::size_t bytes = side.CountOf(part) * SizeOf(tensor.dtype());
+    if (bytes > kLongestPayload) {
+      starts.push_back(nullptr);
+      strided.resize(part);
+      strided.push_back({&tensor, first});
+    } else {
+      starts.push_back(
+          MakeCopy({&tensor, first, bytes}, read, std::is_same_v<Pointer, std::byte*>));
+    }
+    first += bytes;
+  }
 }
 
-void Staging::Repack(const Tensor& tensor, bool packs, std::byte* packed) const {
-  if (tensor.count() == 0) return;
-  if (device_ != nullptr) return device_->Add(command::Repack{tensor, packs, packed});
-  packs ? Pack(tensor, packed) : Unpack(packed, tensor);
+std::byte* Staging::MakeCopy(Copy copy, bool read, bool written) {
+  copy.data = device_ != nullptr ? device_->Allocate(copy.bytes)
+                                 : on_host_.emplace_back().Reserve(copy.bytes);
+  if (read) Repack(copy, true);
+  if (written) written_.push_back(copy);
+  return copy.data;
+}
+
+void Staging::Repack(const Copy& copy, bool packs) const {
+  const auto& [tensor, first, bytes, data] = copy;
+  if (bytes == 0) return;
+  if (device_ != nullptr) return device_->Add(command::Repack{*tensor, packs, data});
+  packs ? Pack(*tensor, first, bytes, data) : Unpack(data, *tensor, first, bytes);
 }
 
 // An input may be the very output that is made from it. Any other overlap could spoil it unread.
@@ -83,10 +146,8 @@ bool Staging::Collides(const Call& call, std::size_t index, int rank) const {
   return false;
 }
 
-void Staging::Commit(const Call& call) const {
-  for (auto copy = copies_.begin(); const Tensor& tensor : call.output.tensors) {
-    if (!NeedsNoStaging(tensor)) Repack(tensor, false, *copy++);
-  }
+void Staging::Commit() const {
+  for (const Copy& copy : written_) Repack(copy, false);
 }
 
 }  // namespace plait

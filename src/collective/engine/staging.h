@@ -1,5 +1,7 @@
 // Gives a plan contiguous, aligned memory for each part. That is the caller's own unless a tensor
 // is strided or misaligned, or an input overlaps an output out of place; those go through a copy.
+// A part that is too large to be inline needs none, unless it is on a device or the call's sides
+// overlap: it becomes a StridedPart.
 #pragma once
 
 #include <vector>
@@ -23,21 +25,34 @@ class Staging {
   // to its next batch.
   Status Begin(const Call& call, int rank, Buffers& buffers, DeviceRun* device);
   // Writes the outputs that went through a copy.
-  void Commit(const Call& call) const;
+  void Commit() const;
   void Clear() {
-    copies_.clear();
+    written_.clear();
     on_host_.clear();
   }
 
  private:
+  // Of a range of a tensor's row-major form. On a device that is the whole.
+  struct Copy {
+    const Tensor* tensor;
+    std::size_t first;
+    std::size_t bytes;
+    std::byte* data = nullptr;
+  };
+
   void Stage(const Call& call, int rank);
-  std::byte* Copy(const Tensor& tensor, bool packed);
-  void Repack(const Tensor& tensor, bool packs, std::byte* packed) const;
+  std::byte* MakeCopy(Copy copy, bool read, bool written);
+  void Repack(const Copy& copy, bool packs) const;
+  template <typename Pointer>
+  void AddPiecewise(const Side& side, std::size_t index, bool read, std::vector<Pointer>& starts,
+                    std::vector<StridedPart>& strided);
   bool Collides(const Call& call, std::size_t index, int rank) const;
 
   std::vector<const std::byte*> inputs_;  // By part.
   std::vector<std::byte*> outputs_;
-  std::vector<std::byte*> copies_;  // Those of outputs come first, in their order.
+  std::vector<StridedPart> strided_inputs_;
+  std::vector<StridedPart> strided_outputs_;
+  std::vector<Copy> written_;
   std::vector<Scratch> on_host_;
   DeviceRun* device_ = nullptr;
 };

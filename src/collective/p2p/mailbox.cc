@@ -59,16 +59,24 @@ std::vector<int> Mailbox::BufferedTo() const {
   return ranks;
 }
 
+Message* Mailbox::OldestOffer(int tag, int source) const {
+  const auto offer = Oldest(offers_, tag, source);
+  return offer == offers_.end() ? nullptr : offer->second.second;
+}
+
+std::pair<int, Message*> Mailbox::TakeOldestOffer(int tag, int source) {
+  const auto [place, offer] = *Oldest(offers_, tag, source);
+  for (const int under : {offer.first, kAnySource}) offers_.erase({tag, under, std::get<2>(place)});
+  return offer;
+}
+
 void Mailbox::AddReceive(Operation& receive) {
   const Call& call = receive.call();
-  const auto offer = Oldest(offers_, call.tag, call.root);
-  if (offer == offers_.end()) {
+  if (OldestOffer(call.tag, call.root) == nullptr) {
     receives_[{call.tag, call.root, receive.number()}] = &receive;
     return;
   }
-  const auto [rank, message] = offer->second;
-  const std::uint64_t heard = std::get<2>(offer->first);
-  for (const int source : {rank, kAnySource}) offers_.erase({call.tag, source, heard});
+  const auto [rank, message] = TakeOldestOffer(call.tag, call.root);
   receive.Accept(rank, message);
 }
 

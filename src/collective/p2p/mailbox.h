@@ -17,6 +17,8 @@ namespace plait {
 
 class Operation;
 
+inline constexpr std::size_t kLargestInlinePayload = 64 << 10;
+
 // The words of an offer. Its key is the name of the type, if that is opaque.
 struct Offer {
   static constexpr std::uint8_t kHasPayload = 1;  // In Header::flags.
@@ -44,6 +46,10 @@ class Mailbox {
   void ReturnRoom(int rank, std::size_t bytes);  // For one that was not sent after all.
   void GiveRoom(int rank, std::size_t bytes);
 
+  // Of those that no receive has wanted. Null if there is none.
+  Message* OldestOffer(int tag, int source) const;
+  // With its sender.
+  std::pair<int, Message*> TakeOldestOffer(int tag, int source);
   // The receive gets its offer through Accept, now or later.
   void AddReceive(Operation& receive);
   // Sends an answer to an offer without a payload. Without `receive` it declines.

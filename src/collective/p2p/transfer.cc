@@ -2,13 +2,11 @@
 
 #include "base/hash.h"
 #include "collective/engine/operation.h"
-#include "collective/validation.h"
 #include "plait/group.h"
+#include "tensor/strided.h"
 
 namespace plait {
 namespace {
-
-constexpr std::size_t kLargestInlinePayload = 64 << 10;
 
 // Empty unless the type is opaque. The name of a record's type may be too long for a key.
 std::string OpaqueName(const Tensor& tensor) {
@@ -37,25 +35,22 @@ Header OfferOf(const Call& send, std::uint64_t number, bool inlined) {
 
 bool Transfer::TrySend(GroupState& group, const Call& call, PeerTable& peers) {
   Mailbox& mailbox = group.mailbox;
-  if (mailbox.has_sends() || !group.ordered.failure.ok() || call.options->cancellation ||
-      !Validate(call, group.rank, group.size()).ok()) {
+  const Tensor& tensor = call.input.tensors[0];
+  if (mailbox.has_sends() || call.root < 0 || call.root >= group.size() ||
+      call.root == group.rank || !HasPlainOptions(call) || !IsPlain(tensor) ||
+      tensor.bytes() > kLargestInlinePayload) {
     return false;
   }
-  const Tensor& tensor = *call.subject();
   Link* link = peers.link(group.members[call.root]);
-  if (link == nullptr || tensor.bytes() > kLargestInlinePayload ||
-      tensor.dtype() == DType::kBytes || tensor.accelerator() != nullptr ||
-      !NeedsNoStaging(tensor) || !mailbox.TakeRoom(call.root, tensor.bytes())) {
-    return false;
-  }
+  if (link == nullptr || !mailbox.TakeRoom(call.root, tensor.bytes())) return false;
   Outgoing outgoing = {.header = OfferOf(call, mailbox.NextTransfer(), true),
                        .payload = tensor.data(),
                        .now_or_never = true};
   outgoing.header.group = group.id;
   outgoing.header.cpu = CurrentCpu();
-  if (link->Send(outgoing)) return true;
-  mailbox.ReturnRoom(call.root, tensor.bytes());
-  return false;
+  const bool sent = link->Send(outgoing);
+  sent ? link->Flush() : mailbox.ReturnRoom(call.root, tensor.bytes());
+  return sent;
 }
 
 void Transfer::Start(const Call& call, Mailbox& mailbox) {
@@ -138,7 +133,9 @@ Result<Transfer::Progress> Transfer::AdvanceReceive(Operation& operation, Port& 
     return Progress::kPiecesFollow;
   }
   if (message_->header.payload_bytes != bytes_) return ProtocolError(peer_);
-  if (DeviceRun* device = operation.device(); device == nullptr) {
+  if (DeviceRun* device = operation.device(); !buffers.strided_outputs.empty()) {
+    Unpack(message_->payload, tensor, 0, bytes_);
+  } else if (device == nullptr) {
     CachedCopy(buffers.outputs[0], message_->payload, bytes_);
   } else if (bytes_ > 0) {
     device->Upload(message_->payload, bytes_, buffers.outputs[0]);

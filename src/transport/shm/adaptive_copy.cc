@@ -16,14 +16,19 @@ constexpr float kStreamingHandicap = 1.2F;
 
 }  // namespace
 
-void AdaptiveCopy::CopyLarge(std::byte* to, const std::byte* from, std::size_t bytes) {
+void AdaptiveCopy::CopyLarge(std::byte* to, const std::byte* from, std::size_t bytes, Team* team) {
+  const auto copy = [&](bool streaming) {
+    const Way way = streaming ? StreamingCopy : ordinary_;
+    if (team == nullptr) return way(to, from, bytes);
+    team->Share(bytes, [&](std::size_t at, std::size_t slice) { way(to + at, from + at, slice); });
+  };
   SizeClass& size = classes_[bytes < 4 * kSmallest ? 0 : bytes < 16 * kSmallest ? 1 : 2];
   if (++size.copies % kTrialPeriod != 0 && size.trials >= kFirstTrials) {
-    return (size.streaming ? StreamingCopy : ordinary_)(to, from, bytes);
+    return copy(size.streaming);
   }
   const std::uint32_t trial = size.trials++;
   const auto start = std::chrono::steady_clock::now();
-  (trial % 2 == 1 ? StreamingCopy : ordinary_)(to, from, bytes);
+  copy(trial % 2 == 1);
   std::atomic_thread_fence(std::memory_order_seq_cst);  // Waits for the stores.
   const std::chrono::duration<float, std::nano> time = std::chrono::steady_clock::now() - start;
   size.costs[trial % 2][trial / 2 % kSamples] = time.count() / static_cast<float>(bytes);

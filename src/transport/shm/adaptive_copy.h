@@ -15,6 +15,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "base/team.h"
 #include "tensor/copy.h"
 
 namespace plait {
@@ -25,8 +26,8 @@ class AdaptiveCopy {
 
   explicit AdaptiveCopy(Way ordinary = CachedCopy) : ordinary_(ordinary) {}
 
-  void Copy(std::byte* to, const std::byte* from, std::size_t bytes) {
-    if (bytes >= kSmallest) return CopyLarge(to, from, bytes);
+  void Copy(std::byte* to, const std::byte* from, std::size_t bytes, Team* team = nullptr) {
+    if (bytes >= kSmallest) return CopyLarge(to, from, bytes, team);
     if (bytes > 0) std::memcpy(to, from, bytes);
   }
 
@@ -42,7 +43,7 @@ class AdaptiveCopy {
     std::array<std::array<float, kSamples>, 2> costs = {};
   };
 
-  void CopyLarge(std::byte* to, const std::byte* from, std::size_t bytes);
+  void CopyLarge(std::byte* to, const std::byte* from, std::size_t bytes, Team* team);
 
   Way ordinary_;
   std::array<SizeClass, 3> classes_;  // From 2, 8 and 32 KiB.

@@ -15,14 +15,17 @@ Result<std::shared_ptr<Arena>> Arena::Create() {
 Result<Arena::Share> Arena::Grow() {
   const std::size_t outbox_bytes = SharedFile::RoundToPages(sizeof(Outbox));
   const std::size_t slot_bytes = SharedFile::RoundToPages(kLongestPayload + kLongestKey);
+  const std::size_t slots_at = outbox_bytes + kShuttlesPerSide * kShuttleBytes;
   const std::uint64_t offset = file_.size();
-  Result<Mapping> mapping = file_.Map(offset, outbox_bytes + kSlotsPerLink * slot_bytes);
+  Result<Mapping> mapping = file_.Map(offset, slots_at + kSlotsPerLink * slot_bytes);
   if (!mapping.ok()) return mapping.status();
   auto& [memory, slots] = shares_.emplace_back(*std::move(mapping), std::vector<Slot>());
-  for (std::size_t at = outbox_bytes; at < memory.size(); at += slot_bytes) {
+  for (std::size_t at = slots_at; at < memory.size(); at += slot_bytes) {
     slots.push_back({memory.data() + at, offset + at});
   }
-  return Share{new (memory.data()) Outbox(), offset, &slots};
+  auto* outbox = new (memory.data()) Outbox();
+  outbox->shuttles = offset + outbox_bytes;
+  return Share{outbox, offset, &slots, memory.data() + outbox_bytes};
 }
 
 void Arena::AddSlots(const Share& share) {
@@ -32,11 +35,12 @@ void Arena::AddSlots(const Share& share) {
 Arena::Slot* Arena::Stage(const Outgoing& outgoing, bool lent) {
   const std::uint64_t content = lent ? 0 : outgoing.content;
   if (content == 0 || content != last_content_) {
-    last_staged_ = free_.back();
+    const auto slot = free_.end() - std::min<std::ptrdiff_t>(std::ssize(free_), kSlotsPerLink);
+    last_staged_ = *slot;
     last_content_ = content;
-    free_.pop_back();
+    free_.erase(slot);
     const std::size_t bytes = lent ? 0 : outgoing.header.payload_bytes;
-    copier_.Copy(last_staged_->data, outgoing.payload, bytes);
+    copier_.Copy(last_staged_->data, outgoing.payload, bytes, outgoing.team);
     std::copy_n(outgoing.key, outgoing.header.key_bytes,
                 reinterpret_cast<char*>(last_staged_->data + bytes));
   } else if (last_staged_->users == 0) {

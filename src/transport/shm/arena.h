@@ -1,8 +1,8 @@
 // One rank's shared memory for all its links: their outboxes, and the slots in which payloads are
 // staged. Sharing the slots lets one copy serve every peer that gets the same payload.
 //
-// Pages exist once they are touched, and the slot freed last is used first, so the memory in use
-// follows the traffic.
+// Pages exist once they are touched, and the few slots freed last are used in turn, so the memory
+// in use follows the traffic. The very last is slow to write, since its reader still has its lines.
 #pragma once
 
 #include <deque>
@@ -28,6 +28,7 @@ class Arena {
     Outbox* outbox;
     std::uint64_t offset;
     std::vector<Slot>* slots;
+    std::byte* shuttles;
   };
 
   static Result<std::shared_ptr<Arena>> Create();

@@ -4,16 +4,18 @@
 #include <bit>
 #include <cstring>
 
+#include "base/cores.h"
 #include "base/fifo.h"
 #include "tensor/mapped_heap.h"
 #include "transport/parcel.h"
+#include "transport/shm/shuttles.h"
 
 namespace plait::shm {
 namespace {
 
 // Below this, waiting for a loan to come back costs more than the copy that it saves.
 constexpr std::size_t kSmallestLoan = 8 << 10;
-// From this size on, reusing a slot that is still in the cache is worth a look at the releases.
+// From this size on, keeping the slots in use few is worth a look at the releases.
 constexpr std::size_t kLargePayload = 16 << 10;
 // How long a rank that is busy with other links lets this one stay blocked by what it holds.
 constexpr int kPatience = 4096;
@@ -30,7 +32,10 @@ void ForEachBit(std::uint64_t bits, Visit visit) {
 class ShmLink final : public Link {
  public:
   explicit ShmLink(LinkParts parts)
-      : outbox_(*parts.share.outbox), inbox_(*parts.peer_outbox), parts_(std::move(parts)) {}
+      : outbox_(*parts.share.outbox),
+        inbox_(*parts.peer_outbox),
+        parts_(std::move(parts)),
+        shuttles_(parts_.share.shuttles) {}
 
   std::string_view kind() const override { return "shm"; }
 
@@ -62,7 +67,15 @@ class ShmLink final : public Link {
     return moved;
   }
 
+  Next Peek() override {
+    if (!HasArrived()) return {.needs_poll = !queue_.empty()};
+    const std::uint32_t index = received_count_ % kCells;
+    if ((inbox_.cells[index].form & kLent) != 0 || !Read(index, peeked_)) return {};
+    return {&peeked_, false};
+  }
+
   void Release(Message* message) override {
+    if (message == &peeked_) return ReleaseCell(received_count_++ % kCells);
     std::unique_ptr<Parcel> parcel(static_cast<Parcel*>(message));
     if (parcel->cookie < kCells) ReleaseCell(parcel->cookie);
     pool_.Recycle(std::move(parcel));
@@ -154,12 +167,14 @@ class ShmLink final : public Link {
     if (outgoing.lend && bytes >= kSmallestLoan) {
       loan = MappedHeap::Get().Find(outgoing.payload, bytes);
     }
-    const bool in_slot = loan ? key_bytes > 0 : bytes + key_bytes > kInlineBytes;
+    const bool in_shuttle = !loan && outgoing.content == 0 && key_bytes == 0 &&
+                            bytes > kInlineBytes && bytes <= kShuttleBytes && shuttles_.any_here();
+    const bool in_slot = loan ? key_bytes > 0 : !in_shuttle && bytes + key_bytes > kInlineBytes;
     const std::uint32_t index = sent_count_ % kCells;
     const auto no_room = [&] {
       return (unreleased_ & Bit(index)) != 0 || (in_slot && slots_in_use_ == kSlotsPerLink);
     };
-    if (no_room() || bytes >= kLargePayload) {
+    if (no_room() || (in_slot && bytes >= kLargePayload)) {
       Reclaim(NewlyReleased() & ~lent_);  // Loans end in Poll, where callbacks may run.
       if (no_room()) return Posted::kNoRoom;
     }
@@ -170,6 +185,10 @@ class ShmLink final : public Link {
       sent_[index].slot = parts_.arena->Stage(outgoing, loan.has_value());
       ++slots_in_use_;
       cell.at.slot = sent_[index].slot->offset;
+    } else if (in_shuttle) {
+      const std::uint32_t shuttle = shuttles_.Take();
+      CachedCopy(shuttles_.At(shuttle), outgoing.payload, bytes);
+      cell.at.slot = shuttle;
     } else if (!loan) {
       std::copy_n(outgoing.payload, bytes, cell.bytes);
       std::copy_n(outgoing.key, key_bytes, reinterpret_cast<char*>(cell.bytes + bytes));
@@ -183,9 +202,11 @@ class ShmLink final : public Link {
       sent_[index].cookie = outgoing.cookie;
       lent_ |= Bit(index);
     }
-    cell.form = (in_slot ? kInSlot : 0) | (loan ? kLent : 0);
+    cell.form = (in_slot ? kInSlot : 0) | (loan ? kLent : 0) | (in_shuttle ? kInShuttle : 0);
     cell.header = outgoing.header;
     cell.stamp.store(++sent_count_, std::memory_order_release);
+    // Until the peer looks for it, the next cell can be written without asking for its line first.
+    PrefetchToWrite(&outbox_.cells[sent_count_ % kCells]);
     unreleased_ |= Bit(index);
     news_ |= kAsleep;
     return loan ? Posted::kLent : Posted::kCopied;
@@ -229,15 +250,21 @@ class ShmLink final : public Link {
            closed().ok();
   }
 
-  Message* Receive() {
-    const std::uint32_t index = received_count_ % kCells;
+  // Closes the link, and returns false, if the cell makes no sense.
+  bool Read(std::uint32_t index, Message& message) {
     const Cell& cell = inbox_.cells[index];
     const Header header = cell.header;
     const std::uint32_t form = cell.form;
     const bool lent = (form & kLent) != 0;
     const std::size_t copied = lent ? 0 : header.payload_bytes;
     const std::byte* body = cell.bytes;
-    if ((form & kInSlot) != 0) {
+    shuttle_of_[index] = Shuttles::kAll;
+    if (form == kInShuttle) {
+      const std::uint32_t shuttle = shuttles_.Find(cell.at.slot, parts_.peer_arena, inbox_);
+      const bool fits = shuttle < Shuttles::kAll && copied + header.key_bytes <= kShuttleBytes;
+      body = fits ? shuttles_.At(shuttle) : nullptr;
+      shuttle_of_[index] = static_cast<std::uint8_t>(shuttle);
+    } else if ((form & kInSlot) != 0) {
       body = parts_.peer_arena.At(cell.at.slot, copied + header.key_bytes);
     } else if (copied + header.key_bytes > kInlineBytes) {
       body = nullptr;
@@ -249,24 +276,31 @@ class ShmLink final : public Link {
       Close(parts_.peer_arena.refusal());
       Close(parts_.peer_heap.refusal());
       Close({Code::kInternal, "a message lies outside the peer's memory"});
-      return nullptr;
+      return false;
     }
+    message = {header,
+               {reinterpret_cast<const char*>(body + copied), header.key_bytes},
+               payload,
+               lent ? &inbox_.revoked[index] : nullptr,
+               this};
+    return true;
+  }
 
-    Parcel* parcel = pool_.Take().release();
-    parcel->header = header;
-    parcel->key = {reinterpret_cast<const char*>(body + copied), header.key_bytes};
-    parcel->payload = payload;
-    parcel->revoked = lent ? &inbox_.revoked[index] : nullptr;
-    parcel->link = this;
+  Message* Receive() {
+    const std::uint32_t index = received_count_ % kCells;
+    std::unique_ptr<Parcel> taken = pool_.Take();
+    if (!Read(index, *taken)) return nullptr;
+    Parcel* parcel = taken.release();
     parcel->cookie = index;
     holders_[index] = parcel;
     held_ |= Bit(index);
-    if ((form & kInSlot) != 0) held_slots_ |= Bit(index);
+    if ((inbox_.cells[index].form & kInSlot) != 0) held_slots_ |= Bit(index);
     ++received_count_;
     return parcel;
   }
 
   void ReleaseCell(std::uint32_t index) {
+    if (shuttle_of_[index] < Shuttles::kAll) shuttles_.Keep(shuttle_of_[index]);
     held_ &= ~Bit(index);
     held_slots_ &= ~Bit(index);
     released_ ^= Bit(index);
@@ -277,6 +311,7 @@ class ShmLink final : public Link {
   Outbox& outbox_;
   const Outbox& inbox_;
   LinkParts parts_;
+  Shuttles shuttles_;
 
   // Sending. The masks have a bit for each cell.
   std::uint32_t sent_count_ = 0;
@@ -295,6 +330,7 @@ class ShmLink final : public Link {
   std::uint32_t idle_polls_ = 0;
   bool hung_up_ = false;
   ParcelPool pool_;
+  Message peeked_;
 
   // Waking.
   std::uint32_t news_ = 0;  // The bits of the peer's sleep word that now call for a ring.
@@ -303,6 +339,7 @@ class ShmLink final : public Link {
 
   std::array<Sent, kCells> sent_;
   std::array<Parcel*, kCells> holders_ = {};
+  std::array<std::uint8_t, kCells> shuttle_of_ = {};  // Of each cell that has been read.
 };
 
 }  // namespace

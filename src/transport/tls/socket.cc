@@ -13,12 +13,18 @@ namespace plait {
 namespace {
 
 constexpr std::size_t kMostAtOnce = 128 << 10;
+constexpr std::size_t kBufferBytes = kMostAtOnce + (4 << 10);  // With what the records add.
 
 class TlsSocket final : public Socket {
  public:
   TlsSocket(Scheduler& scheduler, SSL_CTX* context, std::unique_ptr<Socket> inner, bool dialer)
       : scheduler_(scheduler), inner_(std::move(inner)), ssl_(SSL_new(context)) {
-    SSL_set_bio(ssl_.get(), in_, out_);
+    BIO* outside = nullptr;
+    const bool paired = BIO_new_bio_pair(&inside_, kBufferBytes, &outside, kBufferBytes) == 1;
+    outside_.reset(outside);
+    if (paired && ssl_) SSL_set_bio(ssl_.get(), inside_, inside_);
+    if (paired && !ssl_) BIO_free(inside_);
+    if (!paired || !ssl_) throw std::bad_alloc();
     SSL_set_app_data(ssl_.get(), this);
     SSL_set_verify(ssl_.get(), SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, NoteRefusal);
     dialer ? SSL_set_connect_state(ssl_.get()) : SSL_set_accept_state(ssl_.get());
@@ -47,7 +53,7 @@ class TlsSocket final : public Socket {
         if (!fetched.ok() || !*fetched) return Finish(total, !fetched.ok());
       }
     }
-    return Finish(total, SSL_has_pending(ssl_.get()) != 0 || BIO_ctrl_pending(in_) > 0);
+    return Finish(total, SSL_has_pending(ssl_.get()) != 0 || BIO_ctrl_pending(inside_) > 0);
   }
 
   // While anything of a record is unsent, the last byte in it counts as unwritten. That keeps the
@@ -75,7 +81,7 @@ class TlsSocket final : public Socket {
 
   void Watch(bool writable, std::function<void()> ready) override {
     // Until the handshake is through there is room to write, and nothing to do with it.
-    inner_->Watch(established() ? writable : BIO_ctrl_pending(out_) > 0, ready);
+    inner_->Watch(established() ? writable : BIO_ctrl_pending(outside_.get()) > 0, ready);
     ready_ = std::move(ready);
     if (!reminder_) reminder_.emplace(scheduler_);
     Finish(0, holds_more_);
@@ -123,7 +129,7 @@ class TlsSocket final : public Socket {
     if (reason == SSL_R_WRONG_VERSION_NUMBER || reason == SSL_R_HTTP_REQUEST) {
       why = "the other side does not use TLS: set PLAIT_TLS_CA and the rest on all or on none";
       constexpr std::string_view kAlert("\x15\x03\x03\0\x02\x02\x46", 7);  // For it to see that.
-      BIO_write(out_, kAlert.data(), kAlert.size());
+      BIO_write(inside_, kAlert.data(), kAlert.size());
     } else if (reason >= SSL_AD_REASON_OFFSET) {
       why = fmt::format("the other side refuses this one's certificate, PLAIT_TLS_CERT ({})", why);
     }
@@ -149,33 +155,34 @@ class TlsSocket final : public Socket {
 
   // Returns whether anything came.
   Result<bool> Fetch() {
-    std::array<char, 64 << 10> buffer;
-    const iovec part = Part(buffer.data(), buffer.size());
+    char* room = nullptr;
+    const int size = BIO_nwrite0(outside_.get(), &room);
+    if (size <= 0) return true;
+    const iovec part = Part(room, size);
     PLAIT_TRY(const std::size_t bytes, inner_->Read({&part, 1}));
-    if (bytes > 0) BIO_write(in_, buffer.data(), static_cast<int>(bytes));
+    if (bytes > 0) BIO_nwrite(outside_.get(), &room, static_cast<int>(bytes));
     return bytes > 0;
   }
 
   // Returns whether nothing is left.
   Result<bool> Flush() {
-    char* data = nullptr;
-    const auto size = static_cast<std::size_t>(BIO_get_mem_data(out_, &data));
-    if (size == 0) return true;
-    const iovec part = Part(data + sent_, size - sent_);
-    PLAIT_TRY(const std::size_t bytes, inner_->Write({&part, 1}));
-    sent_ += bytes;
-    if (sent_ < size) return false;
-    sent_ = 0;
-    BIO_reset(out_);
+    while (BIO_ctrl_pending(outside_.get()) > 0) {
+      char* data = nullptr;
+      const int size = BIO_nread0(outside_.get(), &data);
+      const iovec part = Part(data, size);
+      PLAIT_TRY(const std::size_t bytes, inner_->Write({&part, 1}));
+      if (bytes > 0) BIO_nread(outside_.get(), &data, static_cast<int>(bytes));
+      if (bytes < part.iov_len) return false;
+    }
     return true;
   }
 
   Scheduler& scheduler_;
   const std::unique_ptr<Socket> inner_;
   const openssl::Owned<SSL, SSL_free> ssl_;
-  BIO* const in_ = BIO_new(BIO_s_mem());  // `ssl_` owns both.
-  BIO* const out_ = BIO_new(BIO_s_mem());
-  std::size_t sent_ = 0;    // Of `out_`.
+  // The ends of a pair, whose buffers the socket fills and empties in place. `ssl_` owns the first.
+  BIO* inside_ = nullptr;
+  openssl::Owned<BIO, BIO_free> outside_;
   bool finishing_ = false;  // The last message of the handshake has yet to leave.
   bool owes_a_byte_ = false;
   bool holds_more_ = false;
