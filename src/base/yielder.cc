@@ -4,22 +4,29 @@
 
 namespace plait {
 
-void Yielder::Count(TimePoint began, TimePoint ended) {
-  constexpr Duration kSlowYield = std::chrono::microseconds(500);
-  constexpr int kWeightOfSlow = 16;  // In quick yields.
+bool Yielder::Pays(TimePoint now) {
+  if (rest_left_ == 0 || now >= rest_until_) return true;
+  --rest_left_;
+  return false;
+}
+
+void Yielder::Count(TimePoint began, TimePoint ended, bool first) {
+  constexpr Duration kSlowYield = std::chrono::microseconds(900);
+  constexpr int kWeightOfSlow = 16;  // In waits that begin with a quick yield.
   constexpr int kMostSuspicion = 3 * kWeightOfSlow;
-  // Each try after a rest may cost a time slice, and then takes under 1% of the time.
-  constexpr Duration kShortestRest = std::chrono::milliseconds(16);
-  constexpr Duration kLongestRest = std::chrono::milliseconds(512);
+  constexpr int kShortestRest = 16;
+  // The try after a rest may cost a time slice, which is under 1% of this.
+  constexpr Duration kLongestRest = std::chrono::milliseconds(500);
   if (ended - began < kSlowYield) {
-    suspicion_ = std::max(suspicion_ - 1, 0);
-    if (suspicion_ == 0) rest_ = {};
+    if (first) suspicion_ = std::max(suspicion_ - 1, 0);
+    if (suspicion_ == 0) rest_ = rest_left_ = 0;
     return;
   }
   suspicion_ = std::min(suspicion_ + kWeightOfSlow, kMostSuspicion);
   if (suspicion_ <= kMostSuspicion - kWeightOfSlow) return;
-  rest_ = std::clamp(2 * rest_, kShortestRest, kLongestRest);
-  rest_until_ = ended + rest_;
+  // Four times what the last one was used for.
+  rest_ = rest_left_ = std::max(4 * (rest_ - rest_left_), kShortestRest);
+  rest_until_ = ended + kLongestRest;
 }
 
 }  // namespace plait

@@ -111,10 +111,13 @@ void ProgressLoop::Leave() {
 
 bool ProgressLoop::Pause(Waiter& waiter, bool moved, TimePoint now) {
   RunTimers(now);
-  if (moved || waiter.idle_since == kNever) waiter.idle_since = now;
+  if (moved || waiter.idle_since == kNever) {
+ waiter.idle_since = now;
+ waiter.has_yielded = false;
+ }
   const Duration idle = now - waiter.idle_since;
-  const Duration awake = yielder_.Pays(now) ? waiter.pace.awake : waiter.pace.spin;
-  const bool yields = idle >= waiter.pace.spin && idle < awake;
+  const bool spins = idle < waiter.pace.spin;
+  const bool yields = !spins && idle < waiter.pace.awake && yielder_.Pays(now);
   if (yields) BeforeYielding(now);
   if (waiter.background && callers_.load(std::memory_order_relaxed) > 0) {
     GiveWay(true);
@@ -123,9 +126,9 @@ bool ProgressLoop::Pause(Waiter& waiter, bool moved, TimePoint now) {
     sched_yield();
     const TimePoint back = SystemClock().Now();
     Enter(waiter.background);
-    yielder_.Count(now, back);
+    yielder_.Count(now, back, !std::exchange(waiter.has_yielded, true));
   }
-  return idle >= awake;
+  return !spins && !yields;
 }
 
 void ProgressLoop::Sleep(const Waiter& waiter) {

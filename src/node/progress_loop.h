@@ -35,6 +35,7 @@ class ProgressLoop {
     TimePoint idle_since = kNever;
     TimePoint wake_by = kNever;  // For Attend, to cut a sleep short.
     bool background = false;
+    bool has_yielded = false;  // Since `idle_since`.
   };
 
   ProgressLoop(Doorbell doorbell, Pace own_pace)

@@ -173,7 +173,7 @@ bool ProgressEngine::RunFastPath(GroupState& group, Call& call) {
     const TimePoint now = SystemClock().Now();
     if (!yielder_.Pays(now)) return false;
     sched_yield();
-    yielder_.Count(now, SystemClock().Now());
+    yielder_.Count(now, SystemClock().Now(), yields == 0);
     return ++yields < kMostYields && contenders_.load(std::memory_order_relaxed) == 0;
   });
 }
