@@ -8,6 +8,8 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "tensor/reduce.cc"
 #include <hwy/foreach_target.h>  // Must come before highway.h.
+
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include "tensor/lanes-inl.h"
@@ -68,9 +70,16 @@ HWY_INLINE std::size_t ReduceVectors(D d, Operands operands, std::byte* out, std
   const auto* first = reinterpret_cast<const Stored*>(operands[0]);
   auto* to = reinterpret_cast<Stored*>(out);
   const std::size_t lanes = hn::Lanes(d);
+  // The processor's own prefetching stops at every page. This stops at the end, past which a peer
+  // may be at work.
+  constexpr std::size_t kAhead = 1024 / sizeof(Stored);
   if (operands.size() == 2) {
     const auto* second = reinterpret_cast<const Stored*>(operands[1]);
     for (; i + lanes <= count; i += lanes) {
+      if (i + kAhead < count) {
+        hwy::Prefetch(first + i + kAhead);
+        hwy::Prefetch(second + i + kAhead);
+      }
       const auto v = Merge<kOp>(d, Type::Load(d, first + i), Type::Load(d, second + i));
       Finish<Type, kOp>(d, v, divisor, to + i);
     }
@@ -79,7 +88,9 @@ HWY_INLINE std::size_t ReduceVectors(D d, Operands operands, std::byte* out, std
   for (; i + lanes <= count; i += lanes) {
     auto v = Type::Load(d, first + i);
     for (const std::byte* operand : operands.subspan(1)) {
-      v = Merge<kOp>(d, v, Type::Load(d, reinterpret_cast<const Stored*>(operand) + i));
+      const Stored* next = reinterpret_cast<const Stored*>(operand) + i;
+      if (i + kAhead < count) hwy::Prefetch(next + kAhead);
+      v = Merge<kOp>(d, v, Type::Load(d, next));
     }
     Finish<Type, kOp>(d, v, divisor, to + i);
   }

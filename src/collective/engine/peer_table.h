@@ -90,7 +90,7 @@ class PeerTable final : private BufferOwner {
   std::uint64_t last_content_ = 0;
   const std::unique_ptr<Team> team_ = std::make_unique<Team>();
   AdaptiveCopy copier_;
-  AdaptiveCopy output_copier_{FetchingCopy};
+  AdaptiveCopy output_copier_ = AdaptiveCopy::ToMemory();
 };
 
 }  // namespace plait

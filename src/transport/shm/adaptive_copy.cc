@@ -11,8 +11,6 @@ namespace {
 constexpr std::uint32_t kFirstTrials = 24;
 // A trial of the slower way then comes less than once in a hundred, and stays out of the p99.
 constexpr std::uint32_t kTrialPeriod = 127;
-// Streaming sends the reader to memory, which the writer's time does not show.
-constexpr float kStreamingHandicap = 1.2F;
 
 }  // namespace
 
@@ -37,7 +35,7 @@ void AdaptiveCopy::CopyLarge(std::byte* to, const std::byte* from, std::size_t b
     std::ranges::sort(costs);
     return costs[kSamples / 2];
   };
-  size.streaming = median(size.costs[1]) * kStreamingHandicap < median(size.costs[0]);
+  size.streaming = median(size.costs[1]) * handicap_ < median(size.costs[0]);
 }
 
 }  // namespace plait

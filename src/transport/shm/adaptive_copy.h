@@ -24,7 +24,11 @@ class AdaptiveCopy {
  public:
   using Way = void (*)(std::byte* to, const std::byte* from, std::size_t bytes);
 
-  explicit AdaptiveCopy(Way ordinary = CachedCopy) : ordinary_(ordinary) {}
+  // Streaming sends the reader to memory, which the writer's time does not show.
+  AdaptiveCopy() : AdaptiveCopy(CachedCopy, 1.2F) {}
+  // For memory that is in no cache. There it is ordinary stores that have a cost after the copy's
+  // end, as their lines are written back.
+  static AdaptiveCopy ToMemory() { return {FetchingCopy, 0.8F}; }
 
   void Copy(std::byte* to, const std::byte* from, std::size_t bytes, Team* team = nullptr) {
     if (bytes >= kSmallest) return CopyLarge(to, from, bytes, team);
@@ -43,9 +47,11 @@ class AdaptiveCopy {
     std::array<std::array<float, kSamples>, 2> costs = {};
   };
 
+  AdaptiveCopy(Way ordinary, float handicap) : ordinary_(ordinary), handicap_(handicap) {}
   void CopyLarge(std::byte* to, const std::byte* from, std::size_t bytes, Team* team);
 
   Way ordinary_;
+  float handicap_;  // A factor on the time of streaming.
   std::array<SizeClass, 3> classes_;  // From 2, 8 and 32 KiB.
 };
 
