@@ -4,8 +4,9 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import ExitStack
+from itertools import product
 from statistics import geometric_mean
 
 import chart
@@ -28,7 +29,7 @@ from launches import (
 )
 
 SIZES = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 128 << 20]
-SECONDS = "0.1"
+SECONDS = "0.05"
 MOVES = ["broadcast", "all_gather", "gather", "scatter", "all_to_all", "send_recv"]
 COLLECTIVES = ["all_reduce", "reduce", "reduce_scatter", *MOVES]
 
@@ -89,8 +90,12 @@ def all_reduce(
 
 def every_collective(ranks: int, launches: int, tcp: bool = False) -> None:
     title = f"{ranks} ranks, {'TCP' if tcp else 'shared memory'}"
-    contenders = against_mpi(ranks, SIZES, calls=",".join(COLLECTIVES), tcp=tcp)
-    times = by_turns(title, contenders, launches)
+    times: dict[str, list[float]] = defaultdict(list)
+    # Turns are short, so that all contenders meet the machine in the same state.
+    for call, sizes in product(COLLECTIVES, (SIZES[:4], SIZES[4:])):
+        contenders = against_mpi(ranks, sizes, calls=call, tcp=tcp)
+        for name, figures in by_turns(f"{title}, {call}", contenders, launches).items():
+            times[name] += figures
     print_ratios(title, SIZES, times, {"mean": slice(None)})
     ratios = ratios_of(times)
     peers_only = {name: figures for name, figures in times.items() if name != "Plait"}
@@ -145,7 +150,7 @@ def busy(launches: int) -> None:
 
 
 def through_torch(launches: int) -> None:
-    contenders = backends(2, "torch_rank.py", "all_reduce", SECONDS, *map(str, SIZES))
+    contenders = backends(2, "torch_rank.py", "all_reduce", "0.2", *map(str, SIZES))
     ratios = all_reduce("2 ranks, `dist.all_reduce`", contenders, launches)
     chart.note("dist.all_reduce, 2 ranks", "Gloo", ratios)
 

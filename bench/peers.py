@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
 
 from launches import PACKED, ROOT, Command
@@ -31,7 +32,7 @@ class Mpi:
     def program(self) -> str:
         return str(self.prefix / "bin" / "peer")
 
-    @property
+    @cached_property
     def title(self) -> str:
         command = ["env", *self._location(), self.launcher, "--version"]
         words = subprocess.check_output(command, text=True).split()
@@ -114,6 +115,7 @@ def install(name: str) -> Mpi:
     return mpi
 
 
+@cache
 def mpis() -> list[Mpi]:
     """All that this machine can have: those that were packed, and Intel's only on x86-64."""
     if PACKED:

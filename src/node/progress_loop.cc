@@ -112,9 +112,9 @@ void ProgressLoop::Leave() {
 bool ProgressLoop::Pause(Waiter& waiter, bool moved, TimePoint now) {
   RunTimers(now);
   if (moved || waiter.idle_since == kNever) {
- waiter.idle_since = now;
- waiter.has_yielded = false;
- }
+    waiter.idle_since = now;
+    waiter.has_yielded = false;
+  }
   const Duration idle = now - waiter.idle_since;
   const bool spins = idle < waiter.pace.spin;
   const bool yields = !spins && idle < waiter.pace.awake && yielder_.Pays(now);

@@ -41,8 +41,10 @@ TEST(Yielder, SoonYieldsAgainOnceTheRanksHaveStoppedComputing) {
   }
   int sleeps = 0;
   for (int call = 0; call < 1000; ++call, now += microseconds(10)) {
-    if (yielder.Pays(now)) yielder.Count(now, now, true);
-    else ++sleeps;
+    if (yielder.Pays(now))
+      yielder.Count(now, now, true);
+    else
+      ++sleeps;
   }
   EXPECT_LT(sleeps, 50);
 }

@@ -51,7 +51,7 @@ class AdaptiveCopy {
   void CopyLarge(std::byte* to, const std::byte* from, std::size_t bytes, Team* team);
 
   Way ordinary_;
-  float handicap_;  // A factor on the time of streaming.
+  float handicap_;                    // A factor on the time of streaming.
   std::array<SizeClass, 3> classes_;  // From 2, 8 and 32 KiB.
 };
 
