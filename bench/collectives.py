@@ -188,18 +188,18 @@ def training(launches: int) -> None:
         rows = rows_of(command)
         for row in rows:
             first = seen.setdefault(row["step"], row["loss"])
-            if "fake" not in command and abs(row["loss"] / first - 1) > 1e-4:
+            if "idle" not in command and abs(row["loss"] / first - 1) > 1e-4:
                 raise SystemExit(f"the backends reach different losses in {row['step']}")
         return [row["median_us"] / 1000 for row in rows]
 
     contenders = backends(2, "torch_steps.py", plain_gloo=False)
-    contenders["fake"] = python_ranks(2, "torch_steps.py", "fake")
+    contenders["idle"] = backends(2, "torch_steps.py", "idle")["Gloo"]
     times = by_turns("training", keeping_the_heap(contenders), launches, milliseconds)
-    floor = times.pop("fake")
+    floor = times.pop("idle")
     print_times("2 ranks, a training step (ms)", list(seen), times)
-    print_head("a backend that moves nothing", *seen)
+    print_head("if nothing is moved", *list(seen)[: len(floor)])
     print_row("a step (ms)", *map(rounded, floor))
-    overs = (f"{own / free:.2f}" for own, free in zip(times["Plait"], floor, strict=True))
+    overs = (f"{own / free:.2f}" for own, free in zip(times["Plait"], floor, strict=False))
     print_row("Plait's time over that", *overs)
     print()
     chart.note("a training step, DDP and FSDP2", "Gloo", ratios_of(times))

@@ -14,6 +14,7 @@ from launches import (
     name_size,
     print_head,
     print_row,
+    print_times,
     ratios_of,
     rounded,
     rows_of,

@@ -1,4 +1,4 @@
-"""Ray's side of remote_work.py. A worker is an actor, which keeps small values in its own memory."""
+"""Ray's side of remote_work.py. A worker is an actor, which keeps its values to itself."""
 
 import os
 from typing import Any

@@ -1,12 +1,11 @@
 """One rank of the timing of training steps. Rank 0 prints one JSON object for each kind.
 
-usage: torch_steps.py BACKEND
+usage: torch_steps.py BACKEND [idle]
 
-The backend "fake" is PyTorch's own, which moves nothing.
+With `idle`, DDP fills and empties its buckets as ever, but nothing is moved.
 """
 
 import contextlib
-import importlib
 import json
 import statistics
 import sys
@@ -47,15 +46,24 @@ def report(
         print(json.dumps({"step": name, "median_us": median_us, "loss": loss.item()}), flush=True)
 
 
+def move_nothing(_: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    future: torch.futures.Future[torch.Tensor] = torch.futures.Future()
+    future.set_result(bucket.buffer())
+    return future
+
+
 def main() -> None:
-    if sys.argv[1] == "fake":
-        importlib.import_module("torch.testing._internal.distributed.fake_pg")
-    dist.init_process_group(sys.argv[1])
+    backend, *idle = sys.argv[1:]
+    dist.init_process_group(backend)
     parallel = nn.parallel.DistributedDataParallel(make_network())
-    report("DDP", parallel)
-    report("DDP, `no_sync`", parallel, parallel.no_sync)
     views = nn.parallel.DistributedDataParallel(make_network(), gradient_as_bucket_view=True)
+    for model in (parallel, views) if idle else ():
+        model.register_comm_hook(None, move_nothing)
+    report("DDP", parallel)
     report("DDP, bucket views", views)
+    if idle:
+        return dist.destroy_process_group()
+    report("DDP, `no_sync`", parallel, parallel.no_sync)
     sharded, mesh = make_network(), dist.init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (*sharded, sharded):
         fully_shard(module, mesh=mesh)
