@@ -5,7 +5,6 @@ import signal
 import sys
 
 from collectives import backends, python_ranks
-from growth import COUNTS, KINDS
 from launches import (
     HERE,
     PLAIT,
@@ -55,6 +54,8 @@ def footprint(_: int) -> None:
 
 
 def growth(launches: int) -> None:
+    from growth import COUNTS, KINDS  # A packed benchmark lacks what this imports.
+
     jobs = {
         link: ["env", f"PLAIT_TRANSPORT={link}", *python_ranks(2, "growth.py")]
         for link in ("shm", "tcp")

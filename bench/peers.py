@@ -42,7 +42,8 @@ class Mpi:
         """Each has the folder in which it was installed built in, and a packed one has moved."""
         names = {"intel": ["I_MPI_ROOT"], "openmpi": ["OPAL_PREFIX", "PRTE_PREFIX", "PMIX_PREFIX"]}
         own = (self.prefix / "lib").exists()  # Otherwise it is the distribution's.
-        return [f"{name}={self.prefix}" for name in names.get(self.name, []) if own]
+        settings = [f"{name}={self.prefix}" for name in names.get(self.name, [])]
+        return [*settings, f"UCX_MODULE_DIR={self.prefix}/lib/ucx"] if own else []
 
     def can_run(self, ranks: int) -> bool:
         """MPICH never yields, so on a shared core each of its messages costs a time slice."""

@@ -83,17 +83,10 @@ Status ValidateWritable(const Tensor& tensor) {
 
 // As in `[x] * size`, which would keep only whichever part came last.
 Status ValidateApart(std::span<const Tensor> outputs) {
-  std::vector<const Tensor*> dense;
-  for (const Tensor& tensor : outputs) {
-    if (tensor.count() > 0 && tensor.contiguous()) dense.push_back(&tensor);
-  }
-  std::ranges::stable_sort(dense, {}, &Tensor::data);
-  const auto first = std::ranges::adjacent_find(dense, [](const Tensor* a, const Tensor* b) {
-    return std::less()(b->data(), a->data() + a->bytes());
-  });
-  if (first == dense.end()) return {};
+  const auto overlap = FindOverlap(outputs);
+  if (!overlap) return {};
   return Invalid("parts {} and {} of the output overlap in memory: give each an array of its own",
-                 first[0] - outputs.data(), first[1] - outputs.data());
+                 overlap->first, overlap->second);
 }
 
 Status ValidateParts(const Side& side, std::string_view name) {

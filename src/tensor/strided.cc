@@ -94,6 +94,70 @@ void CopyRuns(const Tensor& tensor, std::size_t first, std::size_t bytes, Copy c
   if (bytes > 0) copy_runs(1, 0, bytes);
 }
 
+// Of addresses, with the tensor that they belong to.
+struct Stretch {
+  auto operator<=>(const Stretch&) const = default;
+
+  std::uintptr_t begin;
+  std::uintptr_t end;
+  const Tensor* tensor;
+};
+
+// Of the tensor with only those axes whose strides are no multiple of `period`; or all, if it is 0.
+Stretch StretchOf(const Tensor& tensor, std::int64_t period = 0) {
+  const auto data = reinterpret_cast<std::uintptr_t>(tensor.data());
+  if (tensor.contiguous()) return {data, data + tensor.bytes(), &tensor};
+  Stretch stretch = {data, data + SizeOf(tensor.dtype()), &tensor};
+  for (std::size_t axis = 0; axis < tensor.shape().size(); ++axis) {
+    const std::int64_t stride = tensor.byte_strides()[axis];
+    if (period != 0 && stride % period == 0) continue;
+    (stride < 0 ? stretch.begin : stretch.end) += (tensor.shape()[axis] - 1) * stride;
+  }
+  return stretch;
+}
+
+// The first, after sorting, that reaches into the next; or the end.
+auto FirstClash(std::vector<Stretch>& stretches) {
+  std::ranges::sort(stretches);
+  return std::ranges::adjacent_find(
+      stretches, [](const Stretch& a, const Stretch& b) { return a.end > b.begin; });
+}
+
+// Whether each keeps to its own part of every `period` bytes, as the columns of a matrix do.
+bool TakeTurns(std::span<const Stretch> extents, std::int64_t period) {
+  if (period == 0) return false;
+  const auto length = static_cast<std::uintptr_t>(period);
+  std::vector<Stretch> turns;
+  for (const Stretch& extent : extents) {
+    const Stretch one = StretchOf(*extent.tensor, period);
+    const std::uintptr_t begin = one.begin % length;
+    turns.push_back({begin, begin + (one.end - one.begin), extent.tensor});
+  }
+  return FirstClash(turns) == turns.end() && turns.back().end <= turns.front().begin + length;
+}
+
+// For tensors whose extents intersect.
+std::optional<std::pair<const Tensor*, const Tensor*>> OverlapAmong(
+    std::span<const Stretch> extents) {
+  for (const std::int64_t stride : extents[0].tensor->byte_strides()) {
+    if (TakeTurns(extents, std::abs(stride))) return std::nullopt;
+  }
+  // The first byte of an extent is the tensor's own.
+  if (extents[0].begin == extents[1].begin) return std::pair(extents[0].tensor, extents[1].tensor);
+  std::vector<Stretch> all;
+  for (const Stretch& extent : extents) {
+    const Runs runs(*extent.tensor);
+    auto collect = [&](const std::byte* run) {
+      const auto begin = reinterpret_cast<std::uintptr_t>(run);
+      all.push_back({begin, begin + runs.bytes, extent.tensor});
+    };
+    runs.ForEach(extent.tensor->data(), collect);
+  }
+  const auto clash = FirstClash(all);
+  if (clash == all.end()) return std::nullopt;
+  return std::pair(clash[0].tensor, clash[1].tensor);
+}
+
 }  // namespace
 
 void Pack(const Tensor& tensor, std::byte* packed) { Pack(tensor, 0, tensor.bytes(), packed); }
@@ -117,14 +181,28 @@ void Unpack(const std::byte* packed, const Tensor& tensor, std::size_t first, st
 }
 
 std::span<const std::byte> Extent(const Tensor& tensor) {
-  if (tensor.contiguous()) return {tensor.data(), tensor.bytes()};
-  const std::byte* begin = tensor.data();
-  const std::byte* end = begin + SizeOf(tensor.dtype());
-  for (std::size_t axis = 0; axis < tensor.shape().size(); ++axis) {
-    const std::int64_t reach = (tensor.shape()[axis] - 1) * tensor.byte_strides()[axis];
-    (reach < 0 ? begin : end) += reach;
+  const Stretch all = StretchOf(tensor);
+  return {tensor.data() - (reinterpret_cast<std::uintptr_t>(tensor.data()) - all.begin),
+          all.end - all.begin};
+}
+
+std::optional<std::pair<std::size_t, std::size_t>> FindOverlap(std::span<const Tensor> tensors) {
+  std::vector<Stretch> extents;
+  for (const Tensor& tensor : tensors) {
+    if (tensor.count() > 0) extents.push_back(StretchOf(tensor));
   }
-  return {begin, end};
+  std::ranges::sort(extents);
+  for (auto first = extents.begin(), end = first; first != extents.end(); first = end) {
+    std::uintptr_t reach = first->end;
+    for (++end; end != extents.end() && end->begin < reach; ++end)
+      reach = std::max(reach, end->end);
+    if (end - first == 1) continue;
+    if (const auto pair = OverlapAmong({first, end})) {
+      const auto [lower, higher] = std::minmax(pair->first, pair->second);
+      return std::pair<std::size_t, std::size_t>(lower - tensors.data(), higher - tensors.data());
+    }
+  }
+  return std::nullopt;
 }
 
 bool OverlapsItself(const Tensor& tensor) {

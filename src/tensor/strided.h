@@ -22,4 +22,7 @@ std::span<const std::byte> Extent(const Tensor& tensor);
 // Whether two of the tensor's elements share a byte, as in a broadcast view.
 bool OverlapsItself(const Tensor& tensor);
 
+// The places in the list of two tensors that share a byte, if any do. None may overlap itself.
+std::optional<std::pair<std::size_t, std::size_t>> FindOverlap(std::span<const Tensor> tensors);
+
 }  // namespace plait

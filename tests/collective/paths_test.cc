@@ -165,6 +165,18 @@ TEST(StridedParts, ThatOverlapAreReadBeforeTheyAreWritten) {
   });
 }
 
+TEST(StridedParts, OfAnOutputMayInterleaveButNotOverlap) {
+  RunJob({{1, 1}}, [](const Group& world) {
+    const std::array own = {world.rank(), 10 + world.rank()};
+    std::array<int, 6> matrix = {};
+    const auto column = [&](int first) { return Tensor(&matrix[first], DType::kInt32, {2}, {8}); };
+    EXPECT_OK(world.AllGather(Tensor::Of(own), std::vector{column(0), column(1)}));
+    EXPECT_EQ(matrix, (std::array{0, 1, 10, 11, 0, 0}));
+    EXPECT_TRUE(FailedWith(world.AllGather(Tensor::Of(own), std::vector{column(0), column(2)}),
+                           Code::kInvalidArgument, {"parts 0 and 1 of the output overlap"}));
+  });
+}
+
 TEST(StridedParts, TakeAShorterMessageAndKeepTheRest) {
   RunJob({{1, 1}}, [](const Group& world) {
     for (const std::size_t bytes : {5, 700001}) {

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from jobs import PATIENCE, PLAIT, run
+from jobs import PATIENCE, PLAIT, ROOT, run
 
 
 def run_ranks(count, code, *flags):
@@ -126,3 +126,9 @@ def test_bench_prints_an_object_a_line(collective):
         (collective, size, 3) for size in (8, 4096, 1 << 20)
     ]
     assert all(0 < row["median_us"] <= row["p99_us"] for row in rows)
+
+
+def test_the_benchmark_starts_without_any_python_package():
+    outcome = run(sys.executable, "-E", "-S", ROOT / "bench" / "compare.py", "--help")
+    assert (outcome.code, outcome.err) == (0, "")
+    assert "--pack" in outcome.out

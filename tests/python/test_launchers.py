@@ -164,7 +164,8 @@ def test_bound_ranks_broadcast_into_each_numa_node_once():
     outcome = run(PLAIT, "run", "-n", 10, "--", "sh", "-c", bind, "sh", *bench, env=host)
     assert outcome.code == 0, outcome.err[-2000:]
     # Each rank's plan begins with the rank that it receives from.
-    plans = re.findall(r"rank (\d): broadcast .*\n.*\): (\d)", outcome.err)
+    by_rank = "\n".join(sorted(outcome.err.splitlines(), key=lambda line: line[: len("[rank 0]")]))
+    plans = re.findall(r"rank (\d): broadcast .*\n.*\): (\d)", by_rank)
     assert len(plans) == 9
     assert [rank for rank, source in plans if int(rank) % 2 != int(source) % 2] == ["1"]
 

@@ -6,6 +6,7 @@
 
 #include <cstring>
 #include <numeric>
+#include <random>
 #include <set>
 
 #include "status_matchers.h"
@@ -76,6 +77,37 @@ TEST(Strided, AgreesWithIndexingForAnyStrides) {
     Unpack(Tensor::Of(packed).data(), tensor);
     RC_ASSERT(memory == expected);
   }));
+}
+
+TEST(Strided, FindsExactlyTheViewsThatShareAnElement) {
+  std::mt19937 random(1);
+  std::vector<std::int16_t> memory(400);
+  std::array<int, 2> verdicts = {};
+  for (int round = 0; round < 5000; ++round) {
+    const auto draw = [&](int below) { return static_cast<std::int64_t>(random() % below); };
+    const std::int64_t row = 8 + draw(8);
+    std::vector<Tensor> views;
+    std::vector<std::set<std::int64_t>> elements;
+    while (views.size() < 3) {
+      const Dims shape = {draw(4), 1 + draw(3)};
+      const Dims steps = {draw(4) > 0 ? row : draw(20) - 10, draw(5) - 2};
+      const std::int64_t start = 200 + draw(30);
+      const Tensor view(&memory[start], DType::kInt16, shape, {2 * steps[0], 2 * steps[1]});
+      if (view.count() > 0 && OverlapsItself(view)) continue;
+      views.push_back(view);
+      elements.emplace_back();
+      for (std::int64_t i = 0; i < shape[0] * shape[1]; ++i)
+        elements.back().insert(start + i / shape[1] * steps[0] + i % shape[1] * steps[1]);
+    }
+    const auto share = [&](std::size_t a, std::size_t b) {
+      return std::ranges::any_of(elements[a], [&](auto at) { return elements[b].contains(at); });
+    };
+    const auto found = FindOverlap(views);
+    ASSERT_EQ(found.has_value(), share(0, 1) || share(0, 2) || share(1, 2));
+    ASSERT_TRUE(!found || (found->first < found->second && share(found->first, found->second)));
+    ++verdicts[found ? 1 : 0];
+  }
+  EXPECT_GT(std::ranges::min(verdicts), 1000);
 }
 
 struct stat HeapFile() {
