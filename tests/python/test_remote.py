@@ -189,6 +189,7 @@ def test_an_update_that_nobody_looks_at_warns():
 @pytest.mark.parametrize("blocker", ["gate", "hold"])
 def test_cancelling_poisons_what_follows_and_a_late_result_revives_nothing(cluster, latch, blocker):
     x = on(W0, 1)
+    x.wait()
     slow = getattr(latch, blocker)(x)
     later = slow.to(W1) + 1
     latch.reached()
