@@ -50,7 +50,7 @@ def draw(path: Path) -> None:
     axes.margins(x=0.08)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_xlabel("the peer's time over Plait's: each case, and their geometric mean")
-    axes.legend(marks.values(), marks, title="against", loc="upper right", frameon=False)
+    figure.legend(marks.values(), marks, loc="outside upper right", ncols=3, frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "plait"}):
         figure.savefig(path, metadata={"Date": None})
