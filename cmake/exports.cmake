@@ -3,15 +3,16 @@
 
 set(PLAIT_CORE_PUBLIC
   Accelerator Attributes Called CancellationScope Cluster ClusterSpec Combine CopyAsync CountGpus Dims
-  Function GraphBuilder Group Handle Init InitDevices MakeMemoryStore Name OpenGpu ParseAlgorithm
-  ParseDType ParseReduceOp Spec Status Supports Symbol Tensor Version internal::FutureState)
+  Function GraphBuilder Group Handle Init InitDevices MakeMemoryStore Name OnGpuShortage OpenGpu
+  ParseAlgorithm ParseDType ParseReduceOp Spec Status Supports Symbol Tensor Version
+  internal::FutureState)
 # For plait_rpc, plait_cuda, the command-line tool and the Python extension.
 set(PLAIT_CORE_FOR_OWN_PARTS
   AffinityMask CheckBatch CheckUcx AskForStatus CountElements CpuQuota DeviceName Doorbell
   EventLoop Fd Hex IsLoopback ListenOnFreePort LogEnabled LogLine Lower OutwardHost ParseBytes
   ParseSeconds Placement Reactor::Turn SetLogLevel Settings SharedPort SimdLevel SocketAddress Split
   StartThread SuggestNearest SystemClock SystemError SystemRandom TcpAddress Tls::Verify
-  ToTimespec Trim Value fork_depth
+  ReleaseCachedGpuMemory ToTimespec Trim Value fork_depth
   eager::Address eager::Context::End eager::Context::Take eager::Context::TakeNoMore eager::Driver
   eager::MakeBrokenPipe eager::Queue::Flush eager::Violation eager::Worker::Accept
   eager::Worker::KeepAlive

@@ -105,6 +105,9 @@ class Accelerator {
 Result<int> CountGpus();
 // It lasts as long as the process. Until it is first used it takes none of the GPU's memory.
 Result<Accelerator*> OpenGpu(int index);
+// For a framework that caches GPU memory. When an allocation fails, `release` is called, on any
+// thread, and the allocation is tried again. It replaces the one before, and may be null.
+void OnGpuShortage(void (*release)());
 
 // Copies between two row-major tensors of one size in bytes, wherever each is, after what is on
 // their streams. Host memory goes through pinned pieces. Memory without an owner must stay valid

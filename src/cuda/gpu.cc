@@ -86,6 +86,7 @@ class Gpu final : public Accelerator {
           Check(cudaStreamCreateWithPriority(&lane.stream, cudaStreamNonBlocking, greatest), index_,
                 "make a stream"));
     }
+    PLAIT_RETURN_IF_ERROR(Check(LoadKernels(), index_, "load Plait's kernels"));
     PLAIT_RETURN_IF_ERROR(memory_.Open());
     PLAIT_RETURN_IF_ERROR(watcher_.Start());
     open_.store(true, std::memory_order_release);

@@ -1,3 +1,5 @@
+#include <vector>
+
 #include "cuda/kernels.h"
 #include "cuda/launch.h"
 
@@ -18,6 +20,16 @@ __global__ void __launch_bounds__(kThreadsPerBlock)
   }
 }
 
+std::vector<const void*>& AllKernels() {
+  static auto* const all = new std::vector<const void*>;
+  return *all;
+}
+
+// Every kernel that can be launched enters the list as the library is loaded.
+template <typename Kernel>
+const void* const kListed =
+    AllKernels().emplace_back(reinterpret_cast<const void*>(RunThreads<Kernel>));
+
 template <typename Command>
 cudaError_t LaunchChosen(const Command& command, cudaStream_t stream) {
   cudaError_t error = cudaSuccess;
@@ -25,13 +37,21 @@ cudaError_t LaunchChosen(const Command& command, cudaStream_t stream) {
     if (threads == 0) return;
     const std::size_t blocks = std::min((threads - 1) / kThreadsPerBlock + 1, kMostBlocks);
     void* arguments[] = {&kernel, &threads};
-    error = cudaLaunchKernel(RunThreads<Kernel>, static_cast<unsigned>(blocks), kThreadsPerBlock,
+    error = cudaLaunchKernel(kListed<Kernel>, static_cast<unsigned>(blocks), kThreadsPerBlock,
                              arguments, 0, stream);
   });
   return error;
 }
 
 }  // namespace
+
+cudaError_t LoadKernels() {
+  for (const void* kernel : AllKernels()) {
+    cudaFuncAttributes unused;
+    if (const cudaError_t error = cudaFuncGetAttributes(&unused, kernel)) return error;
+  }
+  return cudaSuccess;
+}
 
 cudaError_t Launch(const command::Reduce& reduce, cudaStream_t stream) {
   return LaunchChosen(reduce, stream);

@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "base/fd.h"
+#include "tensor/gpus.h"
 
 namespace plait::cuda {
 namespace {
@@ -13,10 +14,21 @@ namespace {
 // What the pool keeps for later. The rest goes back to the GPU, where PyTorch may want it.
 constexpr std::uint64_t kMostIdleBytes = 256 << 20;
 
+// One of eight sizes between two powers of two, so that blocks can be used again.
+std::size_t BlockSize(std::size_t bytes) {
+  const std::size_t step = std::max<std::size_t>(std::bit_floor(bytes) / 8, 512);
+  return std::max(bytes, (bytes + step - 1) / step * step);
+}
+
 }  // namespace
 
 Status Memory::Open() {
   fork_depth_ = fork_depth.load(std::memory_order_relaxed);
+  int has_pools = 0;
+  PLAIT_RETURN_IF_ERROR(
+      Check(cudaDeviceGetAttribute(&has_pools, cudaDevAttrMemoryPoolsSupported, gpu_), gpu_,
+            "be examined"));
+  if (has_pools == 0) return {};
   cudaMemPoolProps properties = {};
   properties.allocType = cudaMemAllocationTypePinned;
   properties.location.type = cudaMemLocationTypeDevice;
@@ -30,10 +42,34 @@ Status Memory::Open() {
   return Check(error, gpu_, "make a memory pool");
 }
 
+cudaError_t Memory::Take(void*& data, std::size_t bytes) {
+  if (pool_ != nullptr) return cudaMallocFromPoolAsync(&data, bytes, pool_, stream_);
+  MutexLock lock(mutex_);
+  if (const auto block = blocks_.extract(BlockSize(bytes))) {
+    data = block.mapped();
+    return cudaSuccess;
+  }
+  lock.unlock();
+  return cudaMalloc(&data, BlockSize(bytes));
+}
+
+void Memory::ReleaseBlocks() {
+  MutexLock lock(mutex_);
+  const auto idle = std::exchange(blocks_, {});
+  lock.unlock();
+  for (const auto& [size, data] : idle) cudaFree(data);
+}
+
 Result<std::shared_ptr<void>> Memory::Allocate(std::size_t bytes) {
+  bytes = std::max<std::size_t>(bytes, 1);
   void* data = nullptr;
-  const cudaError_t error =
-      cudaMallocFromPoolAsync(&data, std::max<std::size_t>(bytes, 1), pool_, stream_);
+  cudaError_t error = Take(data, bytes);
+  if (error == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    ReleaseBlocks();
+    ReleaseCachedGpuMemory();
+    error = Take(data, bytes);
+  }
   if (error == cudaErrorMemoryAllocation) {
     std::size_t free = 0;
     std::size_t total = 0;
@@ -47,12 +83,17 @@ Result<std::shared_ptr<void>> Memory::Allocate(std::size_t bytes) {
   PLAIT_RETURN_IF_ERROR(Check(error, gpu_, "allocate memory"));
   std::shared_ptr<void> memory(data, [this, bytes](void* own) { Free(own, bytes); });
   const MutexLock lock(mutex_);
-  ++allocations_;
+  if (pool_ != nullptr) ++allocations_;
   return memory;
 }
 
 void Memory::Free(void* data, std::size_t bytes) {
   if (fork_depth_ != fork_depth.load(std::memory_order_relaxed)) return;
+  if (pool_ == nullptr) {
+    const MutexLock lock(mutex_);
+    blocks_.emplace(BlockSize(bytes), data);
+    return;
+  }
   const OnGpu on(gpu_);
   cudaFreeAsync(data, stream_);
   MutexLock lock(mutex_);

@@ -3,9 +3,13 @@
 // Device memory comes from a pool of CUDA's stream-ordered allocator, on a stream that does nothing
 // else. Other streams are made to follow that one before they run anything. Memory is given back
 // only when its last batch is known to have ended, so the pool can hand it out again at once.
+//
+// A fractional GPU has no pools. There, blocks come from cudaMalloc and are kept for reuse until
+// memory runs out, since freeing one would wait for the whole GPU.
 #pragma once
 
 #include <array>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -26,6 +30,8 @@ class Memory {
   Status Precede(cudaStream_t stream, std::uint64_t& seen);
 
  private:
+  cudaError_t Take(void*& data, std::size_t bytes);
+  void ReleaseBlocks();
   void Free(void* data, std::size_t bytes);
 
   const int gpu_;
@@ -38,6 +44,7 @@ class Memory {
   std::uint64_t allocations_ PLAIT_GUARDED_BY(mutex_) = 0;
   std::uint64_t recorded_ PLAIT_GUARDED_BY(mutex_) = 0;
   std::size_t freed_ PLAIT_GUARDED_BY(mutex_) = 0;
+  std::multimap<std::size_t, void*> blocks_ PLAIT_GUARDED_BY(mutex_);  // Idle, by their size.
   // By the logarithm of their size. They are kept, since freeing one would wait for the whole GPU.
   std::array<std::vector<void*>, 64> pinned_ PLAIT_GUARDED_BY(mutex_);
 };

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
 #include <filesystem>
 
 #include "base/try.h"
@@ -36,7 +37,15 @@ const Result<const GpuEntry*>& Entry() {
   return *entry;
 }
 
+std::atomic<void (*)()> release_cached{nullptr};  // Publishes nothing.
+
 }  // namespace
+
+void OnGpuShortage(void (*release)()) { release_cached.store(release, std::memory_order_relaxed); }
+
+void ReleaseCachedGpuMemory() {
+  if (const auto release = release_cached.load(std::memory_order_relaxed)) release();
+}
 
 Result<int> CountGpus() {
   PLAIT_RETURN_IF_ERROR(Entry().status());

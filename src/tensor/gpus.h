@@ -10,6 +10,9 @@ struct GpuEntry {
   Accelerator* (*open)(int index);  // The index is below the count.
 };
 
+// Calls what OnGpuShortage was given.
+void ReleaseCachedGpuMemory();
+
 }  // namespace plait
 
 // NOLINTNEXTLINE(readability-identifier-naming): it is looked up by this name.

@@ -30,5 +30,9 @@ if(TARGET plait_cuda)
   add_executable(mock_cuda_test)
   target_link_libraries(mock_cuda_test PRIVATE device_suite plait_whole -Wl,--no-as-needed mock_cuda)
   add_test(NAME mock_cuda COMMAND mock_cuda_test --gtest_brief=1 --gtest_filter=*/cuda:*Gpus.*)
-  set_tests_properties(mock_cuda PROPERTIES TIMEOUT 900 FAIL_REGULAR_EXPRESSION "SKIPPED;Failure")
+  add_test(NAME mock_cuda_without_pools
+           COMMAND mock_cuda_test --gtest_brief=1 --gtest_filter=Commands.*/cuda:*Benchmark*/cuda:Gpus.*)
+  set_tests_properties(mock_cuda_without_pools PROPERTIES ENVIRONMENT MOCK_CUDA_WITHOUT_POOLS=1)
+  set_tests_properties(mock_cuda mock_cuda_without_pools PROPERTIES TIMEOUT 900
+                       FAIL_REGULAR_EXPRESSION "SKIPPED;Failure")
 endif()

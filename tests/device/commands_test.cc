@@ -140,6 +140,20 @@ TEST_P(Commands, RunningOutOfMemoryIsAnErrorAndTheDeviceGoesOn) {
   EXPECT_EQ(Read(RandomTensor(device, DType::kUInt8, 3, 1)), RandomBytes(3, 1));
 }
 
+TEST(Gpus, AnAllocationThatFailsHasTheFrameworksCacheEmptiedAndIsTriedAgain) {
+  const Result<Accelerator*> gpu = OpenGpu(0);
+  if (!gpu.ok()) GTEST_SKIP() << gpu.status().message();
+  static std::vector<std::shared_ptr<void>> cache;
+  constexpr std::size_t kBlock = std::size_t{1} << 28;
+  for (auto block = (*gpu)->Allocate(kBlock); block.ok(); block = (*gpu)->Allocate(kBlock))
+    cache.push_back(*block);
+  ASSERT_FALSE(cache.empty());
+  OnGpuShortage([] { cache.clear(); });
+  EXPECT_OK((*gpu)->Allocate(kBlock).status());
+  OnGpuShortage(nullptr);
+  EXPECT_TRUE(std::exchange(cache, {}).empty());
+}
+
 TEST(Gpus, OneThatIsMissingIsAnErrorThatSaysWhy) {
   const Result<int> count = CountGpus();
   if (count.ok()) {

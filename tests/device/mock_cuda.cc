@@ -3,6 +3,7 @@
 // follows CUDA's documentation, and so shows mistakes in Plait's logic, not in what Plait assumes.
 
 #include <atomic>
+#include <cstdlib>
 #include <cstring>
 
 #include "cuda/kernels.h"
@@ -30,7 +31,11 @@ void RunThreads(const Command& command) {
 }
 
 struct Mock {
+  Mock() { device.set_capacity(std::size_t{1} << 30); }
+
   TestDevice device{RunThreads};
+  std::atomic<bool> loaded{false};
+  const bool has_pools = std::getenv("MOCK_CUDA_WITHOUT_POOLS") == nullptr;
   std::mutex mutex;  // Guards `memory`.
   std::map<void*, std::shared_ptr<void>> memory;
 };
@@ -75,16 +80,25 @@ cudaError_t Enqueue(const Command& command, cudaStream_t stream) {
   return OnCurrent([&](TestDevice& device) { device.Enqueue(QueueOf(stream), command); });
 }
 
+// Loading it now might deadlock a real GPU.
+cudaError_t EnqueueKernel(const Command& command, cudaStream_t stream) {
+  return TheMock().loaded ? Enqueue(command, stream) : cudaErrorInvalidDeviceFunction;
+}
+
 }  // namespace
 
+cudaError_t cuda::LoadKernels() {
+  return OnCurrent([](TestDevice& /*device*/) { TheMock().loaded = true; });
+}
+
 cudaError_t cuda::Launch(const command::Reduce& reduce, cudaStream_t stream) {
-  return Enqueue(reduce, stream);
+  return EnqueueKernel(reduce, stream);
 }
 cudaError_t cuda::Launch(const command::Convert& convert, cudaStream_t stream) {
-  return Enqueue(convert, stream);
+  return EnqueueKernel(convert, stream);
 }
 cudaError_t cuda::Launch(const command::Repack& repack, cudaStream_t stream) {
-  return Enqueue(repack, stream);
+  return EnqueueKernel(repack, stream);
 }
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
@@ -165,7 +179,24 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   });
 }
 
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int /*device*/) {
+  *value = static_cast<int>(TheMock().has_pools);
+  return which == cudaDevAttrMemoryPoolsSupported ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+cudaError_t cudaMalloc(void** data, std::size_t bytes) {
+  return Keep(data, TheMock().device.Allocate(bytes));
+}
+
+cudaError_t cudaFree(void* data) {
+  return OnCurrent([&](TestDevice& /*device*/) {
+    const std::lock_guard lock(TheMock().mutex);
+    TheMock().memory.erase(data);
+  });
+}
+
 cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* /*properties*/) {
+  if (!TheMock().has_pools) return cudaErrorNotSupported;
   return OnCurrent([&](TestDevice& device) { *pool = reinterpret_cast<cudaMemPool_t>(&device); });
 }
 

@@ -82,7 +82,7 @@ def test_the_libraries_export_what_is_public_and_what_plaits_own_parts_need():
     parts = [rpc, package / "bin/plait", plait._core.__file__]
     needed = {name.split("::")[0] for part in parts for name in symbols(part, "-u")}
     # Without nvcc, the part that needs these is not built.
-    needed |= {"CheckBatch", "fork_depth"}
+    needed |= {"CheckBatch", "ReleaseCachedGpuMemory", "fork_depth"}
     exported = symbols(core, "--defined-only") | symbols(rpc, "--defined-only")
     assert {name for name in exported if name.split("::")[0] not in public | needed} == set()
 
