@@ -70,7 +70,10 @@ class Writer {
   }
 
  private:
-  static double Micros(std::int64_t nanoseconds) { return static_cast<double>(nanoseconds) / 1000; }
+  // With a quarter more, a viewer gets the nanoseconds back whether it rounds or truncates.
+  static double Micros(std::int64_t nanoseconds) {
+    return (static_cast<double>(nanoseconds) + 0.25) / 1000;
+  }
 
   // A name may have been cut off inside a character.
   void Put(const Json& event) {

@@ -31,7 +31,9 @@ class Timeline:
         rows = defaultdict(list)
         for e in self.slices:
             e["who"] = names[e["pid"]].split(" (")[0]
-            e["span"] = round(e["ts"] * 1000), round(e["ts"] * 1000) + round(e["dur"] * 1000)
+            start, length = (int(e[time] * 1000) for time in ("ts", "dur"))  # As Perfetto does.
+            assert (start, length) == (round(e["ts"] * 1000), round(e["dur"] * 1000))
+            e["span"] = start, start + length
             rows[e["pid"], e["tid"]].append(e)
         for row in rows.values():
             ends = []
