@@ -6,7 +6,8 @@
 
 namespace plait {
 
-// Joins workers that are running, or about to.
+// Joins workers that are running, or about to. If `spec` names its own task, then that, the others
+// of its job and the chief may be trainers, and are joined only if a worker already answers there.
 Result<Cluster> Connect(const ClusterSpec& spec, const ClusterOptions& options = {});
 
 // Starts so many worker processes for each job, on loopback and with a token. They end with the

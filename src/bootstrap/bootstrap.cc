@@ -7,6 +7,7 @@
 #include <map>
 
 #include "base/cores.h"
+#include "base/hash.h"
 #include "base/team.h"
 #include "base/wire.h"
 #include "node/host.h"
@@ -27,7 +28,8 @@ struct ProcessInfo {
         .Put(tls)
         .Put(threads)
         .Put(locality.node)
-        .Put(locality.cache);
+        .Put(locality.cache)
+        .Put(addresses);
     writer.PutString(host_name)
         .PutString(host_id)
         .PutString(cpus)
@@ -47,6 +49,7 @@ struct ProcessInfo {
     info.tls = reader.Get<bool>();
     for (int* number : {&info.threads, &info.locality.node, &info.locality.cache})
       *number = reader.Get<int>();
+    info.addresses = reader.Get<std::uint64_t>();
     for (std::string* text :
          {&info.host_name, &info.host_id, &info.cpus, &info.name, &info.salt, &info.store_host}) {
       *text = reader.GetString();
@@ -82,6 +85,7 @@ struct ProcessInfo {
   bool tls = false;
   int threads = 0;  // As in Settings.
   Locality locality;
+  std::uint64_t addresses = 0;  // A hash of its host's.
 };
 
 std::string Resolved(const std::string& host) {
@@ -104,6 +108,12 @@ Locality OwnLocality(std::int64_t members) {
   return members > kFew && bound ? LocalityOf(cpus) : Locality();
 }
 
+std::uint64_t HashOfAddresses() {
+  Hash hash;
+  for (const Interface& it : Interfaces()) hash.AddAll(it.host);
+  return hash.value();
+}
+
 ProcessInfo OwnInfo(int tasks, int devices, int global_rank, const std::string& store_host,
                     const Settings& settings) {
   return {tasks,
@@ -119,7 +129,27 @@ ProcessInfo OwnInfo(int tasks, int devices, int global_rank, const std::string& 
           IsOwnHost(store_host) ? "" : store_host,
           settings.tls != nullptr,
           settings.threads,
-          OwnLocality(std::int64_t{tasks} * devices)};
+          OwnLocality(std::int64_t{tasks} * devices),
+          HashOfAddresses()};
+}
+
+// Processes with one host id and different addresses are on clones, or on a host whose addresses
+// have just changed. Each then says which is the first of them that it can reach.
+Status TellClonesApart(const StoreAllGather& all_gather, std::vector<ProcessInfo>& infos) {
+  const ProcessInfo& own = infos[all_gather.task];
+  std::map<std::string, std::map<std::uint64_t, int>> firsts;
+  for (int task = 0; const ProcessInfo& info : infos)
+    firsts[info.host_id].emplace(info.addresses, task++);
+  if (std::ranges::all_of(firsts, [](const auto& it) { return it.second.size() == 1; })) return {};
+  int first = firsts[own.host_id][own.addresses];
+  for (const auto& [addresses, task] : firsts[own.host_id]) {
+    if (task < first && ListensHere(infos[task].UnixAddress(0))) first = task;
+  }
+  return all_gather.Run("host", std::to_string(first), [&](int other, const std::string& value) {
+    std::string& id = infos[other].host_id;
+    if (firsts[id].size() > 1) id.insert(0, value + ":");
+    return Status();
+  });
 }
 
 Result<Roster> DrawRoster(const std::vector<ProcessInfo>& infos, const Settings& settings) {
@@ -247,6 +277,7 @@ Result<Bootstrap> RunBootstrap(const StoreAllGather& all_gather,
         infos[other] = *std::move(info);
         return Status();
       }));
+  PLAIT_RETURN_IF_ERROR(TellClonesApart(all_gather, infos));
 
   Result<Roster> roster = DrawRoster(infos, settings);
   if (!roster.ok()) return roster.status();
@@ -266,7 +297,7 @@ Result<Bootstrap> RunBootstrap(const StoreAllGather& all_gather,
     PLAIT_RETURN_IF_ERROR(ShareTcpAddresses(all_gather, memberships, toward, settings, *roster));
   }
   const auto first = std::ranges::find(members, task, &Roster::Member::task) - members.begin();
-  const double cores = CoresPerMember(infos, own, CpuQuota());
+  const double cores = CoresPerMember(infos, infos[task], CpuQuota());
   return Bootstrap{std::make_shared<Roster>(*std::move(roster)), static_cast<int>(first),
                    cores >= 1, ThreadsOf(own, cores)};
 }

@@ -13,9 +13,6 @@
 
 namespace plait {
 
-// The most entries that a process sets, unless it runs out of patience.
-inline constexpr int kBootstrapRounds = 2;
-
 struct Bootstrap {
   std::shared_ptr<const Roster> roster;
   int first_rank = 0;  // Of this process's devices.

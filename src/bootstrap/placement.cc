@@ -47,6 +47,7 @@ Result<Placement> WithMaster(Placement placement, bool one_host) {
   // This must not depend on how a name resolves, which differs from host to host.
   // With several nodes of torchrun, the others may know rank 0's by another name.
   const bool several_nodes = IsSet("LOCAL_WORLD_SIZE") && !one_host;
+  placement.may_span_hosts = !one_host && !several_nodes && host == "localhost";
   one_host |= !several_nodes && (host == "localhost" || IsLoopback(host));
   if (!one_host) placement.socket_name.clear();
   if (one_host && placement.socket_name.empty()) {

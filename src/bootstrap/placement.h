@@ -24,6 +24,9 @@ struct Placement {
   std::string host;
   NameService names = NameService::kNone;
 
+  // Only the name "localhost" speaks for one host, and Kubeflow gives that to rank 0 alone.
+  bool may_span_hosts = false;
+
   int port = 0;  // With `host`: the one that it takes unless PLAIT_PORTS forbids that.
 };
 

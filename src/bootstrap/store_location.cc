@@ -120,6 +120,11 @@ Result<StoreLocation> OpenStore(const Placement& placement, const Settings& sett
     }
     PLAIT_RETURN_IF_ERROR(opened.WithContext(
         "rank 0 cannot open the store (is another job or another rank 0 using this MASTER_PORT?)"));
+    if (placement.may_span_hosts) {
+      // A job that is on one host after all does not need the port, which may be taken.
+      const Status wider = ListenForAll(*relay, placement.host, port).status();
+      if (!wider.ok()) Log(LogLevel::kWarning, "only this host can join: {}", wider.message());
+    }
     terms.secret += secret;
     relay->Start(terms, round, placement.size);
   } else if (advertised) {

@@ -40,6 +40,15 @@ std::string HostId() {
   return fmt::format("{}/{}/{}", boot.empty() ? HostName() : boot, network.st_ino, geteuid());
 }
 
+bool ListensHere(const std::string& unix_address) {
+  const Result<SocketAddress> name = SocketAddress::Parse(unix_address);
+  const Result<Fd> fd = Fd::Open("cannot create a socket", [] {
+    return socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+  });
+  return name.ok() && fd.ok() &&
+         (connect(fd->get(), name->raw(), name->size) == 0 || errno == EAGAIN);
+}
+
 Result<std::string> ListenOnFreePort(
     std::string_view host, const Settings& settings,
     const std::function<Result<std::string>(std::string_view)>& listen) {

@@ -11,8 +11,10 @@ namespace plait {
 
 std::string HostName();
 
-// Equal where Unix sockets can connect: one kernel, one network namespace and one user.
+// Equal where Unix sockets can connect: one kernel, one network namespace and one user. It is also
+// equal on virtual machines that were cloned from one snapshot, which only trying tells apart.
 std::string HostId();
+bool ListensHere(const std::string& unix_address);
 
 // Calls `listen` with a TCP address on `host` for each port of PLAIT_PORTS, until it succeeds.
 Result<std::string> ListenOnFreePort(

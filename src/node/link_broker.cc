@@ -38,6 +38,10 @@ void LinkBroker::OnFailedTry(Id id, const Status& why) {
   Opening& opening = openings_.at(id);
   const auto [address, timeout] = opening.tries.front();
   opening.tries.pop_front();
+  if (why.code() == Code::kPeerFailed && !opening.route.if_refused.empty()) {
+    opening.route.addresses = std::exchange(opening.route.if_refused, {});
+    return Dial(id, opening.route);
+  }
   const std::string_view earlier = opening.failure.message();
   opening.failure =
       why.WithContext(earlier.empty() ? address : fmt::format("{}, and {}", earlier, address));

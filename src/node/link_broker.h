@@ -27,9 +27,10 @@ class LinkBroker {
   };
   struct Route {
     Handshake::Terms terms;
-    std::vector<std::string> addresses;  // The best comes first.
-    Introduction introduction;           // For kLink or kUcxLink.
-    bool outlasts_outages = false;       // Whether a network that fails at once gets the timeout.
+    std::vector<std::string> addresses;   // The best comes first.
+    Introduction introduction;            // For kLink or kUcxLink.
+    bool outlasts_outages = false;        // Whether a network that fails at once gets the timeout.
+    std::vector<std::string> if_refused;  // For when nothing listens at the addresses.
   };
 
   static bool IsLink(Purpose purpose) {

@@ -27,9 +27,7 @@ struct PeerPool::OnNode {
                 std::bind_front(&OnNode::OnSettled, this),
                 std::bind_front(&OnNode::OnSetback, this)}) {}
 
-  void Open() {
-    connector.Open(pool.TermsFor(pool.own_.incarnation), std::bind_front(&OnNode::Accept, this));
-  }
+  void Open() { connector.Open(pool.TermsFor(pool.own_), std::bind_front(&OnNode::Accept, this)); }
 
   void Accept(Connection connection) {
     const auto [purpose, high, low] = connection.introduction;
@@ -63,7 +61,9 @@ PeerPool::PeerPool(Scheduler& scheduler, Platform node, const Settings& settings
     : scheduler_(scheduler),
       node_(node.scheduler),
       settings_(settings),
-      own_{DrawId(node.random), std::move(host_id)},
+      own_{.incarnation = DrawId(node.random),
+           .host_id = std::move(host_id),
+           .without_token = settings.token.empty()},
       shared_(std::move(shared)),
       on_broken_(std::move(on_broken)),
       watch_(scheduler, settings.peer_timeout / kBeatsPerTimeout,
@@ -82,9 +82,10 @@ void PeerPool::Close() {
 }
 
 // Seen from another host, an address may be that of another task.
-Handshake::Terms PeerPool::TermsFor(std::uint64_t acceptor) const {
-  return {fmt::format("rendezvous {:016x} {}", acceptor, settings_.token), settings_.peer_timeout,
-          kProtocolVersion, settings_.tls, true};
+Handshake::Terms PeerPool::TermsFor(const Endpoint& acceptor) const {
+  return {fmt::format("rendezvous {:016x} {}", acceptor.incarnation,
+                      acceptor.without_token ? "" : settings_.token),
+          settings_.peer_timeout, kProtocolVersion, settings_.tls, true};
 }
 
 Status PeerPool::Listen(std::string_view host) {
@@ -122,22 +123,25 @@ Channel& PeerPool::ChannelTo(const Endpoint& peer) {
   const bool near = peer.host_id == own_.host_id && !peer.unix_address.empty() &&
                     settings_.transport != Transport::kTcp &&
                     !(ucx && peer.tcp_address.starts_with("tcp:127."));
-  std::vector<std::string> addresses = {near ? peer.unix_address : peer.tcp_address};
-  entry.awaits_caller = addresses[0].empty();
+  entry.awaits_caller = !near && peer.tcp_address.empty();
   if (entry.awaits_caller || !on_node_) return *entry.channel;
   if (!near && settings_.transport == Transport::kShm) {
     entry.channel->Break(Invalid("PLAIT_TRANSPORT is shm, but the two cannot share memory"));
     return *entry.channel;
   }
-  if (!near && !peer.given_address.empty() && peer.given_address != peer.tcp_address) {
+  std::vector<std::string> far = {peer.tcp_address};
+  if (!peer.given_address.empty() && peer.given_address != peer.tcp_address) {
     const bool client = own_.tcp_address.empty();
-    addresses.insert(client ? addresses.begin() : addresses.end(), peer.given_address);
+    far.insert(client ? far.begin() : far.end(), peer.given_address);
   }
-  const LinkBroker::Route route = {
-      TermsFor(peer.incarnation),
-      std::move(addresses),
+  LinkBroker::Route route = {
+      TermsFor(peer),
+      near ? std::vector{peer.unix_address} : far,
       {ucx ? Purpose::kUcxLink : Purpose::kLink, static_cast<int>(own_.incarnation >> 32),
        static_cast<int>(own_.incarnation)}};
+  // It may be on a clone of this host.
+  if (near && !peer.tcp_address.empty() && settings_.transport != Transport::kShm)
+    route.if_refused = far;
   node_.Post(std::bind_front(&LinkBroker::Dial, &on_node_->broker, last_dialled_, route));
   return *entry.channel;
 }

@@ -14,9 +14,10 @@ namespace plait::rendezvous {
 struct Endpoint {
   std::uint64_t incarnation = 0;
   std::string host_id;
-  std::string unix_address;   // Empty if it wants TCP.
-  std::string tcp_address;    // As the task sees itself.
-  std::string given_address;  // As a client reaches it, which may be through a published port.
+  std::string unix_address;    // Empty if it wants TCP.
+  std::string tcp_address;     // As the task sees itself.
+  std::string given_address;   // As a client reaches it, which may be through a published port.
+  bool without_token = false;  // Callers then leave out their own.
 };
 
 // Lives on its scheduler, and has its links opened on the node.
@@ -66,7 +67,7 @@ class PeerPool final : public Poller {
     bool forgotten = false;
   };
 
-  Handshake::Terms TermsFor(std::uint64_t acceptor) const;
+  Handshake::Terms TermsFor(const Endpoint& acceptor) const;
   Entry& Add(Id id, std::uint64_t peer);
   void OnCaller(Id id, std::uint64_t peer);
   void OnSettled(Id id, Result<std::unique_ptr<Link>> link);

@@ -45,6 +45,13 @@ Result<Fd> OpenSocket(const SocketAddress& address) {
                   [&] { return socket(address.family(), SOCK_STREAM | kSocketFlags, 0); });
 }
 
+// TCP connects a socket to itself if it is given the free port that it dials on its own host.
+bool LeadsToItself(const Fd& fd, const SocketAddress& remote) {
+  SocketAddress own;
+  return remote.family() != AF_UNIX && getsockname(fd.get(), own.raw(), &own.size) == 0 &&
+         own.port() == remote.port() && own.host() == remote.host();
+}
+
 class SystemSocket final : public Socket {
  public:
   static Result<std::unique_ptr<Socket>> Create(EventLoop& loop, Fd fd,
@@ -197,7 +204,15 @@ Result<std::unique_ptr<Socket>> SystemNetwork::Connect(std::string_view address)
   if (!remote.ok()) return remote.status();
   Result<Fd> fd = OpenSocket(*remote);
   if (!fd.ok()) return fd.status();
+  // The port that it is given may be one at which a late peer is about to listen.
+  Enable(*fd, SOL_SOCKET, SO_REUSEADDR);
   if (connect(fd->get(), remote->raw(), remote->size) != 0 && errno != EINPROGRESS) {
+    return ConnectionError();
+  }
+  if (LeadsToItself(*fd, *remote)) {
+    const linger reset = {.l_onoff = 1, .l_linger = 0};  // So that the port is free at once.
+    setsockopt(fd->get(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
+    errno = ECONNREFUSED;
     return ConnectionError();
   }
   return SystemSocket::Create(loop_, *std::move(fd), *remote);

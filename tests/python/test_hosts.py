@@ -156,6 +156,51 @@ def test_a_name_that_means_loopback_or_nothing_does_no_harm(hosts, own):
     succeed(4, total, env={"MASTER_ADDR": "host0"}, prefix=lambda rank: prefixes[rank])
 
 
+def test_rank_0_alone_may_call_its_host_localhost(hosts):
+    names = ["localhost", "192.0.2.1"]
+    succeed(2, total, prefix=lambda rank: [*hosts.enter(rank), "env", f"MASTER_ADDR={names[rank]}"])
+
+
+def on_a_clone(hosts, host):
+    """Without /proc, a host is known by nothing but its name."""
+    hide = ["sh", "-c", 'mount -t tmpfs none /proc && exec "$@"', "sh"]
+    return [*hosts.enter(host, "clone"), *hide]
+
+
+def test_ranks_on_clones_of_one_machine_find_out_who_shares_a_host(hosts):
+    def body():
+        with plait.init(timeout=120) as world:
+            assert world.all_to_all(np.full(4, world.rank)).tolist() == [0, 1, 2, 3]
+
+    env = {"MASTER_ADDR": "192.0.2.1", "PLAIT_LOG": "debug"}
+    log = succeed(4, body, env=env, prefix=lambda rank: on_a_clone(hosts, rank % 2))[1].err
+    assert "shm link to rank 3" in log
+    assert "tcp link to rank 2" in log
+
+
+def test_a_worker_on_a_clone_of_its_clients_machine_is_reached(hosts, stack):
+    def body():
+        with plait.connect({"worker": ["192.0.2.2:5000"]}):
+            assert plait.ops.ones((100_000,)).numpy().sum() == 100_000
+
+    # Without /proc, the loader does not know where a program lies.
+    env = {"PLAIT_TOKEN": "secret", "LD_LIBRARY_PATH": str(Path(plait.__file__).parent / "lib")}
+    worker = [sys.executable, "-m", "plait", "worker", "--listen", "192.0.2.2:5000"]
+    started(stack, *on_a_clone(hosts, 1), *worker, env=env)
+    outcome = run(*on_a_clone(hosts, 0), sys.executable, "-c", script_for(body), env=env)
+    assert outcome.code == 0, outcome.err
+
+
+def test_a_rank_that_is_given_the_port_that_it_dials_goes_on_waiting(hosts):
+    def body():
+        Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("40001 40001")
+        with pytest.raises(plait.DeadlineError, match=r"rank 0 of 2 did not join.*refused"):
+            plait.init(timeout=0.5)
+
+    env = {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "MASTER_PORT": "40000"}
+    succeed(1, body, env=env, prefix=hosts.enter)
+
+
 def test_pytorch_finds_the_way_from_its_store_alone(hosts):
     def body():
         import torch

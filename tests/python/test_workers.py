@@ -13,7 +13,7 @@ import pytest
 import plait
 from jobs import PATIENCE, PLAIT, run, wait_until
 from plait import ops
-from workers import W0, W1, becomes_empty, on, plugin, program, variable_on
+from workers import W0, W1, Fleet, becomes_empty, on, plugin, program, variable_on
 
 
 def test_many_clients_share_a_worker_and_each_frees_its_own(fleet):
@@ -240,6 +240,44 @@ def test_tf_config_is_enough(fleet, stack, monkeypatch):
     with plait.connect() as cluster:
         assert cluster.devices == ["/job:chief/task:0/device:CPU:0"]
         assert int(ops.add(1, 2)) == 3
+
+
+@pytest.mark.parametrize("own", ["chief", "worker"])
+def test_a_trainers_own_tf_config_waits_for_no_trainer(fleet, monkeypatch, own):
+    fleet.file.write_text(json.dumps({"ps": fleet.addresses[:1]}))
+    fleet.start(0, "--job", "ps")
+    jobs = {"ps": fleet.addresses[:1], "chief": fleet.addresses[1:]}
+    if own == "worker":
+        jobs["worker"] = [fleet.addresses[1].replace(".0.1:", f".0.{n}:") for n in (2, 3)]
+    config = {"cluster": jobs, "task": {"type": own, "index": 0}}
+    monkeypatch.setenv("TF_CONFIG", json.dumps(config))
+    with plait.connect() as cluster:
+        assert list(cluster.stats()) == ["/job:ps/task:0"]
+
+
+def test_a_tf_config_that_is_a_workers_joins_that_worker_too(fleet):
+    fleet.start_all()
+    config = {"cluster": {"worker": fleet.addresses}, "task": {"type": "worker", "index": 0}}
+    with plait.connect(config) as cluster:
+        assert cluster.devices == [f"{task}/device:CPU:0" for task in (W0, W1)]
+
+
+def test_a_job_whose_own_task_is_a_worker_is_awaited_whole(tmp_path, stack):
+    fleet = Fleet(tmp_path, stack, 3)
+    jobs = {"ps": fleet.addresses[:1], "worker": fleet.addresses[1:]}
+    fleet.file.write_text(json.dumps(jobs))
+    for job, address in [("ps", jobs["ps"][0]), ("worker", jobs["worker"][0])]:
+        fleet.addresses[0] = address
+        fleet.start(0, "--job", job)
+    config = {"cluster": jobs, "task": {"type": "worker", "index": 0}}
+    with pytest.raises(plait.PeerError, match=f"{W1} at {jobs['worker'][1]} cannot be reached"):
+        plait.connect(config, timeout=3)
+
+
+def test_a_client_with_a_token_uses_workers_that_have_none(fleet):
+    fleet.start_all()
+    with plait.connect(fleet.file, token="invented"):
+        assert on(W0, np.ones(100_000)).to(W1).numpy().sum() == 100_000
 
 
 def test_what_keeps_a_worker_from_starting(fleet, tmp_path):

@@ -8,7 +8,9 @@
 #include <plait/worker.grpc.pb.h>
 
 #include "base/event_loop.h"
+#include "base/log.h"
 #include "base/mutex.h"
+#include "base/wording.h"
 #include "remote/client/driver.h"
 #include "remote/grpc/credentials.h"
 #include "remote/grpc/entry.h"
@@ -249,6 +251,42 @@ class GrpcFleet final : public eager::Fleet {
   Condition roused_;
 };
 
+Result<grpc::Status> GetStats(const std::string& address, const Settings& settings,
+                              std::chrono::seconds patience, v1::Stats& stats) {
+  PLAIT_RETURN_IF_ERROR(CheckToken(settings.token));
+  PLAIT_TRY(const eager::Address parsed, eager::Address::Parse(address));
+  PLAIT_RETURN_IF_ERROR(StartGrpc());
+  grpc::ClientContext call;
+  Sign(call, settings.token);
+  call.set_deadline(std::chrono::system_clock::now() + patience);
+  return v1::Worker::Stub(OpenChannel(parsed, settings)).GetStats(&call, {}, &stats);
+}
+
+// One that refuses the token counts, so that joining it reports that.
+bool IsWorker(const std::string& address, const Settings& settings) {
+  v1::Stats unused;
+  const Result<grpc::Status> status = GetStats(address, settings, std::chrono::seconds(2), unused);
+  return status.ok() && (status->ok() || status->error_code() == grpc::UNAUTHENTICATED);
+}
+
+// The tasks that must be workers, and those that a TF_CONFIG may list for programs like this one.
+std::array<std::vector<eager::Driver::Member>, 2> SortTasks(const ClusterSpec& spec) {
+  std::array<std::vector<eager::Driver::Member>, 3> by_doubt;
+  for (const auto& [job, tasks] : spec.jobs) {
+    for (const auto& [task, address] : tasks) {
+      const bool sibling = job == spec.own_job;
+      const bool leads =
+          !spec.own_job.empty() && (job == "chief" || job == "master" || job == "evaluator");
+      const int doubt = leads || (sibling && task == spec.own_task) ? 2 : static_cast<int>(sibling);
+      by_doubt.at(doubt).push_back({job, task, address});
+    }
+  }
+  std::array<std::vector<eager::Driver::Member>, 2> sorted;
+  for (const auto& tasks : by_doubt)
+    std::ranges::copy(tasks, std::back_inserter(sorted.at(sorted[0].empty() ? 0 : 1)));
+  return sorted;
+}
+
 }  // namespace
 
 extern "C" const EntryPoints plait_rpc_entry_points = {Connect, StartLocalCluster};
@@ -256,14 +294,25 @@ extern "C" const EntryPoints plait_rpc_entry_points = {Connect, StartLocalCluste
 }  // namespace rpc
 
 Result<Cluster> Connect(const ClusterSpec& spec, const ClusterOptions& options) {
-  std::vector<eager::Driver::Member> members;
-  for (const auto& [job, tasks] : spec.jobs) {
-    for (const auto& [task, address] : tasks) members.push_back({job, task, address});
-  }
   PLAIT_TRY(const auto driver,
             eager::Driver::Create(options, false, rpc::GrpcFleet::Maker(nullptr)));
   Cluster cluster(driver);
-  PLAIT_RETURN_IF_ERROR(driver->Join(std::move(members)));
+  auto [workers, trainers] = rpc::SortTasks(spec);
+  PLAIT_RETURN_IF_ERROR(driver->Join(std::move(workers)));
+  PLAIT_TRY(Settings settings, Settings::FromEnvironment());
+  if (options.token) settings.token = Trim(*options.token);
+  // A job is of workers or of trainers, so one of its tasks answers for it.
+  std::map<std::string, bool> serves;
+  for (const auto& [job, task, address] : trainers) {
+    if (serves.contains(job)) continue;
+    const auto& tasks = spec.jobs.at(job);
+    const auto own = job == spec.own_job ? tasks.find(spec.own_task) : tasks.end();
+    serves[job] = rpc::IsWorker(own == tasks.end() ? address : own->second, settings);
+    if (!serves[job])
+      Log(LogLevel::kInfo, "no worker answers for the job \"{}\" of TF_CONFIG", job);
+  }
+  std::erase_if(trainers, [&](const eager::Driver::Member& task) { return !serves[task.job]; });
+  if (!trainers.empty()) PLAIT_RETURN_IF_ERROR(driver->Join(std::move(trainers)));
   return cluster;
 }
 
@@ -278,15 +327,9 @@ Result<Cluster> StartLocalCluster(const std::map<std::string, int>& jobs,
 
 Result<WorkerStats> AskWorker(const std::string& address) {
   PLAIT_TRY(const Settings settings, Settings::FromEnvironment());
-  PLAIT_RETURN_IF_ERROR(rpc::CheckToken(settings.token));
-  PLAIT_TRY(const eager::Address parsed, eager::Address::Parse(address));
-  PLAIT_RETURN_IF_ERROR(rpc::StartGrpc());
-  grpc::ClientContext call;
-  rpc::Sign(call, settings.token);
-  call.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(5));
   v1::Stats wire;
-  const grpc::Status status =
-      v1::Worker::Stub(rpc::OpenChannel(parsed, settings)).GetStats(&call, {}, &wire);
+  PLAIT_TRY(const grpc::Status status,
+            rpc::GetStats(address, settings, std::chrono::seconds(5), wire));
   if (status.error_code() == grpc::DEADLINE_EXCEEDED) {
     return Status(Code::kPeerFailed, "it has not answered for 5 s");
   }

@@ -292,11 +292,12 @@ void Encode(const rendezvous::Endpoint& endpoint, v1::Endpoint& wire) {
   wire.set_unix_address(endpoint.unix_address);
   wire.set_tcp_address(endpoint.tcp_address);
   wire.set_given_address(endpoint.given_address);
+  wire.set_without_token(endpoint.without_token);
 }
 
 rendezvous::Endpoint Decode(const v1::Endpoint& wire) {
-  return {wire.incarnation(), wire.host_id(), wire.unix_address(), wire.tcp_address(),
-          wire.given_address()};
+  return {wire.incarnation(), wire.host_id(),       wire.unix_address(),
+          wire.tcp_address(), wire.given_address(), wire.without_token()};
 }
 
 void Encode(const eager::Request& request, v1::Request& wire) {
