@@ -27,7 +27,11 @@ void AddRun(CLI::App& run, LaunchOptions& options) {
       ->transform(Whole(1, kMostLocalRanks));
   run.add_flag("--keep-going", options.keep_going, "Leave the other ranks running when one fails");
   run.add_flag_callback(
-      "--as-gloo", [] { setenv("PLAIT_AS_GLOO", "1", 1); },
+      "--as-gloo",
+      [] {
+        setenv("PLAIT_AS_GLOO", "1", 1);
+        unsetenv("TORCH_DEVICE_BACKEND_AUTOLOAD");  // Or PyTorch might not load Plait at all.
+      },
       "Give PyTorch programs Plait when they ask for \"gloo\"");
   run.prefix_command();
   run.footer("The options are followed by -- and the command that each rank runs.");

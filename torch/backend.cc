@@ -10,7 +10,10 @@ namespace {
 
 using c10d::OpType;
 
-void AllReduce(TorchCall& call, const Group& group, at::Tensor& tensor, ReduceOp op) {
+void AllReduce(TorchCall& call, const Group& group, at::Tensor& tensor,
+               const c10d::ReduceOp& given) {
+  const ReduceOp op = Convert(given);
+  Scale(tensor, given);
   if (tensor.is_sparse()) return AllReduceSparse(call, group, tensor, op);
   call.Make<const Tensor&, ReduceOp, const CallOptions&>(&Group::AllReduce, &Group::AllReduceAsync,
                                                          call.View(tensor), op);
@@ -51,7 +54,7 @@ Parts CutRows(const TorchCall& call, const at::Tensor& tensor,
 
 Backend::WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   TorchCall call = Begin(OpType::ALLREDUCE, "all_reduce", options, tensors, tensors);
-  return call.Run([&] { AllReduce(call, group(), Only(tensors), Convert(options.reduceOp)); });
+  return call.Run([&] { AllReduce(call, group(), Only(tensors), options.reduceOp); });
 }
 
 Backend::WorkPtr Backend::allreduce_sparse(Tensors& tensors,
@@ -63,15 +66,21 @@ Backend::WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                               const c10d::AllreduceCoalescedOptions& options) {
   TorchCall call = Begin(OpType::ALLREDUCE_COALESCED, "all_reduce", options, tensors, tensors);
   return call.Run([&] {
-    for (at::Tensor& tensor : tensors) AllReduce(call, group(), tensor, Convert(options.reduceOp));
+    for (at::Tensor& tensor : tensors) AllReduce(call, group(), tensor, options.reduceOp);
   });
 }
 
 Backend::WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   TorchCall call = Begin(OpType::REDUCE, "reduce", options, tensors, tensors);
   return call.Run([&] {
-    call.Make(&Group::Reduce, &Group::ReduceAsync, call.View(Only(tensors)),
-              ToRank(options.rootRank), Convert(options.reduceOp));
+    at::Tensor tensor = Only(tensors);
+    if (options.rootRank == rank_) {
+      Scale(tensor, options.reduceOp);
+    } else {
+      tensor = Scaled(tensor, options.reduceOp);
+    }
+    call.Make(&Group::Reduce, &Group::ReduceAsync, call.View(tensor), ToRank(options.rootRank),
+              Convert(options.reduceOp));
   });
 }
 
@@ -80,7 +89,9 @@ Backend::WorkPtr Backend::reduce_scatter(Tensors& outputs, Lists& inputs,
   TorchCall call =
       Begin(OpType::REDUCE_SCATTER, "reduce_scatter", options, Flatten(inputs), outputs);
   return call.Run([&] {
-    call.Make(&Group::ReduceScatter, &Group::ReduceScatterAsync, call.ViewAll(Only(inputs)),
+    Tensors parts = Only(inputs);
+    for (at::Tensor& part : parts) part = Scaled(part, options.reduceOp);
+    call.Make(&Group::ReduceScatter, &Group::ReduceScatterAsync, call.ViewAll(parts),
               call.View(Only(outputs)), Convert(options.reduceOp));
   });
 }
@@ -98,8 +109,9 @@ Backend::WorkPtr Backend::reduce_scatter_tensor_coalesced(
   return call.Run([&] {
     CheckPaired(outputs, inputs);
     for (std::size_t i = 0; i < inputs.size(); ++i) {
-      call.Make(&Group::ReduceScatter, &Group::ReduceScatterAsync, call.View(inputs[i]),
-                call.View(outputs[i]), Convert(options.reduceOp));
+      call.Make(&Group::ReduceScatter, &Group::ReduceScatterAsync,
+                call.View(Scaled(inputs[i], options.reduceOp)), call.View(outputs[i]),
+                Convert(options.reduceOp));
     }
   });
 }

@@ -88,7 +88,7 @@ class Backend final : public c10d::Backend {
   void enableCollectivesTiming() override {}
 
   // Its life, in membership.cc.
-  void Join(const std::string& label);
+  void Join();
   // The same without the store, as these ranks of `parent`, whose links and threads it shares.
   void JoinWithin(const Backend& parent, const std::vector<int>& ranks);
   // Whether its ranks are still those with which it was made.

@@ -36,8 +36,8 @@ std::shared_ptr<Session> Backend::session() const {
       {Code::kFailedPrecondition, "the group has no members until it is reconfigured"});
 }
 
-void Backend::Join(const std::string& label) {
-  Adopt(JoinThrough(origin_.store, label,
+void Backend::Join() {
+  Adopt(JoinThrough(origin_.store, "join",
                     {.timeout = ToDuration(options_->timeout),
                      .rank = rank_,
                      .size = size_,
@@ -138,7 +138,7 @@ Backend::Ptr Backend::split(const StorePtr& store, const std::vector<int>& ranks
 Backend::Ptr Backend::merge(const StorePtr& store, const c10::intrusive_ptr<Options>& options,
                             const int& rank, const int& size) {
   auto backend = Offspring(store, "merge", rank, size, options);
-  backend->Join("offspring");
+  backend->Join();
   return backend;
 }
 
@@ -154,7 +154,7 @@ Backend::Ptr Backend::shrink(const std::vector<std::int64_t>& excluded, int /*fl
   auto backend =
       Offspring(origin_.store, c10::str("shrink/", c10::Join(",", excluded)),
                 static_cast<int>(own - ranks.begin()), static_cast<int>(ranks.size()), options);
-  backend->Join("offspring");
+  backend->Join();
   return backend;
 }
 

@@ -44,6 +44,8 @@ PYBIND11_MODULE(plait_torch_adapter, module) {
   py::register_exception_translator(Translate);
   const py::object base = py::module_::import("torch._C._distributed_c10d").attr("Backend");
   py::class_<Backend, c10::intrusive_ptr<Backend>>(module, "Backend", base)
+      .def(py::init(&Make))
+      .def("_set_default_timeout", &Backend::setTimeout)
       .def_property_readonly("options", &Backend::getBackendOptions)
       .def_property_readonly("global_rank", &Backend::global_rank)
       .def_property_readonly("global_ranks", &Backend::global_ranks)
@@ -56,7 +58,6 @@ PYBIND11_MODULE(plait_torch_adapter, module) {
       .def("join_within", &Backend::JoinWithin)
       .def("use_store", &Backend::UseStore)
       .def("carry_on", &Backend::CarryOn);
-  module.def("make", Make);
   module.def("close_all", [](const std::string& reason) {
     Session::CloseAll(reason, nullptr);
     ThrowIfFailed({});

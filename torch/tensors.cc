@@ -1,9 +1,10 @@
 #include "tensors.h"
 
+#include <ATen/core/grad_mode.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "errors.h"
-#include "plait/accelerator.h"
+#include "gpu_cache.h"
 
 namespace plait::c10d_adapter {
 namespace {
@@ -78,6 +79,7 @@ Tensor View(const at::Tensor& tensor, bool keep) {
   if (tensor.is_cuda()) {
     const Result<Accelerator*> gpu = OpenGpu(tensor.get_device());
     if (!gpu.ok()) ThrowInvalid(std::string(gpu.status().message()));
+    ShareGpuCache();
     view.set_accelerator(
         *gpu, c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(tensor.device()).native_handle());
   }
@@ -87,6 +89,7 @@ Tensor View(const at::Tensor& tensor, bool keep) {
 ReduceOp Convert(const c10d::ReduceOp& op) {
   switch (op.op_) {
     case c10d::ReduceOp::SUM:
+    case c10d::ReduceOp::PREMUL_SUM:
       return ReduceOp::kSum;
     case c10d::ReduceOp::AVG:
       return ReduceOp::kMean;
@@ -103,8 +106,27 @@ ReduceOp Convert(const c10d::ReduceOp& op) {
     case c10d::ReduceOp::BXOR:
       return ReduceOp::kBitXor;
     default:
-      ThrowInvalid("the operator must be SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR or BXOR");
+      ThrowInvalid(
+          "the operator must be SUM, PREMUL_SUM, AVG, PRODUCT, MIN, MAX, BAND, BOR or BXOR");
   }
+}
+
+void Scale(at::Tensor& tensor, const c10d::ReduceOp& op) {
+  if (op.op_ != c10d::ReduceOp::PREMUL_SUM) return;
+  const auto* given = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
+  if (given == nullptr) ThrowInvalid("PREMUL_SUM needs a factor");
+  if (!tensor.is_floating_point() && !tensor.is_complex())
+    ThrowInvalid(c10::str("PREMUL_SUM cannot scale a tensor of ", tensor.scalar_type()));
+  const at::NoGradGuard untracked;
+  given->tensor_factor.defined() ? tensor.mul_(given->tensor_factor.reshape({}))
+                                 : tensor.mul_(given->double_factor);
+}
+
+at::Tensor Scaled(const at::Tensor& tensor, const c10d::ReduceOp& op) {
+  if (op.op_ != c10d::ReduceOp::PREMUL_SUM) return tensor;
+  at::Tensor copy = tensor.detach().clone();
+  Scale(copy, op);
+  return copy;
 }
 
 }  // namespace plait::c10d_adapter

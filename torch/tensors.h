@@ -28,7 +28,10 @@ T& Only(std::vector<T>& list) {
   return list[0];
 }
 
+// PREMUL_SUM becomes a sum, of inputs that have gone through one of the next two.
 ReduceOp Convert(const c10d::ReduceOp& op);
+void Scale(at::Tensor& tensor, const c10d::ReduceOp& op);
+at::Tensor Scaled(const at::Tensor& tensor, const c10d::ReduceOp& op);
 
 // These two saturate.
 inline int ToRank(std::int64_t rank) {

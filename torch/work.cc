@@ -114,6 +114,10 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
     if (const auto* future = std::get_if<Future<>>(&pending_)) future->OnReady(end);
     if (const auto* receive = std::get_if<Future<int>>(&pending_)) receive->OnReady(end);
   }
+  return UntimedFuture();
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> Work::UntimedFuture() {
   std::unique_lock lock(mutex_);
   if (torch_future_) return torch_future_;
   // PyTorch then orders the streams of callbacks, and of whoever waits for what they give.
@@ -128,6 +132,10 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
   return future;
 }
 
+// The flight recorder asks this, and then for the future, before the program has the work. It only
+// looks on, and so must not start a transfer's timeout.
+bool Work::hasFutureResult() const { return recorder_asks_ = true; }
+
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFutureResult() {
   const auto result_of = [](c10::ivalue::Future& done) {
     auto result = c10d::WorkResult::SUCCESS;
@@ -139,7 +147,8 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFutureResult() {
     }
     return c10::IValue(static_cast<std::int64_t>(result));
   };
-  return getFuture()->then(result_of, c10::IntType::get());
+  const auto future = std::exchange(recorder_asks_, false) ? UntimedFuture() : getFuture();
+  return future->then(result_of, c10::IntType::get());
 }
 
 // A thread that polls may have the only core, so each poll does a little of the work.
@@ -183,6 +192,7 @@ bool Work::wait(std::chrono::milliseconds timeout) {
     const python::WithoutGil released;
     future->wait();
   }
+  synchronize();  // It takes the work off the list that compiled graphs wait for.
   if (exception_) std::rethrow_exception(exception_);
   return true;
 }

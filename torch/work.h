@@ -33,6 +33,8 @@ class Work final : public c10d::Work {
   std::vector<at::Tensor> result() override { return outputs_; }
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
   c10::intrusive_ptr<c10::ivalue::Future> getFutureResult() override;
+  // NOLINTNEXTLINE(modernize-use-override): older releases of PyTorch lack it.
+  bool hasFutureResult() const;
   std::uint64_t getSequencenumber() const override { return number_; }
 
  private:
@@ -42,6 +44,7 @@ class Work final : public c10d::Work {
   void SettleWhenEnded(c10::intrusive_ptr<c10::ivalue::Future> future);
   template <typename T>
   void FollowAny(const Future<T>& future);
+  c10::intrusive_ptr<c10::ivalue::Future> UntimedFuture();
   void Publish(c10::ivalue::Future& future) const;
   void ExpireAfter(Duration timeout) const;
 
@@ -50,6 +53,7 @@ class Work final : public c10d::Work {
   const std::vector<at::Tensor> outputs_;
   std::variant<std::monostate, Future<>, Future<int>> pending_;
   std::optional<Duration> wait_timeout_;
+  mutable bool recorder_asks_ = false;
   std::atomic<bool> settling_{false};                     // Publishes nothing.
   c10::intrusive_ptr<c10::ivalue::Future> torch_future_;  // Made on demand. mutex_ guards it.
 };

@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,13 +78,32 @@ def compile_flags() -> list[str]:
 def cached_path(part: Part, torch: Installed) -> Path:
     digest = hashlib.sha256(repr(torch).encode())
     own = (_SOURCES / part.folder).glob("*.*")
-    shared = (_SOURCES / name for name in ("interpreter.h", "provider/format.h"))
+    shared = (_SOURCES / name for name in ("gpu_cache.h", "interpreter.h", "provider/format.h"))
     for file in sorted([*own, *shared, *(_PACKAGE / "include/plait").iterdir()]):
         digest.update(file.read_bytes())
-    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    cache = Path(os.environ.get("PLAIT_CACHE", "").strip() or Path(user_cache, "plait"))
     name = part.name + (_SUFFIX if part.in_python else ".so")
-    return cache / f"torch-{torch.version}-{digest.hexdigest()[:16]}" / name
+    inside = Path(f"torch-{torch.version}-{digest.hexdigest()[:16]}", name)
+    if chosen := os.environ.get("PLAIT_CACHE", "").strip():
+        return chosen / inside
+    path = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "plait", inside)
+    nearest = next(folder for folder in path.absolute().parents if os.path.exists(folder))
+    usable = os.path.exists(path) or (nearest.is_dir() and os.access(nearest, os.W_OK))
+    return path if usable else _temporary_cache() / inside
+
+
+def _temporary_cache() -> Path:
+    """Its name is one that all ranks can guess, and so a stranger could too."""
+    try:
+        folder = Path(tempfile.gettempdir(), f"plait-{os.geteuid()}")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        facts = folder.lstat()
+        if facts.st_uid != os.geteuid() or facts.st_mode & 0o022:
+            raise PermissionError(f"other users can change {folder}")
+    except OSError as error:
+        raise Error(
+            f"there is no folder for compiled parts: {error}. Set PLAIT_CACHE to one."
+        ) from None
+    return folder
 
 
 def find_compiler(part: Part) -> list[str]:

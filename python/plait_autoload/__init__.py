@@ -4,6 +4,7 @@ This is apart from the `plait` package so that it loads no native code: a progra
 for the backend must notice nothing.
 """
 
+import functools
 import logging
 from typing import Any
 
@@ -11,17 +12,10 @@ from typing import Any
 def _create_backend(options: Any, backend_options: Any) -> Any:
     from plait.torch._backend import create_backend
 
-    return create_backend(
-        options.store,
-        options.group_rank,
-        options.group_size,
-        options.timeout,
-        options.group_id,
-        join=not getattr(options, "enable_reconfigure", False),
-        ranks=options.global_ranks_in_group,
-    )
+    return create_backend(options)
 
 
+@functools.cache
 def register() -> None:
     """The `torch.backends` entry point. An exception from here would fail `import torch`."""
     try:

@@ -113,6 +113,15 @@ def test_a_missing_compiler_is_explained(tmp_path):
     assert 'no C++ compiler "nocc"' in outcome.err
 
 
+def test_a_home_that_cannot_be_written_gives_way_to_a_private_temporary_folder(tmp_path):
+    code = "from plait._torch_build import *; print(cached_path(BACKEND, installed()))"
+    env = {"XDG_CACHE_HOME": "/dev/null", "TMPDIR": str(tmp_path), "PLAIT_CACHE": ""}
+    folder = tmp_path / f"plait-{os.geteuid()}"
+    assert run(sys.executable, "-I", "-c", code, env=env).out.startswith(f"{folder}/")
+    folder.chmod(0o777)
+    assert f"other users can change {folder}" in run(sys.executable, "-I", "-c", code, env=env).err
+
+
 def test_a_release_that_is_too_old_is_explained():
     code = "import torch, plait.torch; torch.__version__ = '2.12.1'; plait.torch.build_adapter()"
     assert (

@@ -14,6 +14,7 @@
 #include <mutex>
 #include <shared_mutex>
 
+#include "../gpu_cache.h"
 #include "storages.h"
 
 namespace plait::aten {
@@ -43,6 +44,7 @@ c10::Device DeviceFor(const KernelContext& context, const c10::OperatorHandle& o
   TORCH_CHECK(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CUDA), "it has no kernel for ",
               context.device());
   at::globalContext().lazyInitDevice(c10::kCUDA);
+  ShareGpuCache();
   return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)};
 }
 

@@ -11,5 +11,19 @@ from plait.torch._moving import to
 from plait.torch._opening import device
 from plait.torch._shrink import shrink
 from plait.torch._tensors import empty
+from plait_autoload import register
+from plait_autoload.process_group import ProcessGroupPlait
 
-__all__ = ["build_adapter", "device", "device_of", "empty", "function", "load", "shrink", "to"]
+register()  # PyTorch has done it, unless TORCH_DEVICE_BACKEND_AUTOLOAD=0.
+
+__all__ = [
+    "ProcessGroupPlait",
+    "build_adapter",
+    "device",
+    "device_of",
+    "empty",
+    "function",
+    "load",
+    "shrink",
+    "to",
+]

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import signal
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -13,17 +12,18 @@ import torch
 import torch.distributed as dist
 
 from plait._exit import on_exit
+from plait.torch import _patches
 from plait.torch._adapter import load_adapter
 
 _ready_made: list[Any] = []
 
 
 @functools.cache
-def _adapter() -> ModuleType:
-    adapter = load_adapter()
+def adapter() -> ModuleType:
+    loaded = load_adapter()
     # The library's threads must have ended before the interpreter does.
-    on_exit(adapter.close_all)
-    return adapter
+    on_exit(loaded.close_all)
+    return loaded
 
 
 def backend_of(group: Any) -> Any:
@@ -33,7 +33,7 @@ def backend_of(group: Any) -> Any:
         return None
     backend = group._get_backend(cpu)
     backend = getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
-    return backend if isinstance(backend, _adapter().Backend) else None
+    return backend if isinstance(backend, adapter().Backend) else None
 
 
 @contextlib.contextmanager
@@ -46,33 +46,47 @@ def handing_out(backend: Any) -> Iterator[None]:
         _ready_made.clear()
 
 
-def create_backend(
+def ready_made() -> Any:
+    return _ready_made.pop() if _ready_made else None
+
+
+def start(
+    backend: Any,
     store: dist.Store,
     rank: int,
     size: int,
     timeout: timedelta,
-    name: str,
-    alias: str = "plait",
-    join: bool = True,
-    ranks: Sequence[int] = (),
-) -> Any:
-    """`ranks` are those of the default group, if the new one is known to be a part of that."""
-    adapter = _adapter()  # Before the deadline of joining starts.
-    if _ready_made:
-        return _ready_made.pop()
+    name: str | None,
+    alias: str,
+    join: bool,
+    ranks: Sequence[int],
+) -> None:
+    """Initialises a new object of the adapter's class. One that is built by hand has no `name`.
+
+    `ranks` are those of the default group, if the new one is known to be a part of that.
+    """
+    _patches.apply()
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        adapter.watch_for_interrupts()
+        adapter().watch_for_interrupts()
     world = None
-    if not dist.is_initialized():
-        name, global_rank = "world", rank
+    if name is None or not dist.is_initialized():
+        name, global_rank = "by hand" if name is None else "world", rank
     elif world := backend_of(dist.group.WORLD):
         global_rank = world.global_rank
     else:
         global_rank = dist.get_rank()
-    backend = adapter.make(store, rank, size, timeout, name, alias, global_rank)
+    adapter().Backend.__init__(backend, store, rank, size, timeout, name, alias, global_rank)
     if join and world and world.keeps_its_ranks and len(ranks) == size:
         backend.join_within(world, list(ranks))
     elif join:
-        # A launcher's store outlives a restart.
-        backend.join(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+        backend.join()
+
+
+def create_backend(options: Any) -> Any:
+    if backend := ready_made():
+        return backend
+    backend = adapter().Backend.__new__(adapter().Backend)
+    given = (options.store, options.group_rank, options.group_size, options.timeout)
+    join = not getattr(options, "enable_reconfigure", False)
+    start(backend, *given, options.group_id, "plait", join, options.global_ranks_in_group)
     return backend

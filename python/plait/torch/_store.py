@@ -5,20 +5,60 @@ import math
 import os
 import socket
 import struct
+import sys
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from plait._errors import DeadlineError
+from plait._errors import DeadlineError, Error
+from plait.torch import _patches
 
 _PATIENCE = timedelta(seconds=10)
 _lost = False  # It outlasts a shrink in which another death spoilt the replacing.
+_visited: set[tuple[str, int]] = set()
 
 
-def open_store(
+def initialize(init_process_group: Callable[[], None]) -> None:
+    """Runs that with Plait's way to open the store.
+
+    PyTorch's own waits for the ranks, deaf to Ctrl-C, and only counts who is missing.
+    """
+    _patches.apply()
+    rendezvous: Any = sys.modules["torch.distributed.rendezvous"]
+    world: Any = dist.distributed_c10d._world
+    plain, count = rendezvous.TCPStore, world.group_count
+    returning = False
+
+    def open_store(host_name: str, port: int, **options: Any) -> dist.Store:
+        nonlocal returning
+        returning = (host_name, port) in _visited
+        _visited.add((host_name, port))
+        return _open(host_name, port, **options)
+
+    def attempt() -> None:
+        try:
+            init_process_group()
+        except BaseException:
+            world.group_count = count  # It names the group, and so its keys in the store.
+            raise
+
+    rendezvous.TCPStore = open_store
+    try:
+        attempt()
+    except Error as error:
+        # A rank that is quick to come back finds the store that rank 0 is about to close.
+        if not returning or "before rank 0 came" not in str(error):
+            raise
+        attempt()
+    finally:
+        rendezvous.TCPStore = plain
+
+
+def _open(
     host_name: str, port: int, *, is_master: bool, timeout: timedelta, **options: Any
 ) -> dist.Store:
     """A TCPStore that does not wait for the other ranks, and heeds Ctrl-C until it is served."""
