@@ -4,7 +4,7 @@
 #   tools/check_packages.sh [cmake] [core] [wheel] [git]
 #
 # `./dev setup` must have run. `core` and `git` compile everything again, and `git` takes the last
-# commit. `wheel` leaves a self-contained wheel in dist/.
+# commit. `wheel` leaves a self-contained wheel in $DIST, by default dist/.
 set -euo pipefail
 ROOT=$(dirname "$(dirname "$(readlink -f "$0")")")
 WORK=$(mktemp -d)
@@ -79,7 +79,7 @@ check_wheel() {
   ldd from-wheel/lib/*/site-packages/plait/{bin/plait,lib/*.so.*,*.so} | grep '=>' | grep -v "=> $WORK\|=> from-wheel" |
     grep -Ev '^\s*lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+|atomic|z)\.so' >outside || true
   [[ ! -s outside ]] || { echo "the wheel needs:" >&2 && cat outside >&2 && exit 1; }
-  install -D -t "$ROOT/dist" repaired/*.whl
+  install -D -t "${DIST:-$ROOT/dist}" repaired/*.whl
 }
 
 check_git() { use_package from-git "git+file://$ROOT"; }

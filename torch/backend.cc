@@ -3,18 +3,19 @@
 #include <ATen/ops/empty.h>
 
 #include "mapped_tensor.h"
-#include "sparse.h"
 
 namespace plait::c10d_adapter {
 namespace {
 
 using c10d::OpType;
 
-void AllReduce(TorchCall& call, const Group& group, at::Tensor& tensor,
-               const c10d::ReduceOp& given) {
+void AllReduce(TorchCall& call, at::Tensor& tensor, const c10d::ReduceOp& given) {
   const ReduceOp op = Convert(given);
   Scale(tensor, given);
-  if (tensor.is_sparse()) return AllReduceSparse(call, group, tensor, op);
+  if (tensor.is_sparse()) {
+    if (op != ReduceOp::kSum) ThrowInvalid("a sparse tensor can only be summed");
+    return call.SumSparse(tensor);
+  }
   call.Make<const Tensor&, ReduceOp, const CallOptions&>(&Group::AllReduce, &Group::AllReduceAsync,
                                                          call.View(tensor), op);
 }
@@ -54,7 +55,7 @@ Parts CutRows(const TorchCall& call, const at::Tensor& tensor,
 
 Backend::WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
   TorchCall call = Begin(OpType::ALLREDUCE, "all_reduce", options, tensors, tensors);
-  return call.Run([&] { AllReduce(call, group(), Only(tensors), options.reduceOp); });
+  return call.Run([&] { AllReduce(call, Only(tensors), options.reduceOp); });
 }
 
 Backend::WorkPtr Backend::allreduce_sparse(Tensors& tensors,
@@ -66,7 +67,7 @@ Backend::WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                               const c10d::AllreduceCoalescedOptions& options) {
   TorchCall call = Begin(OpType::ALLREDUCE_COALESCED, "all_reduce", options, tensors, tensors);
   return call.Run([&] {
-    for (at::Tensor& tensor : tensors) AllReduce(call, group(), tensor, options.reduceOp);
+    for (at::Tensor& tensor : tensors) AllReduce(call, tensor, options.reduceOp);
   });
 }
 
@@ -231,7 +232,7 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions& options, bool /*wait_
       c10::make_intrusive<Work>(*session(), OpType::BARRIER, "barrier", Tensors(), Tensors());
   const python::WithoutGil released;
   work->TimeFromWait(ToDuration(std::max(timeout, std::chrono::milliseconds(1))));
-  work->Follow(group().BarrierAsync({.standing = true}));
+  work->Follow(session()->NoteInFlight(group().BarrierAsync({.standing = true})));
   work->wait(kNoTimeout);
 }
 
@@ -253,6 +254,14 @@ Backend::WorkPtr Backend::recv(Tensors& tensors, int source, int tag) {
   work->Follow(
       group().RecvAsync(tensor, source, tag, {.compare_bytes_only = true, .standing = true}));
   return work;
+}
+
+void Backend::waitForPendingWorks() {
+  const python::WithoutGil released;
+  const auto live = current();
+  const std::optional<Future<>> last = live ? live->latest() : std::nullopt;
+  if (last && python::Await(*last, Duration::max()) == python::Waited::kInterrupted)
+    ThrowInterruption();
 }
 
 at::Tensor Backend::allocateTensor(long size, at::TensorOptions options) {

@@ -7,6 +7,7 @@
 
 #include "call.h"
 #include "plait/mutex.h"
+#include "release.h"
 
 namespace plait::c10d_adapter {
 
@@ -86,6 +87,7 @@ class Backend final : public c10d::Backend {
     return live ? live->calls() : 0;
   }
   void enableCollectivesTiming() override {}
+  void waitForPendingWorks() override;
 
   // Its life, in membership.cc.
   void Join();
@@ -109,9 +111,11 @@ class Backend final : public c10d::Backend {
             const c10::intrusive_ptr<Options>& options) override;
   Ptr merge(const StorePtr& store, const c10::intrusive_ptr<Options>& options, const int& rank,
             const int& size) override;
+#if PLAIT_TORCH_SINCE(2, 10)
   bool supportsShrinking() const override { return true; }
   Ptr shrink(const std::vector<std::int64_t>& excluded, int flags,
              const c10::intrusive_ptr<Options>& options) override;
+#endif
 #ifdef C10D_BACKEND_HAS_RECONFIGURE
   bool supportsReconfigure() const override { return true; }
   c10d::ReconfigureHandle get_reconfigure_handle() const override { return handle_; }

@@ -6,6 +6,7 @@
 #include "errors.h"
 #include "interpreter.h"
 #include "session.h"
+#include "sparse.h"
 #include "tensors.h"
 #include "work.h"
 
@@ -46,9 +47,9 @@ class TorchCall {
     }
     // They run in order, and one that fails takes all later ones with it.
     if (last_) {
-      session_->NoteInFlight(*last_);
-      work_->Follow(*last_);
+      work_->Follow(session_->NoteInFlight(*last_));
     } else {
+      if (const auto earlier = session_->sparse_in_flight()) Await(*earlier);
       work_->Settle({});
     }
     return std::move(work_);
@@ -58,17 +59,28 @@ class TorchCall {
   template <typename... Parameters, typename... Arguments>
   void Make(Status (Group::*block)(Parameters...) const,
             Future<> (Group::*start)(Parameters...) const, const Arguments&... arguments) {
-    if (!async_) return Block(block, arguments...);
     const python::WithoutGil released;
-    last_ = (session_->group().*start)(arguments..., options_);
-    if (last_->ready() && last_->Wait().code() == Code::kInvalidArgument) Throw(last_->Wait());
+    if (async_) {
+      last_ = (session_->group().*start)(arguments..., options_);
+      if (last_->ready() && last_->Wait().code() == Code::kInvalidArgument) Throw(last_->Wait());
+    } else if (const Status status = (session_->group().*block)(arguments..., options_);
+               !status.ok()) {
+      Throw(status);
+    }
   }
 
-  template <typename... Parameters, typename... Arguments>
-  void Block(Status (Group::*block)(Parameters...) const, const Arguments&... arguments) {
+  void SumSparse(const at::Tensor& tensor) {
     const python::WithoutGil released;
-    const Status status = (session_->group().*block)(arguments..., options_);
-    if (!status.ok()) Throw(status);
+    const Future<> sum =
+        session_->NoteSparse(c10d_adapter::SumSparse(*session_, tensor, *options_.timeout));
+    async_ ? void(last_ = sum) : Await(sum);
+  }
+
+ private:
+  void Await(const Future<>& call) {
+    const python::WithoutGil released;
+    if (python::Await(call, Duration::max()) == python::Waited::kInterrupted) ThrowInterruption();
+    if (!call.Wait().ok()) Throw(call.Wait());
   }
 
   // For an error that the other ranks have already.
@@ -79,7 +91,6 @@ class TorchCall {
     throw StatusError(error);
   }
 
- private:
   const std::shared_ptr<Session> session_;
   const char* name_;
   const bool async_;

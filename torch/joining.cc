@@ -11,14 +11,18 @@
 namespace plait::c10d_adapter {
 namespace {
 
+// PyTorch's store as one that is empty for each start-up.
+//
 // A store outlives its groups and their processes, so each start-up meets in a room of its own.
 // Every rank draws a ticket. Rank 0 names the room after its own, and while it waits it calls out
 // that name with the latest ticket. A call that covers a rank's ticket was made after that rank had
 // come, and so is nothing that an earlier life has left.
-class Meeting final : public Store {
+class StartUpStore final : public Store {
  public:
-  Meeting(c10::intrusive_ptr<c10d::Store> lobby, bool leads)
-      : lobby_(std::move(lobby)), leads_(leads) {}
+  StartUpStore(const c10::intrusive_ptr<c10d::Store>& store, const std::string& label, bool leads)
+      : store_(store),
+        lobby_(c10::make_intrusive<c10d::PrefixStore>("plait/" + label, store)),
+        leads_(leads) {}
 
   Status Set(const std::string& key, const std::string& value) override {
     unposted_.emplace_back(key, value);
@@ -32,12 +36,15 @@ class Meeting final : public Store {
 
   Result<std::optional<std::string>> Get(const std::string& key) override {
     try {
+      if (key == kPreparingKey) return Find(*store_, key);  // Python sets it.
       if (!Enter()) return std::optional<std::string>();
-      // This comes first, since rank 0 may also have gone on because nothing is missing any more.
-      const bool deserted = !leads_ && key != kFailure && Listen().room != room_number_;
-      if (room_->check({key})) return std::optional(room_->get_to_str(key));
-      if (deserted && !room_->check({kFailure}))
-        return Status(Code::kPeerFailed, "rank 0 has begun another start-up", {0});
+      if (auto value = Find(*room_, key)) return value;
+      if (!leads_ && key != kFailureKey && Listen().room != room_number_) {
+        // Rank 0 may also have gone on because nothing is missing any more.
+        if (auto value = Find(*room_, key)) return value;
+        if (!room_->check({kFailureKey}))
+          return Status(Code::kPeerFailed, "rank 0 has begun another start-up", {0});
+      }
       if (leads_) Call();
       return std::optional<std::string>();
     } catch (const std::exception& error) {
@@ -48,20 +55,25 @@ class Meeting final : public Store {
  private:
   static constexpr const char* kTickets = "tickets";
   static constexpr const char* kCall = "call";
-  static constexpr const char* kFailure = "plait/failure";
 
   struct Heard {
     std::int64_t room = 0;
     std::int64_t latest = 0;
   };
 
-  // Python tries again at the words "before rank 0 came".
+  static std::optional<std::string> Find(c10d::Store& store, const std::string& key) {
+    return store.check({key}) ? std::optional(store.get_to_str(key)) : std::nullopt;
+  }
+
+  // It blames rank 0 only if that has not come, and Python may then try again.
   Status Failure(const std::exception& error) const {
     const auto* own = dynamic_cast<const c10::Error*>(&error);
+    const bool early = !room_ && !leads_;
     return {Code::kUnavailable,
             c10::str("PyTorch's store, which rank 0 or the launcher keeps, failed",
-                     room_ || leads_ ? ": " : " before rank 0 came: ",
-                     own != nullptr ? own->what_without_backtrace() : error.what())};
+                     early ? " before rank 0 came: " : ": ",
+                     own != nullptr ? own->what_without_backtrace() : error.what()),
+            early ? std::vector{0} : std::vector<int>()};
   }
 
   Heard Listen() const {
@@ -79,7 +91,7 @@ class Meeting final : public Store {
       if (call.latest < ticket_) return false;
       auto room = c10::make_intrusive<c10d::PrefixStore>(std::to_string(call.room), lobby_);
       // This rank has been there and failed, which rank 0 has yet to notice.
-      if (!unposted_.empty() && room->check({unposted_[0].first, kFailure})) return false;
+      if (!unposted_.empty() && room->check({unposted_[0].first, kFailureKey})) return false;
       room_ = std::move(room);
       room_number_ = call.room;
     }
@@ -93,6 +105,7 @@ class Meeting final : public Store {
       lobby_->set(kCall, c10::str(ticket_, " ", latest));
   }
 
+  const c10::intrusive_ptr<c10d::Store> store_;
   const c10::intrusive_ptr<c10d::Store> lobby_;
   const bool leads_;
   std::int64_t ticket_ = 0;
@@ -107,8 +120,7 @@ class Meeting final : public Store {
 Group JoinThrough(const c10::intrusive_ptr<c10d::Store>& store, const std::string& label,
                   InitOptions options) {
   const python::WithoutGil released;
-  options.store = std::make_shared<Meeting>(
-      c10::make_intrusive<c10d::PrefixStore>("plait/" + label, store), options.rank == 0);
+  options.store = std::make_shared<StartUpStore>(store, label, options.rank == 0);
   c10::intrusive_ptr<c10d::Store> base = store;
   if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(base.get())) {
     base = prefixed->getUnderlyingNonPrefixStore();

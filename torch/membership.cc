@@ -142,6 +142,7 @@ Backend::Ptr Backend::merge(const StorePtr& store, const c10::intrusive_ptr<Opti
   return backend;
 }
 
+#if PLAIT_TORCH_SINCE(2, 10)
 // Unlike in CarryOn, the caller says who stays, and they meet through the store, for new links.
 Backend::Ptr Backend::shrink(const std::vector<std::int64_t>& excluded, int /*flags*/,
                              const c10::intrusive_ptr<Options>& options) {
@@ -157,6 +158,7 @@ Backend::Ptr Backend::shrink(const std::vector<std::int64_t>& excluded, int /*fl
   backend->Join();
   return backend;
 }
+#endif
 
 #ifdef C10D_BACKEND_HAS_RECONFIGURE
 Backend::WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions& options) {

@@ -18,6 +18,34 @@ struct OpenSessions {
   std::vector<std::weak_ptr<Session>> sessions PLAIT_GUARDED_BY(mutex);
 };
 
+// Waiting for both, and cancelling them.
+class Both final : public Producer {
+ public:
+  // The outcome is that of `second`.
+  static Future<> Of(const Future<>& first, const Future<>& second) {
+    const auto both = std::make_shared<Both>(first, second);
+    const Future<> future = both->promise_.emplace(both).future();
+    second.OnReady([both](const Status& outcome) {
+      both->first_.OnReady(
+          [both, outcome](const Status& /*own*/) { both->promise_->Set(outcome); });
+    });
+    return future;
+  }
+
+  Both(Future<> first, Future<> second) : first_(std::move(first)), second_(std::move(second)) {}
+
+  void Help(std::uint64_t /*ticket*/, TimePoint /*until*/) override {}
+  void Cancel(std::uint64_t /*ticket*/) override { (second_.ready() ? first_ : second_).Cancel(); }
+  void ExpireAfter(std::uint64_t /*ticket*/, Duration timeout) override {
+    second_.ExpireAfter(timeout);
+  }
+
+ private:
+  const Future<> first_;
+  const Future<> second_;
+  std::optional<Promise<>> promise_;
+};
+
 }  // namespace
 
 Session::Session(Group group, std::string alias, std::function<void()> on_failure)
@@ -55,9 +83,25 @@ void Session::CloseAll(const std::string& reason, const Session* except) {
   }
 }
 
-void Session::NoteInFlight(const Future<>& latest) {
+Future<> Session::NoteInFlight(const Future<>& call) {
+  const std::optional<Future<>> earlier = sparse_in_flight();
+  const Future<> in_order = earlier ? Both::Of(*earlier, call) : call;
   const internal::MutexLock lock(mutex_);
-  latest_ = latest;
+  latest_ = in_order;
+  return in_order;
+}
+
+Future<> Session::NoteSparse(const Future<>& call) {
+  const Future<> in_order = NoteInFlight(call);
+  const internal::MutexLock lock(mutex_);
+  latest_sparse_ = in_order;
+  return in_order;
+}
+
+std::optional<Future<>> Session::sparse_in_flight() {
+  if (sparse_calls_.load(std::memory_order_relaxed) == 0) return std::nullopt;
+  const internal::MutexLock lock(mutex_);
+  return latest_sparse_ && !latest_sparse_->ready() ? latest_sparse_ : std::nullopt;
 }
 
 std::optional<Future<>> Session::latest() {

@@ -29,7 +29,13 @@ class Session : public std::enable_shared_from_this<Session> {
   std::uint64_t NextNumber() { return ++calls_; }
   std::uint64_t calls() const { return calls_; }
 
-  void NoteInFlight(const Future<>& latest);
+  std::uint64_t NextSparseNumber() { return ++sparse_calls_; }
+
+  // A group ends its calls in order, but a sparse sum goes on beside later ones. So these two give
+  // a future with the outcome of `call` that is also not ready before the earlier sparse sums.
+  Future<> NoteInFlight(const Future<>& call);
+  Future<> NoteSparse(const Future<>& call);
+  std::optional<Future<>> sparse_in_flight();
   // The collective that was started last, and so ends last.
   std::optional<Future<>> latest();
   // For a send or a receive that the program may wait for inside PyTorch.
@@ -46,10 +52,12 @@ class Session : public std::enable_shared_from_this<Session> {
   const std::string alias_;
   const std::function<void()> on_failure_;
   const int pid_;
-  std::atomic<std::uint64_t> calls_{0};  // Publishes nothing.
-  std::atomic<bool> failed_{false};      // Publishes nothing.
+  std::atomic<std::uint64_t> calls_{0};         // Publishes nothing.
+  std::atomic<std::uint64_t> sparse_calls_{0};  // Publishes nothing.
+  std::atomic<bool> failed_{false};             // Publishes nothing.
   internal::Mutex mutex_;
   std::optional<Future<>> latest_ PLAIT_GUARDED_BY(mutex_);
+  std::optional<Future<>> latest_sparse_ PLAIT_GUARDED_BY(mutex_);
   std::vector<Future<>> transfers_ PLAIT_GUARDED_BY(mutex_);
 };
 

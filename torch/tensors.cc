@@ -2,9 +2,11 @@
 
 #include <ATen/core/grad_mode.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <dlfcn.h>
 
 #include "errors.h"
 #include "gpu_cache.h"
+#include "release.h"
 
 namespace plait::c10d_adapter {
 namespace {
@@ -46,6 +48,20 @@ DType TypeOf(at::ScalarType type) {
   }
 }
 
+void* CurrentCudaStream(c10::Device device) {
+#if PLAIT_TORCH_SINCE(2, 11)
+  return c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device).native_handle();
+#else
+  // It is in PyTorch's stable C interface, which only the builds with CUDA have.
+  static const auto ask = reinterpret_cast<std::int32_t (*)(std::int32_t, void**)>(dlsym(
+      dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD), "aoti_torch_get_current_cuda_stream"));
+  void* stream = nullptr;
+  if (ask == nullptr || ask(device.index(), &stream) != 0)
+    ThrowInvalid(c10::str("PyTorch does not tell the current stream of ", device));
+  return stream;
+#endif
+}
+
 }  // namespace
 
 void ThrowInvalid(std::string message) {
@@ -80,8 +96,7 @@ Tensor View(const at::Tensor& tensor, bool keep) {
     const Result<Accelerator*> gpu = OpenGpu(tensor.get_device());
     if (!gpu.ok()) ThrowInvalid(std::string(gpu.status().message()));
     ShareGpuCache();
-    view.set_accelerator(
-        *gpu, c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(tensor.device()).native_handle());
+    view.set_accelerator(*gpu, CurrentCudaStream(tensor.device()));
   }
   return view;
 }

@@ -13,6 +13,12 @@ namespace plait {
 // what lies behind it is used twice. Whoever can read it can join a job that has no PLAIT_TOKEN.
 class Store {
  public:
+  // Set by a process that gives up on the start-up.
+  static constexpr const char* kFailureKey = "plait/failure";
+  // A process that has work to do before it can join may keep changing this value, to a line that
+  // says what it does and any further lines. Each change starts the others' deadline anew.
+  static constexpr const char* kPreparingKey = "plait/preparing";
+
   virtual ~Store() = default;
 
   // Values are binary, and a few hundred bytes long.

@@ -16,5 +16,8 @@ target_compile_definitions(plait_python PRIVATE
                            PLAIT_RPC_LIBRARY="libplait_rpc.so.${PLAIT_SOVERSION}")
 install(TARGETS plait_python LIBRARY DESTINATION .)
 
-# The PyTorch adapter ships as source, and is compiled for whichever release is installed.
+# Python reads it only beside the package.
+install(FILES ../plait-as-gloo.pth DESTINATION ..)
+
+# The source of the parts for PyTorch, which is compiled for a release that has none prebuilt.
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/torch/ DESTINATION torch/adapter)

@@ -29,12 +29,17 @@ def examine(build: bool) -> None:
         return _say("PyTorch", "failed", error)
     _say("PyTorch", "ok", f"{torch.version} in {torch.folder}")
     for topic, part in _PARTS.items():
+        if not torch.suits(part):
+            _say(topic, "absent", "it needs PyTorch {}.{} or later".format(*part.oldest))
+            continue
         try:
-            path = _torch_build.build(part) if build else _torch_build.cached_path(part, torch)
-            if path.exists():
+            path = (_torch_build.build if build else _torch_build.path_of)(part, torch)
+            if path == _torch_build.prebuilt_path(part, torch):
+                _say(topic, "ok", "it came with the wheel")
+            elif path.exists():
                 _say(topic, "ok", f"compiled in {path.parent}")
             else:
-                _torch_build.find_compiler(part)
+                _torch_build.find_compiler(part, torch)
                 _say(topic, "absent", "compiled at its first use, or now by: plait doctor --build")
         except Error as error:
             _say(topic, "failed", error)

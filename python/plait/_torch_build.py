@@ -1,7 +1,8 @@
-"""Compiles the parts of Plait that use PyTorch's C++ interface, once, into a cache.
+"""Finds or compiles the parts of Plait that use PyTorch's C++ interface.
 
-That interface changes with every release, so the wheel carries them as source. This module does not
-import PyTorch, which takes a worker seconds and which it has no use for.
+That interface changes with every release. A wheel from `./dev wheel` has the parts ready for the
+releases that it knows, and every wheel has their source, which is compiled once into a cache. This
+module does not import PyTorch, which takes a worker seconds and which it has no use for.
 """
 
 import fcntl
@@ -21,10 +22,9 @@ from typing import NamedTuple
 from plait import _core
 from plait._errors import Error
 
-OLDEST_TORCH = (2, 13)
-
 _PACKAGE = Path(_core.__file__).parent
 _SOURCES = _PACKAGE / "torch" / "adapter"
+PREBUILT = Path("torch", "prebuilt")  # Inside the package.
 # Parts are built in threads, and before Python 3.12 a second one finds sysconfig half filled.
 _SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
 _PYTHON_HEADERS = Path(sysconfig.get_path("include"))
@@ -34,12 +34,17 @@ class Part(NamedTuple):
     name: str
     what: str
     folder: str
+    oldest: tuple[int, int]  # The first release of PyTorch that it works with.
     in_python: bool = True
 
+    @property
+    def file(self) -> str:
+        return self.name + (_SUFFIX if self.in_python else ".so")
 
-BACKEND = Part("plait_torch_adapter", "the adapter", ".")
-REMOTE = Part("plait_torch_remote", "remote tensors", "remote")
-PROVIDER = Part("plait_torch_provider", "the workers' kernels", "provider", in_python=False)
+
+BACKEND = Part("plait_torch_adapter", "the adapter", ".", (2, 9))
+REMOTE = Part("plait_torch_remote", "remote tensors", "remote", (2, 13))
+PROVIDER = Part("plait_torch_provider", "the workers' kernels", "provider", (2, 13), False)
 
 
 class Installed(NamedTuple):
@@ -47,32 +52,54 @@ class Installed(NamedTuple):
     version: str
     commit: str
 
+    @staticmethod
+    def at(folder: Path) -> "Installed":
+        facts = runpy.run_path(str(folder / "version.py"))
+        return Installed(folder, facts["__version__"], facts["git_version"])
 
-def installed() -> Installed:
-    """The PyTorch that this interpreter has, or would import."""
+    @property
+    def release(self) -> str:
+        """The same for its builds for the CPU and for each CUDA, whose interface is the same."""
+        return f"{self.version.partition('+')[0]}-{self.commit[:12]}"
+
+    def suits(self, part: Part) -> bool:
+        return tuple(map(int, self.version.split(".")[:2])) >= part.oldest
+
+
+def installed(part: Part = BACKEND) -> Installed:
+    """The PyTorch that this interpreter has, or would import. It must be new enough for `part`."""
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         raise Error("PyTorch is not installed")
-    folder = Path(spec.origin).parent
-    facts = runpy.run_path(str(folder / "version.py"))
-    version = str(getattr(sys.modules.get("torch"), "__version__", facts["__version__"]))
-    if tuple(map(int, version.split(".")[:2])) < OLDEST_TORCH:
-        oldest = "{}.{}".format(*OLDEST_TORCH)
+    torch = Installed.at(Path(spec.origin).parent)
+    if imported := getattr(sys.modules.get("torch"), "__version__", None):
+        torch = torch._replace(version=str(imported))
+    if not torch.suits(part):
+        oldest = "{}.{}".format(*part.oldest)
         raise Error(
-            f"Plait needs PyTorch {oldest} or later, but "
-            f'{version} is installed: run pip install "torch>={oldest}"'
+            f"Plait needs PyTorch {oldest} or later for {part.what}, but "
+            f'{torch.version} is installed: run pip install "torch>={oldest}"'
         )
-    return Installed(folder, version, facts["git_version"])
+    return torch
 
 
-def compile_flags() -> list[str]:
+def compile_flags(torch: Path) -> list[str]:
     """What the sources need, apart from Plait's own headers."""
-    torch = installed().folder
     # conda keeps PyTorch's headers with those of the environment.
     folders = [torch / "include", *(p / "include" for p in torch.parents[3:4])]
     folders += [folder / "torch/csrc/api/include" for folder in folders]
     folders.append(_PYTHON_HEADERS)
     return ["-std=c++20", *(f"-isystem{folder}" for folder in folders if folder.is_dir())]
+
+
+def prebuilt_path(part: Part, torch: Installed) -> Path:
+    return _PACKAGE / PREBUILT / torch.release / part.file
+
+
+def path_of(part: Part, torch: Installed) -> Path:
+    """Where it is, or will be once it has been compiled."""
+    prebuilt = prebuilt_path(part, torch)
+    return prebuilt if prebuilt.exists() else cached_path(part, torch)
 
 
 def cached_path(part: Part, torch: Installed) -> Path:
@@ -81,8 +108,7 @@ def cached_path(part: Part, torch: Installed) -> Path:
     shared = (_SOURCES / name for name in ("gpu_cache.h", "interpreter.h", "provider/format.h"))
     for file in sorted([*own, *shared, *(_PACKAGE / "include/plait").iterdir()]):
         digest.update(file.read_bytes())
-    name = part.name + (_SUFFIX if part.in_python else ".so")
-    inside = Path(f"torch-{torch.version}-{digest.hexdigest()[:16]}", name)
+    inside = Path(f"torch-{torch.version}-{digest.hexdigest()[:16]}", part.file)
     if chosen := os.environ.get("PLAIT_CACHE", "").strip():
         return chosen / inside
     path = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "plait", inside)
@@ -106,18 +132,28 @@ def _temporary_cache() -> Path:
     return folder
 
 
-def find_compiler(part: Part) -> list[str]:
+def _what_is_prebuilt(part: Part) -> str:
+    folders = [file.parent.name for file in (_PACKAGE / PREBUILT).glob(f"*/{part.file}")]
+    if not folders:
+        return "A wheel from `./dev wheel` needs none."
+    releases = sorted([int(n) for n in name.partition("-")[0].split(".")] for name in folders)
+    listed = ", ".join(".".join(map(str, release)) for release in releases)
+    return f"It needs none for PyTorch's own builds of {listed}."
+
+
+def find_compiler(part: Part, torch: Installed) -> list[str]:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if shutil.which(compiler[0]) is None:
         raise Error(
-            f"Plait compiles {part.what} once for each PyTorch, but there is no C++ compiler "
-            f'"{compiler[0]}". Install one (on Debian or Ubuntu: apt-get install g++), or set CXX.'
+            f"Plait has to compile {part.what} for PyTorch {torch.version}, but there is no C++ "
+            f'compiler "{compiler[0]}". Install one (on Debian or Ubuntu: apt-get install g++), or '
+            f"set CXX. {_what_is_prebuilt(part)}"
         )
     return compiler
 
 
-def _compile(part: Part, torch: Installed, target: Path) -> None:
-    compiler = find_compiler(part)
+def compile_part(part: Part, torch: Installed, target: Path) -> None:
+    compiler = find_compiler(part, torch)
     print(
         f"plait: compiling {part.what} for PyTorch {torch.version} into {target.parent}; "
         "this takes about a minute, once",
@@ -130,17 +166,15 @@ def _compile(part: Part, torch: Installed, target: Path) -> None:
     unit.write_text("".join(f'#include "{file}"\n' for file in sources))
     unfinished = target.with_suffix(".part")
     libraries = torch.folder / "lib"
-    real = (libraries / "libtorch_cpu.so").resolve().parent  # With conda, what it needs is there.
     command = [
         *compiler,
         *("-O2", "-shared", "-fPIC", "-w", "-DNDEBUG"),
-        *compile_flags(),
+        *compile_flags(torch.folder),
         f"-I{_PACKAGE / 'include'}",
         *(str(unit), "-o", str(unfinished)),
         *(f"-L{_PACKAGE / 'lib'}", "-lplait_core"),
         *(f"-L{libraries}", "-lc10", "-ltorch_cpu"),
-        # In Python these are all loaded by then, but a worker has to find PyTorch's.
-        *(["-ltorch_python"] if part.in_python else ["-Xlinker", f"-rpath={real}"]),
+        *(["-ltorch_python"] if part.in_python else []),  # All are loaded before the part is.
     ]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if result.returncode != 0:
@@ -155,10 +189,10 @@ def _compile(part: Part, torch: Installed, target: Path) -> None:
     unfinished.replace(target)
 
 
-def build(part: Part) -> Path:
-    """Compiles the part unless it is in the cache, and returns its path."""
-    torch = installed()
-    target = cached_path(part, torch)
+def build(part: Part, torch: Installed | None = None) -> Path:
+    """Compiles the part unless it is in the wheel or the cache, and returns its path."""
+    torch = torch or installed(part)
+    target = path_of(part, torch)
     if target.exists():
         return target
     try:
@@ -166,7 +200,7 @@ def build(part: Part) -> Path:
         with target.with_name("lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # One process compiles, and the others wait for it.
             if not target.exists():
-                _compile(part, torch, target)
+                compile_part(part, torch, target)
     except OSError as error:
         raise Error(
             f"cannot build {part.what} for PyTorch in {target.parent}: {error}. "
@@ -176,8 +210,10 @@ def build(part: Part) -> Path:
 
 
 def tell_provider() -> None:
-    """For a worker: prints "+" and the path of its kernels, or why there are none."""
+    """For a worker: prints "+" and the paths of its kernels and PyTorch's, or why not."""
     try:
-        print(f"+{build(PROVIDER)}")
+        torch = installed(PROVIDER)
+        # With conda it is a link, and what it needs lies beside the real file.
+        print(f"+{build(PROVIDER, torch)}\0{(torch.folder / 'lib/libtorch_cpu.so').resolve()}")
     except Error as error:
         print(" ".join(str(error).split()).rstrip("."))

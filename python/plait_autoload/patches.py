@@ -12,16 +12,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from plait_autoload import process_group
+from plait_autoload import process_group, setting
 
 c10d: Any = distributed_c10d
 
 
 def apply() -> None:
-    if process_group.as_gloo():
+    if setting.as_gloo():
         _replace_gloo()
     release = tuple(int(number) for number in torch.__version__.split(".")[:2])
-    if release < (2, 13):
+    if release < (2, 9):
         return  # The backend says so when it is asked for.
     if not hasattr(c10d, "_get_default_backend_type_for_backend_config"):
         _give_groups_a_default_backend()
@@ -53,7 +53,7 @@ def _let_plait_open_the_store() -> None:
     @functools.wraps(original)
     def init_process_group(backend: Any = None, *arguments: Any, **options: Any) -> Any:
         asked = {part.split(":")[-1] for part in str(backend or "gloo").lower().split(",")}
-        if process_group.as_gloo():  # The program may have set it after its imports.
+        if setting.as_gloo():  # The program may have set it after its imports.
             _replace_gloo()
         if "plait" not in asked and not ("gloo" in asked and process_group.replaces_gloo()):
             return original(backend, *arguments, **options)

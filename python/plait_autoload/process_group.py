@@ -13,30 +13,25 @@ from typing import Any
 
 import torch.distributed as dist
 
-_YES = ("1", "true", "yes", "on")
-_NO = ("", "0", "false", "no", "off")
+from plait_autoload import setting
+
 _GLOO: Any = getattr(dist, "ProcessGroupGloo", None)
 
 # The name and the ranks of the group that PyTorch is making, which it does not tell Gloo's class.
 making = threading.local()
 
 
-def _setting() -> str:
-    return os.environ.get("PLAIT_AS_GLOO", "").strip().lower()
-
-
-def as_gloo() -> bool:
-    """A value that is neither yes nor no counts, so that it is refused when Gloo is asked for."""
-    return _setting() not in _NO
-
-
 def replaces_gloo() -> bool:
     return getattr(dist, "ProcessGroupGloo", None) is ProcessGroupGloo
 
 
+def unwrapped(backend: object) -> Any:
+    return getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
+
+
 def is_plait(backend: object) -> bool:
-    backend = getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
-    return any(kind.__module__ == "plait_torch_adapter" for kind in type(backend).__mro__)
+    kinds = type(unwrapped(backend)).__mro__
+    return any(kind.__module__ == "plait_torch_adapter" for kind in kinds)
 
 
 class _LikeGloo(type):
@@ -72,9 +67,12 @@ class ProcessGroupPlait(metaclass=_LikeGloo):
     __module__ = "plait.torch"
     _alias = "plait"
 
-    def __new__(cls, *_arguments: Any, **_options: Any) -> Any:
-        from plait.torch._backend import adapter, ready_made
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        from plait.torch._backend import adapter, prepare_adapter, ready_made
 
+        for given in (*arguments, *options.values()):  # A subclass has its own signature.
+            if isinstance(given, dist.Store):
+                prepare_adapter(given)
         return ready_made() or adapter().Backend.__new__(_with_adapter(cls))
 
     def __init__(
@@ -107,7 +105,7 @@ class ProcessGroupGloo(ProcessGroupPlait):
     def __init__(self, store: dist.Store, rank: int, *arguments: Any, **options: Any) -> None:
         from plait import ArgumentError
 
-        if _setting() not in _YES + _NO:
+        if not setting.is_valid():
             value = os.environ["PLAIT_AS_GLOO"]
             raise ArgumentError(f'PLAIT_AS_GLOO is "{value}", but must be one of: 0, 1')
         if not ProcessGroupGloo._announced and rank == 0 and not dist.is_initialized():

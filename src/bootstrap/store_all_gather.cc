@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include "base/log.h"
 #include "base/wire.h"
 #include "base/wording.h"
 
@@ -15,24 +16,40 @@ namespace {
 
 using std::chrono::milliseconds;
 
-constexpr const char* kFailureKey = "plait/failure";
-
 std::string KeyOf(std::string_view round, int task) {
   return fmt::format("plait/{}/{}", round, task);
 }
 
 Status FailureOfAnother(Store& store) {
-  const Result<std::optional<std::string>> posted = store.Get(kFailureKey);
+  const Result<std::optional<std::string>> posted = store.Get(Store::kFailureKey);
   return posted.ok() && *posted ? WireReader(**posted).GetStatus() : Status();
 }
+
+// Tells whether Store::kPreparingKey has changed. The first value may be from an earlier start-up.
+class PreparationWatch {
+ public:
+  bool Changed(Store& store) {
+    const Result<std::optional<std::string>> posted = store.Get(Store::kPreparingKey);
+    if (!posted.ok()) return false;
+    const std::string value = posted->value_or("");
+    if (std::exchange(last_, value).value_or(value) == value) return false;
+    if (!std::exchange(logged_, true))
+      Log(LogLevel::kWarning, "waiting to start: {}", value.substr(0, value.find('\n')));
+    return true;
+  }
+
+ private:
+  std::optional<std::string> last_;
+  bool logged_ = false;
+};
 
 }  // namespace
 
 // The store may end with this process, so it waits until the entry is there.
 Status StoreAllGather::GiveUp(Status why) const {
-  bool waiting = store.Set(kFailureKey, WireWriter().PutStatus(why).bytes()).ok();
+  bool waiting = store.Set(Store::kFailureKey, WireWriter().PutStatus(why).bytes()).ok();
   for (int poll = 0; waiting && poll < 100; ++poll) {
-    const Result<std::optional<std::string>> posted = store.Get(kFailureKey);
+    const Result<std::optional<std::string>> posted = store.Get(Store::kFailureKey);
     waiting = posted.ok() && !*posted;
     std::this_thread::sleep_for(milliseconds(waiting ? 1 : 0));
   }
@@ -62,10 +79,14 @@ Status StoreAllGather::Run(std::string_view round, const std::string& own, const
   std::vector<int> missing(tasks);
   std::iota(missing.begin(), missing.end(), 0);
   Duration pause = std::chrono::microseconds(100);
+  PreparationWatch preparation;
   for (int poll = 0;; ++poll) {
     // Most polls stop at the first gap, to spare a store that thousands share.
-    const bool late = SystemClock().Now() >= patience.deadline;
-    const bool thorough = late || poll % 32 == 0;
+    const TimePoint now = SystemClock().Now();
+    const bool thorough = now >= patience.deadline || poll % 32 == 0;
+    if (thorough && round == kFirstRound && preparation.Changed(store))
+      patience.deadline = Later(now, patience.timeout);
+    const bool late = now >= patience.deadline;
     for (auto other = missing.begin(); other != missing.end();) {
       const Result<std::optional<std::string>> value = store.Get(KeyOf(round, *other));
       if (!value.ok() && poll > 0) {

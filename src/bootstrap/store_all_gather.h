@@ -14,6 +14,7 @@ namespace plait {
 struct Patience {
   TimePoint deadline = kNever;
   std::function<bool()> interrupted;  // May be empty.
+  Duration timeout{};                 // For when the deadline starts anew.
 };
 
 struct StoreAllGather {
@@ -31,7 +32,7 @@ struct StoreAllGather {
   Store& store;
   int task;
   int tasks;
-  const Patience& patience;
+  Patience& patience;
 };
 
 }  // namespace plait

@@ -69,7 +69,8 @@ Status Join(std::vector<std::shared_ptr<Group::Impl>>& members, int devices,
   const Result<Settings> settings = Settings::FromEnvironment(options.transport);
   if (!settings.ok()) return settings.status();
   SetLogLevel(settings->log_level);
-  const Patience patience = {Later(SystemClock().Now(), options.timeout), options.interrupted};
+  Patience patience = {Later(SystemClock().Now(), options.timeout), options.interrupted,
+                       options.timeout};
   // Rank 0 keeps the store open until the barrier below, when all have read it.
   const Result<StoreLocation> location = FindStore(options, *settings, patience);
   if (!location.ok()) return location.status();

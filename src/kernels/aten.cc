@@ -40,8 +40,13 @@ Status Missing(std::string_view why) {
   return {Code::kFailedPrecondition, fmt::format("this worker cannot run PyTorch's ops: {}", why)};
 }
 
-// The last line that Python prints is "+" and the library's path, or what is wrong.
-Result<std::string> AskPython() {
+struct Paths {
+  std::filesystem::path provider;
+  std::filesystem::path torch;  // Of libtorch_cpu.
+};
+
+// The last line that Python prints is "+" and the paths with a NUL between, or what is wrong.
+Result<Paths> AskPython() {
   std::string python = Python();
   std::string flag = "-c";
   std::string code =
@@ -79,27 +84,24 @@ Result<std::string> AskPython() {
   }
   while (said.ends_with('\n')) said.pop_back();
   said.erase(0, said.rfind('\n') + 1);
-  if (said.starts_with('+')) return said.substr(1);
+  if (const std::size_t cut = said.find('\0'); said.starts_with('+') && cut != std::string::npos)
+    return Paths{said.substr(1, cut - 1), said.substr(cut + 1)};
   return Missing(
       fmt::format("{}. PLAIT_PYTHON must name a Python with Plait and PyTorch, and is {}",
                   said.empty() ? "Python gave no answer" : said, python));
 }
 
 Result<Provider> Open() {
-  PLAIT_TRY(const std::string path, AskPython());
-  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  PLAIT_TRY(Paths paths, AskPython());
+  // A provider from the wheel cannot know where PyTorch is installed.
+  if (dlopen(paths.torch.c_str(), RTLD_NOW | RTLD_LOCAL) == nullptr) return Missing(dlerror());
+  void* library = dlopen(paths.provider.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library == nullptr ? nullptr : dlsym(library, "PlaitAtenV1");
   if (entry == nullptr) return Missing(dlerror());
   // PyTorch decides at its first op, for good, whether it has CUDA. If this fails, ops on GPUs say
   // so.
-  if (TheShared().expects_cuda.load(std::memory_order_relaxed)) {
-    Dl_info torch = {};
-    // That is at::get_num_threads, which is in libtorch_cpu.
-    if (dladdr(dlsym(library, "_ZN2at15get_num_threadsEv"), &torch) != 0) {
-      const auto cuda = std::filesystem::path(torch.dli_fname).replace_filename("libtorch_cuda.so");
-      dlopen(cuda.c_str(), RTLD_NOW | RTLD_LOCAL);
-    }
-  }
+  if (TheShared().expects_cuda.load(std::memory_order_relaxed))
+    dlopen(paths.torch.replace_filename("libtorch_cuda.so").c_str(), RTLD_NOW | RTLD_LOCAL);
   return *static_cast<Provider*>(entry);
 }
 

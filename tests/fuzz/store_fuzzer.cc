@@ -20,7 +20,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   plait::sim::World world(1);
   plait::sim::Host host(world);
   plait::Membership membership({host, host, host});
-  const plait::Patience none = {plait::TimePoint::min()};
+  plait::Patience none = {plait::TimePoint::min()};
   (void)plait::RunBootstrap({*store, 0, 2, none}, std::array{&membership}, -1, "", {});
   return 0;
 }

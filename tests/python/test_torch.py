@@ -1,15 +1,17 @@
 import copy
 import os
 import signal
+import socket
 import sys
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
-import plait
+import plait.torch
 from jobs import run, succeed
 
 
@@ -106,7 +108,7 @@ def test_importing_torch_registers_the_name_and_loads_no_native_code():
 
 
 def test_a_missing_compiler_is_explained(tmp_path):
-    code = "import plait.torch; plait.torch.build_adapter()"
+    code = "import torch, plait.torch; torch.__version__ = '2.99.0'; plait.torch.build_adapter()"
     outcome = run(
         sys.executable, "-I", "-c", code, env={"PLAIT_CACHE": str(tmp_path), "CXX": "nocc"}
     )
@@ -123,11 +125,37 @@ def test_a_home_that_cannot_be_written_gives_way_to_a_private_temporary_folder(t
 
 
 def test_a_release_that_is_too_old_is_explained():
-    code = "import torch, plait.torch; torch.__version__ = '2.12.1'; plait.torch.build_adapter()"
-    assert (
-        '2.12.1 is installed: run pip install "torch>=2.13"'
-        in run(sys.executable, "-I", "-c", code).err
-    )
+    code = "import torch, plait.torch; torch.__version__ = '2.8.0'; plait.torch.build_adapter()"
+    advice = '2.8.0 is installed: run pip install "torch>=2.9"'
+    assert advice in run(sys.executable, "-I", "-c", code).err
+
+
+@pytest.mark.parametrize(("slow", "by_hand"), [(0, False), (1, True)])
+def test_a_host_that_compiles_is_waited_for(slow, by_hand):
+    def body(slow, by_hand):
+        rank, limit = int(os.environ["RANK"]), timedelta(seconds=3)
+        store = dist.FileStore("store", 99)
+        if rank == slow:
+            from plait._torch_build import BACKEND, build
+
+            # Its compiler gives the real adapter, long after the other rank's deadline.
+            wait = f"until grep -q waiting {1 - slow}.err; do sleep 0.1; done; sleep 4"
+            copy = f'while [ "$1" != -o ]; do shift; done; cp "{build(BACKEND)}" "$2"'
+            Path("compiler").write_text(f"{wait}\n{copy}\n")
+            os.environ |= {"CXX": "sh compiler", "PLAIT_CACHE": "cache"}
+            torch.__version__ = type(torch.__version__)("2.99.0")
+        store.set(str(rank), "")
+        store.wait(["0", "1"])
+        if by_hand:
+            group = plait.torch.ProcessGroupPlait(store, rank, 2, limit)
+        else:
+            dist.init_process_group("plait", None, limit, 2, rank, store)
+            group = dist.group.WORLD
+        group.allreduce(x := torch.ones(1)).wait()
+        assert x.item() == 2
+
+    waiter = succeed(2, body, slow, by_hand)[1 - slow]
+    assert f"host {socket.gethostname()} is compiling" in waiter.err
 
 
 def test_cpu_tensors_get_plait_beside_another_backend_for_gpus():

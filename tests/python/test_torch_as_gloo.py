@@ -90,6 +90,13 @@ def test_the_setting_takes_effect_when_it_is_made_late_and_without_autoloading()
     succeed(1, body, env={"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
 
 
+@pytest.mark.parametrize(("as_gloo", "autoload", "said"), [(1, 0, 1), (0, 0, 0), (1, 1, 0)])
+def test_a_setting_that_nothing_would_read_is_reported(as_gloo, autoload, said):
+    env = {"PLAIT_AS_GLOO": str(as_gloo), "TORCH_DEVICE_BACKEND_AUTOLOAD": str(autoload)}
+    outcome = run(sys.executable, "-I", "-c", "pass", env=env)
+    assert outcome.err.count("PLAIT_AS_GLOO has no effect") == len(outcome.err.splitlines()) == said
+
+
 def test_beside_another_custom_backend_each_serves_its_own_device():
     def body():
         from torch.testing._internal.distributed.fake_pg import _create_fake_pg

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import plait
 import plait.torch
-from jobs import PLAIT, ROOT, run, succeed
+from jobs import PLAIT, ROOT, die, run, succeed, wait_until
 
 
 def check_collectives(async_op):
@@ -133,6 +133,57 @@ def test_every_call(link):
 
     # The default compiler is slow, and one kind of link is enough for it.
     succeed(3, body, "inductor" if "shm" in link.values() else "aot_eager", env=link)
+
+
+def test_a_sparse_sum_does_not_block_and_ends_in_its_turn(link):
+    def body():
+        def of(rank, n):
+            return (torch.arange(12.0).view(4, 3) % (n % 5 + rank + 1)).to_sparse(1 + n % 2)
+
+        dist.init_process_group("plait")
+        rank = dist.get_rank()
+        if rank == 1:
+            wait_until(lambda: os.path.exists("begun"))
+        calls = [(of(rank, n // 2) if n % 2 else torch.tensor(n)) for n in range(100)]
+        # One rank may block where another does not.
+        works = [dist.all_reduce(x, async_op=rank != 2) for x in calls]
+        if rank == 0:
+            assert not any(work.is_completed() for work in works)
+            os.mkdir("begun")
+            for n, work in enumerate(works[1:], 1):
+                work.wait()
+                assert works[n - 1].is_completed()
+        dist.barrier()
+        for n, x in enumerate(calls):
+            if n % 2:
+                assert_close(x.to_dense(), sum(of(other, n // 2).to_dense() for other in range(3)))
+            else:
+                assert x.item() == 3 * n
+        with torch.inference_mode():
+            future = dist.all_reduce(x := of(0, 4), async_op=True).get_future()
+        assert_close(future.wait()[0].to_dense(), 3 * of(0, 4).to_dense())
+        with pytest.raises(plait.MismatchError, match=r"rank 2 has the shape \[3, 3\]"):
+            dist.all_reduce(torch.eye(2 + (rank == 2)).to_sparse(), async_op=True).wait()
+        with pytest.raises(plait.MismatchError, match="rank 1 disagrees"):
+            dist.all_reduce(torch.eye(2, dtype=[torch.float, torch.int][rank % 2]).to_sparse())
+
+    succeed(3, body, env=link)
+
+
+def test_a_sparse_sum_names_a_rank_that_dies():
+    def body():
+        dist.init_process_group("plait")
+        dist.barrier()
+        if dist.get_rank() == 1:
+            wait_until(lambda: os.path.exists("begun"))
+            die()
+        works = [dist.all_reduce(x, async_op=True) for x in (torch.eye(2).to_sparse(), torch.eye(2))]
+        os.mkdir("begun")
+        for work in works:
+            with pytest.raises(plait.PeerError, match=r"rank 1 \(host .* died"):
+                work.wait()
+
+    succeed(2, body, wait_for=[0])
 
 
 def test_groups_come_and_go_and_serve_threads_side_by_side():

@@ -19,7 +19,7 @@ def _build_backend() -> Path:
 
 
 def build_adapter(*, workers: bool = False) -> Path:
-    """Compiles the backend's adapter unless it is in the cache, and returns its path.
+    """Compiles the backend's adapter unless the wheel or the cache has it. Returns its path.
 
     With `workers` it also compiles what remote tensors and their workers need. The first use of
     each does this by itself. Call it ahead, as when building an image.

@@ -3,6 +3,9 @@
 import contextlib
 import functools
 import signal
+import socket
+import threading
+import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from types import ModuleType
@@ -12,9 +15,12 @@ import torch
 import torch.distributed as dist
 
 from plait._exit import on_exit
+from plait._torch_build import BACKEND, installed, path_of
 from plait.torch import _patches
 from plait.torch._adapter import load_adapter
+from plait_autoload.process_group import is_plait, unwrapped
 
+_LONGEST_COMPILING = 15 * 60  # Seconds, after which a compiler is taken to hang.
 _ready_made: list[Any] = []
 
 
@@ -26,14 +32,35 @@ def adapter() -> ModuleType:
     return loaded
 
 
+def prepare_adapter(store: dist.Store) -> None:
+    """While it has to be compiled, the ranks that wait in `store` are told, and go on waiting."""
+    if adapter.cache_info().currsize or path_of(BACKEND, installed()).exists():
+        return
+    done = threading.Event()
+
+    def tell() -> None:
+        news = f"host {socket.gethostname()} is compiling Plait's adapter for PyTorch"
+        end = time.monotonic() + _LONGEST_COMPILING
+        with contextlib.suppress(RuntimeError):  # Joining will report the store's failure.
+            while not done.wait(0.2) and time.monotonic() < end:
+                store.set("plait/preparing", f"{news}\n{time.time_ns()}")
+
+    teller = threading.Thread(target=tell, daemon=True)
+    teller.start()
+    try:
+        adapter()
+    finally:
+        done.set()
+        teller.join()
+
+
 def backend_of(group: Any) -> Any:
     """The group's backend for the CPU if that is Plait, and else None."""
     cpu = torch.device("cpu")
     if not isinstance(group, dist.ProcessGroup) or cpu not in group._device_types:
         return None
-    backend = group._get_backend(cpu)
-    backend = getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
-    return backend if isinstance(backend, adapter().Backend) else None
+    backend = unwrapped(group._get_backend(cpu))
+    return backend if is_plait(backend) else None
 
 
 @contextlib.contextmanager
@@ -85,6 +112,7 @@ def start(
 def create_backend(options: Any) -> Any:
     if backend := ready_made():
         return backend
+    prepare_adapter(options.store)
     backend = adapter().Backend.__new__(adapter().Backend)
     given = (options.store, options.group_rank, options.group_size, options.timeout)
     join = not getattr(options, "enable_reconfigure", False)

@@ -51,7 +51,7 @@ def initialize(init_process_group: Callable[[], None]) -> None:
         attempt()
     except Error as error:
         # A rank that is quick to come back finds the store that rank 0 is about to close.
-        if not returning or "before rank 0 came" not in str(error):
+        if not returning or type(error) is not Error or error.ranks != [0]:
             raise
         attempt()
     finally:

@@ -10,7 +10,6 @@
 #include "base/event_loop.h"
 #include "base/log.h"
 #include "base/mutex.h"
-#include "base/wording.h"
 #include "remote/client/driver.h"
 #include "remote/grpc/credentials.h"
 #include "remote/grpc/entry.h"
@@ -174,6 +173,8 @@ class GrpcFleet final : public eager::Fleet {
   GrpcFleet(Reactor& reactor, Settings settings)
       : reactor_(reactor), settings_(std::move(settings)) {}
 
+  const Settings& settings() const { return settings_; }
+
   Result<std::vector<std::string>> Spawn(const std::vector<std::pair<std::string, int>>& tasks,
                                          const std::function<bool()>& interrupted) override {
     if (!spawner_) return Invalid("this cluster did not start its workers, so it needs an address");
@@ -269,22 +270,30 @@ bool IsWorker(const std::string& address, const Settings& settings) {
   return status.ok() && (status->ok() || status->error_code() == grpc::UNAUTHENTICATED);
 }
 
-// The tasks that must be workers, and those that a TF_CONFIG may list for programs like this one.
-std::array<std::vector<eager::Driver::Member>, 2> SortTasks(const ClusterSpec& spec) {
-  std::array<std::vector<eager::Driver::Member>, 3> by_doubt;
+// A TF_CONFIG may list programs like this one beside the workers.
+struct Tasks {
+  std::vector<eager::Driver::Member> workers;
+  std::vector<eager::Driver::Member> doubtful;
+};
+
+Tasks SortTasks(const ClusterSpec& spec) {
+  std::vector<eager::Driver::Member> of_other_jobs;
+  std::vector<eager::Driver::Member> siblings;
+  std::vector<eager::Driver::Member> trainers;
   for (const auto& [job, tasks] : spec.jobs) {
+    const bool leads =
+        !spec.own_job.empty() && (job == "chief" || job == "master" || job == "evaluator");
     for (const auto& [task, address] : tasks) {
-      const bool sibling = job == spec.own_job;
-      const bool leads =
-          !spec.own_job.empty() && (job == "chief" || job == "master" || job == "evaluator");
-      const int doubt = leads || (sibling && task == spec.own_task) ? 2 : static_cast<int>(sibling);
-      by_doubt.at(doubt).push_back({job, task, address});
+      if (leads || (job == spec.own_job && task == spec.own_task)) {
+        trainers.push_back({job, task, address});
+      } else {
+        (job == spec.own_job ? siblings : of_other_jobs).push_back({job, task, address});
+      }
     }
   }
-  std::array<std::vector<eager::Driver::Member>, 2> sorted;
-  for (const auto& tasks : by_doubt)
-    std::ranges::copy(tasks, std::back_inserter(sorted.at(sorted[0].empty() ? 0 : 1)));
-  return sorted;
+  if (of_other_jobs.empty()) return siblings.empty() ? Tasks{trainers} : Tasks{siblings, trainers};
+  siblings.insert(siblings.end(), trainers.begin(), trainers.end());
+  return {of_other_jobs, siblings};
 }
 
 }  // namespace
@@ -299,8 +308,7 @@ Result<Cluster> Connect(const ClusterSpec& spec, const ClusterOptions& options) 
   Cluster cluster(driver);
   auto [workers, trainers] = rpc::SortTasks(spec);
   PLAIT_RETURN_IF_ERROR(driver->Join(std::move(workers)));
-  PLAIT_TRY(Settings settings, Settings::FromEnvironment());
-  if (options.token) settings.token = Trim(*options.token);
+  const Settings& settings = static_cast<const rpc::GrpcFleet&>(*driver->fleet).settings();
   // A job is of workers or of trainers, so one of its tasks answers for it.
   std::map<std::string, bool> serves;
   for (const auto& [job, task, address] : trainers) {
