@@ -34,6 +34,7 @@ CASES: dict[str, Callable[[int], None]] = {
     "footprint": health.footprint,
     "growth": health.growth,
     "groups": health.groups,
+    "start": health.start_up,
     "tracing": collectives.tracing,
     "eager": remote.eager,
     "functions": remote.functions,

@@ -87,3 +87,12 @@ def groups(launches: int) -> None:
     for name, row in figures.items():
         print_row(name, *map(rounded, row))
     print()
+
+
+def start_up(launches: int) -> None:
+    contenders = backends(2, "start_up.py")
+    figures = by_turns("start-up", contenders, launches, lambda job: rows_of(job)[0]["figures"])
+    print_head("2 ranks", "joining, and the first call (ms)")
+    for name, row in figures.items():
+        print_row(name, *map(rounded, row))
+    print()

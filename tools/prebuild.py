@@ -28,7 +28,7 @@ BACKEND_TESTS = ["", "_against_gloo", "_as_gloo", "_buckets", "_calls", "_everyd
 BACKEND_TESTS += ["_restarts", "_signals", "_training"]
 REMOTE_TESTS = ["_against_local", "_captures", "_function", "_modes", "_remote"]
 SAMPLE = "prebuilt or (every_call and tcp) or (_the_store and shm) or training or unless_asked"
-SAMPLE += " or own_split or torch_buckets or store_of_rank_0 or as_gloo or sparse"
+SAMPLE += " or pytorchs_own_split or pytorchs_own_shrink or torch_buckets or store_of_rank_0 or as_gloo or sparse"
 SAMPLE += " or torch_remote or torch_function or torch_captures or torch_modes"
 
 

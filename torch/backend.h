@@ -121,8 +121,10 @@ class Backend final : public c10d::Backend {
   c10d::ReconfigureHandle get_reconfigure_handle() const override { return handle_; }
   WorkPtr reconfigure(const c10d::ReconfigureOptions& options) override;
 #endif
-#ifdef C10D_BACKEND_HAS_HOOKS
+#if PLAIT_TORCH_SINCE(2, 15)
   bool supportsAbortHooks() const override { return true; }
+#endif
+#ifdef C10D_BACKEND_HAS_HOOKS
   void registerAbortHook(std::int64_t id, c10d::AbortHook hook) override;
   void unregisterAbortHook(std::int64_t id) override;
 #endif

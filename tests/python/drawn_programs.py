@@ -221,7 +221,8 @@ def transfer_that_outlasts_the_timeout(s):
 
 
 def barrier_that_the_root_misses(s):
-    group = dist.new_group(s.members, LONG, use_local_synchronization=True)
+    # Older releases name such a group by how many each rank is in, and then hang with any backend.
+    group = dist.new_group(s.members, LONG, use_local_synchronization=torch.__version__ >= "2.14")
     dist.barrier(s.group)
     group.set_timeout(SHORT)
     try:

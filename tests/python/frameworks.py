@@ -7,14 +7,13 @@ network namespace, since some of them look for a network by themselves.
 import copy
 import json
 import os
-import sys
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from jobs import succeed
+from jobs import ROOT, succeed
 
 
 def network():
@@ -125,7 +124,7 @@ def ray_train(backend):
         if dist.get_rank() == 0:
             torch.save(result(model.parameters()), file)
 
-    os.environ["PYTHONPATH"] = sys.path[0]  # Its workers import this module.
+    os.environ["PYTHONPATH"] = str(ROOT / "tests/python")  # Its workers import this module.
     ray.init(num_cpus=4, include_dashboard=False, _node_ip_address="192.0.2.1")
     TorchTrainer(
         train,
@@ -181,7 +180,7 @@ def torchrec(backend):
 
     dist.init_process_group(backend)
     torch.manual_seed(rank := dist.get_rank())
-    names = ["users", "items"]
+    names = ["users", "films"]
     tables = [torchrec.EmbeddingBagConfig(50, 8, name, feature_names=[name]) for name in names]
     bags = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
     _apply_optimizer_in_backward(torch.optim.SGD, bags.parameters(), {"lr": 0.1})
@@ -190,7 +189,9 @@ def torchrec(backend):
     plan = planner.collective_plan(bags, pg=dist.group.WORLD)
     model = DistributedModelParallel(bags, plan=plan)
     for _ in range(4):
-        ids = torchrec.KeyedJaggedTensor(names, torch.randint(50, (16,)), lengths=torch.full((8,), 2))
+        ids = torchrec.KeyedJaggedTensor(
+            names, torch.randint(50, (16,)), lengths=torch.full((8,), 2)
+        )
         model(ids).values().square().sum().backward()
     gathered = [torch.zeros(50, 8) for _ in names]
     for table, whole in zip(model.state_dict().values(), gathered, strict=True):
@@ -208,7 +209,8 @@ def test_it_trains_as_on_gloo(job, hosts):
         return [*hosts.enter(0, table="192.0.2.1 host0"), "env", *own]
 
     def run_on(backend):
-        env = {"PLAIT_AS_GLOO": str(int(backend == "plait" and job in SAYS_ONLY_GLOO))}
+        as_gloo = backend == "plait" and job in SAYS_ONLY_GLOO
+        env = {"PLAIT_AS_GLOO": str(int(as_gloo)), "RAY_AUTH_TOKEN": "secret"}
         first = succeed(1 if job is ray_train else 2, job, backend, env=env, prefix=prefix)[0]
         found = json.loads(first.out.rpartition("result ")[2].splitlines()[0])
         assert found["backend"] == backend

@@ -37,18 +37,25 @@ PartitionName=all Nodes=ALL Default=YES
 
 def test_the_batch_script_on_slurm(hosts, stack, tmp_path):
     (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(folder=tmp_path))
+    (tmp_path / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # Or it looks for a mount.
     (tmp_path / "state").mkdir()
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     env = {"SLURM_CONF": str(tmp_path / "slurm.conf"), "PATH": path}
+    daemons = []
     for host, daemon in [(0, "slurmctld"), (0, "slurmd"), (1, "slurmd")]:
         process = started(stack, *hosts.enter(host, table=TABLE), daemon, "-D", env=env)
         stack.callback(process.wait, PATIENCE)
         stack.callback(process.terminate)
+        daemons.append(process)
 
     def on_first_host(*command):
         return run(*hosts.enter(0, table=TABLE), *command, env=env, cwd=tmp_path)
 
-    wait_until(lambda: on_first_host("sinfo", "-h", "-o", "%D %t").out == "2 idle\n")
+    def both_are_idle():
+        assert [daemon.poll() for daemon in daemons] == [None] * 3
+        return on_first_host("sinfo", "-h", "-o", "%D %t").out == "2 idle\n"
+
+    wait_until(both_are_idle)
     outcome = on_first_host("sbatch", "--wait", "-o", "log", ROOT / "examples/slurm.sh")
     log = (tmp_path / "log").read_text()
     assert outcome.code == 0, outcome.err + log
@@ -72,7 +79,12 @@ def test_torchruns_nodes_meet_again_after_each_of_many_restarts(hosts, stack, tm
 
     (script := tmp_path / "trainer.py").write_text(script_for(trainer, str(tmp_path), RESTARTS))
     command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2"]
-    command += [f"--max-restarts={RESTARTS}", "--rdzv-backend=c10d", "--rdzv-endpoint=host0", script]
+    command += [
+        f"--max-restarts={RESTARTS}",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=host0",
+        script,
+    ]
     quiet = ["sh", "-c", f'exec "$@" 2>>{tmp_path}/log', "sh"]
     commands = [[*hosts.enter(host, table=TABLE), *quiet, *command] for host in range(2)]
     nodes = [started(stack, *command) for command in commands]

@@ -177,7 +177,9 @@ def test_a_sparse_sum_names_a_rank_that_dies():
         if dist.get_rank() == 1:
             wait_until(lambda: os.path.exists("begun"))
             die()
-        works = [dist.all_reduce(x, async_op=True) for x in (torch.eye(2).to_sparse(), torch.eye(2))]
+        works = [
+            dist.all_reduce(x, async_op=True) for x in (torch.eye(2).to_sparse(), torch.eye(2))
+        ]
         os.mkdir("begun")
         for work in works:
             with pytest.raises(plait.PeerError, match=r"rank 1 \(host .* died"):

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 
@@ -115,14 +116,16 @@ def test_ctrl_c_ends_a_backward_pass_that_waits_for_a_late_rank():
             os.kill(os.getpid(), signal.SIGINT)
 
         threading.Thread(target=interrupt).start()
-        with pytest.raises(KeyboardInterrupt):
+        # Python runs a handler at its next call, and older releases make none on their way out.
+        calling_out = torch.enable_grad() if torch.__version__ < "2.13" else nullcontext()
+        with pytest.raises(KeyboardInterrupt), calling_out:
             model(torch.ones(2)).sum().backward()
         Path("returned").touch()
 
     succeed(2, body, env={"PLAIT_STALL_WARNING": "2"})
 
 
-def test_pytorchs_own_split_shrink_and_abort():
+def test_pytorchs_own_split_and_abort():
     def body():
         dist.init_process_group("plait")
         rank, cpu = dist.get_rank(), torch.device("cpu")
@@ -138,7 +141,16 @@ def test_pytorchs_own_split_shrink_and_abort():
             assert work.get_future_result().wait() == 2
             assert "COMM_ERROR" in str(group._get_backend(cpu).get_error())
         dist.barrier()
-        if rank == 2:
+
+    succeed(3, body)
+
+
+@pytest.mark.skipif(not hasattr(dist, "shrink_group"), reason="this release has no such hook")
+def test_pytorchs_own_shrink():
+    def body():
+        dist.init_process_group("plait")
+        dist.barrier()
+        if dist.get_rank() == 2:
             die()
         dist.shrink_group([2], shrink_flags=dist.distributed_c10d.SHRINK_ABORT)
         assert (dist.get_world_size(), total()) == (2, 1)

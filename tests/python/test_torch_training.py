@@ -149,6 +149,8 @@ def test_sharding_tensor_parallelism_pipelines_and_checkpoints():
         train(split, adam(split), lambda x: x)
         assert_close(gathered(split), expected)
 
+        if torch.__version__ < "2.10":
+            return  # Its pipelines send 8 bytes into 4, which Gloo refuses too.
         part = make_network()[:2] if rank == 0 else make_network()[2:]
         stage = PipelineStage(part, rank, 2, torch.device("cpu"))
         schedule = ScheduleGPipe(stage, 4, loss_fn=nn.functional.mse_loss)
