@@ -28,7 +28,8 @@ BACKEND_TESTS = ["", "_against_gloo", "_as_gloo", "_buckets", "_calls", "_everyd
 BACKEND_TESTS += ["_restarts", "_signals", "_training"]
 REMOTE_TESTS = ["_against_local", "_captures", "_function", "_modes", "_remote"]
 SAMPLE = "prebuilt or (every_call and tcp) or (_the_store and shm) or training or unless_asked"
-SAMPLE += " or pytorchs_own_split or pytorchs_own_shrink or torch_buckets or store_of_rank_0 or as_gloo or sparse"
+SAMPLE += " or pytorchs_own_split or pytorchs_own_shrink"
+SAMPLE += " or torch_buckets or store_of_rank_0 or as_gloo or sparse_sum"
 SAMPLE += " or torch_remote or torch_function or torch_captures or torch_modes"
 
 
@@ -65,7 +66,7 @@ class Environment:
         names = BACKEND_TESTS + (REMOTE_TESTS if self.torch.suits(REMOTE) else [])
         files = [TESTS / "prebuilt_parts.py", *(TESTS / f"test_torch{name}.py" for name in names)]
         cache = self.folder / "cache"
-        command = [self.folder / "bin/pytest", "-q", *map(str, files), "-k", which]
+        command = [str(self.folder / "bin/pytest"), "-q", *map(str, files), "-k", which]
         env = {**os.environ, "PLAIT_CACHE": str(cache)}
         passed = subprocess.run(command, env=env, cwd=ROOT, check=False).returncode == 0
         if cache.exists():

@@ -12,7 +12,7 @@ from jobs import PLAIT, run, succeed
 
 @pytest.fixture
 def bare(tmp_path):
-    """No compiler can be found, and there is no home. Nothing may be left in the temporary folder."""
+    """There is no compiler and no home. Nothing may be left in the temporary folder."""
     yield {
         "PATH": str(tmp_path),
         "CXX": "",

@@ -1,4 +1,4 @@
-"""Launchers that take too long for every test run, on two hosts. `./dev test launchers` runs them."""
+"""Launchers that take too long for CI, on two hosts. `./dev test launchers` runs them."""
 
 import os
 import socket
