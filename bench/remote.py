@@ -39,7 +39,7 @@ def contender(name: str, group: str, *settings: str, python: str = sys.executabl
 
 def torch_rpc(group: str) -> dict[str, Command]:
     contenders = {"torch RPC": contender("torch", group)}
-    # `./dev test` installs this release, whose TorchScript makes small calls quicker.
+    # `./dev test conda` installs this release, whose TorchScript makes small calls quicker.
     for oldest in BUILD.parent.glob("torch-*/bin/python"):
         title = f"torch RPC, {oldest.parts[-3].removeprefix('torch-')} with TorchScript"
         contenders[title] = contender("torch", group, python=str(oldest))
