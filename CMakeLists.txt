@@ -52,6 +52,11 @@ plait_require(hwy libhwy-dev)
 plait_require(OpenSSL libssl-dev)
 plait_require(Eigen3 libeigen3-dev)
 plait_require(nlohmann_json nlohmann-json3-dev)
+plait_require(absl libabsl-dev)
+find_path(XXHASH_INCLUDE_DIR xxhash.h)
+if(NOT XXHASH_INCLUDE_DIR)
+  message(FATAL_ERROR "xxHash is missing. On Debian or Ubuntu: apt-get install libxxhash-dev")
+endif()
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cc)
 list(FILTER core_sources EXCLUDE REGEX "/src/(cuda|remote/grpc)/[^/]*$")
@@ -86,13 +91,14 @@ if(PMIX_INCLUDE_DIR)
 endif()
 target_include_directories(plait_objects PRIVATE include src)
 target_link_libraries(plait_objects PRIVATE Threads::Threads fmt::fmt spdlog::spdlog hwy::hwy
-                      OpenSSL::SSL Eigen3::Eigen nlohmann_json::nlohmann_json)
+                      OpenSSL::SSL Eigen3::Eigen nlohmann_json::nlohmann_json absl::flat_hash_map absl::flat_hash_set)
+target_include_directories(plait_objects SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 # Eigen's quick square root is wrong for infinity and for the smallest numbers.
 target_compile_definitions(plait_objects PRIVATE EIGEN_FAST_MATH=0)
 # Fused multiply-adds would make results depend on the instruction set. Calls inside the library
-# bind to it directly, which a small collective feels.
+# bind to it directly, which a small collective feels. A square root that sets errno is not vectorised.
 target_compile_options(plait_objects PRIVATE ${PLAIT_WARNINGS} -ffp-contract=off
-                       -fno-semantic-interposition)
+                       -fno-semantic-interposition -fno-math-errno)
 
 add_library(plait_core SHARED)
 add_library(plait::core ALIAS plait_core)

@@ -16,6 +16,7 @@ import health
 import models
 import pack
 import remote
+import tables
 from launches import PACKED
 
 CASES: dict[str, Callable[[int], None]] = {
@@ -42,6 +43,8 @@ CASES: dict[str, Callable[[int], None]] = {
     "devices": remote.devices,
     "chain": models.chain,
     "model": models.model,
+    "tables": tables.steps,
+    "large_table": tables.large_table,
     "slow": clusters.slow_link,
     "links": clusters.links,
     "scale": clusters.scale,

@@ -100,6 +100,7 @@ void AddWorker(CLI::App& worker, WorkerCommand& command) {
       ->transform(Whole());
   worker.add_option("--memory-limit", options.memory_limit, "For tensors, like 4G (default: all)")
       ->transform(Bytes());
+  worker.add_option("--data-dir", options.data_dir, "The folder for checkpoints, made if absent");
   worker.add_option("--plugin", options.plugins, "A shared library that adds ops");
   // For a process that starts workers of its own.
   worker.add_option("--parent", command.parent)->group("");

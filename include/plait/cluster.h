@@ -20,6 +20,7 @@ namespace eager {
 struct Driver;
 struct Op;
 struct Ref;
+struct Internals;
 }  // namespace eager
 
 // A tensor or a variable on a worker. Copies name the same one, and dropping the last frees it.
@@ -43,6 +44,7 @@ class Handle {
 
  private:
   friend class Cluster;
+  friend struct eager::Internals;
   Handle(std::shared_ptr<eager::Driver> driver, std::shared_ptr<eager::Ref> ref)
       : driver_(std::move(driver)), ref_(std::move(ref)) {}
 
@@ -102,6 +104,16 @@ class Called {
   std::shared_ptr<eager::Op> op_;
 };
 
+// A named variable, or one shard of a table.
+struct SharedStats {
+  std::string name;
+  std::string kind;  // "table" or "variable".
+  std::string device;
+  std::uint64_t rows = 0;
+  std::uint64_t bytes = 0;
+  std::string note;  // What is wrong with it, or who waits at it.
+};
+
 // Over all of a worker's clients.
 struct WorkerStats {
   Status status;  // If this is an error the worker is lost, and only the next four are set.
@@ -117,6 +129,7 @@ struct WorkerStats {
   std::uint64_t contexts = 0;     // One for each client.
   std::uint64_t messages_sent = 0;
   std::uint64_t memory_limit = 0;
+  std::vector<SharedStats> shared;
 };
 
 // The terms of a client with its workers.
@@ -144,6 +157,15 @@ struct WorkerOptions {
   std::optional<int> gpus;
   // Takes the place of those, for a worker in this process.
   std::vector<Accelerator*> accelerators;
+  std::string data_dir;  // Where it keeps checkpoints. Without one it touches no files.
+};
+
+// How a checkpoint is saved or restored.
+struct CheckpointOptions {
+  // For saving: write only the rows that have changed since each table was last saved or restored.
+  bool incremental = false;
+  // Called on the caller's thread while the workers write or read, with bytes.
+  std::function<void(std::uint64_t done, std::uint64_t total)> progress;
 };
 
 // Copies name the same cluster, and the last one closes it.
@@ -200,6 +222,19 @@ class Cluster {
   // By task, after all that has been issued has arrived there.
   Result<std::map<std::string, WorkerStats>> Stats() const;
 
+  // These are about the tables and named variables of plait/table.h. All block, and need every
+  // worker. One save or restore runs at a time, and others wait for their turn.
+
+  // Has the workers write all of them into the folder `name` of their data folders, while training
+  // goes on. It replaces a checkpoint of that name, but only once it is whole.
+  Status Save(const std::string& name, const CheckpointOptions& options = {}) const;
+  // Replaces or makes those that the checkpoint has. Nothing changes unless all can be read.
+  Status Restore(const std::string& name, const CheckpointOptions& options = {}) const;
+  // Frees one, for all clients.
+  Status Drop(const std::string& name) const;
+
+  // Blocks until every worker that was lost answers again.
+  Status AwaitWorkers(Duration timeout) const;
   // Joins a running worker. Without an address, a cluster that started its workers starts another.
   Status AddWorker(const std::string& job, int task, const std::string& address = {}) const;
 
@@ -211,6 +246,7 @@ class Cluster {
 
  private:
   friend class GraphBuilder;
+  friend struct eager::Internals;
   Handles Wrap(std::vector<std::shared_ptr<eager::Ref>> refs) const;
   Handle Put(const Tensor& tensor, bool in_place, const OpOptions& options, Site site) const;
   template <typename Owned>

@@ -1,6 +1,6 @@
 // The API of plait::core. A good order to read it in: init.h, group.h, tensor.h, status.h and
-// future.h; then, for workers, cluster.h, function.h and kernel.h; for GPUs, accelerator.h.
-// plait::rpc adds rpc.h.
+// future.h; then, for workers, cluster.h, function.h, table.h and kernel.h; for GPUs,
+// accelerator.h. plait::rpc adds rpc.h.
 #pragma once
 
 #include "plait/accelerator.h"
@@ -15,6 +15,7 @@
 #include "plait/parts.h"
 #include "plait/status.h"
 #include "plait/store.h"
+#include "plait/table.h"
 #include "plait/tensor.h"
 
 namespace plait {

@@ -1,7 +1,6 @@
 // Clusters and handles. Every call that can wait, or copy much, lets go of the GIL.
 
 #include <dlfcn.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -19,14 +18,6 @@ namespace {
 
 namespace nb = nanobind;
 using nb::handle;
-
-std::optional<Duration> Seconds(const char* what, handle seconds) {
-  if (seconds.is_none()) return std::nullopt;
-  Arguments in;
-  const Duration time = in.Seconds(what, seconds);
-  Check(in.error());
-  return time;
-}
 
 int Integer(const char* what, handle number) {
   Arguments in;
@@ -77,7 +68,8 @@ Cluster Start(const nb::dict& counts, bool in_process, handle workers, handle gi
                               .plugins = nb::cast<std::vector<std::string>>(workers["plugins"]),
                               .gpus = workers["gpus"].is_none()
                                           ? std::nullopt
-                                          : std::optional(Integer("gpus", workers["gpus"]))};
+                                          : std::optional(Integer("gpus", workers["gpus"])),
+                              .data_dir = nb::bytes(workers["data_dir"]).c_str()};
   const ClusterOptions options = ReadOptions(given);
   const auto start = in_process ? Cluster::InProcess : Rpc().start_local_cluster;
   return Checked(Unlocked([&] { return start(jobs, each, options); }));
@@ -103,24 +95,9 @@ auto Awaited(handle timeout, Begin begin) {
   return outcome;
 }
 
-nb::dlpack::dtype DlpackType(DType dtype) {
-  using Kind = nb::dlpack::dtype_code;
-  Kind kind = dtype >= DType::kComplex64 ? Kind::Complex : Kind::Float;
-  if (dtype <= DType::kUInt64) kind = dtype >= DType::kUInt8 ? Kind::UInt : Kind::Int;
-  if (dtype == DType::kBool) kind = Kind::Bool;
-  if (dtype == DType::kBFloat16) kind = Kind::UInt;  // NumPy lacks it, so the caller casts.
-  return {static_cast<std::uint8_t>(kind), static_cast<std::uint8_t>(8 * SizeOf(dtype)), 1};
-}
-
 nb::object Fetch(const Handle& self, handle timeout) {
   auto outcome = Awaited(timeout, [&] { return self.Fetch(); });
-  if (!outcome) return nb::none();
-  auto* tensor = new Tensor(Checked(*std::move(outcome), "op"));
-  const nb::capsule owner(tensor, [](void* held) noexcept { delete static_cast<Tensor*>(held); });
-  const std::vector<std::size_t> shape(tensor->shape().begin(), tensor->shape().end());
-  return nb::ndarray<nb::numpy>(tensor->data(), shape.size(), shape.data(), owner, nullptr,
-                                DlpackType(tensor->dtype()))
-      .cast();
+  return outcome ? ToNumpy(Checked(*std::move(outcome), "op")) : nb::none();
 }
 
 nb::object Shape(const Handle& self, handle timeout) {
@@ -128,14 +105,6 @@ nb::object Shape(const Handle& self, handle timeout) {
   if (!outcome) return nb::none();
   Check(*outcome, "op");
   return ToPython(Checked(Unlocked([&] { return self.shape(); }), "op"));
-}
-
-template <typename Work>
-auto Issued(Work work) {
-  const Site site = CallerSite();
-  auto made = Unlocked([&] { return work(site); });
-  Check({});
-  return made;
 }
 
 OpOptions Where(std::string_view device, handle timeout) {
@@ -273,6 +242,10 @@ nb::dict Stats(const Cluster& self) {
     row["contexts"] = stats.contexts;
     row["messages_sent"] = stats.messages_sent;
     row["memory_limit"] = stats.memory_limit;
+    nb::list shared;
+    for (const SharedStats& it : stats.shared)
+      shared.append(nb::make_tuple(it.name, it.kind, it.device, it.rows, it.bytes));
+    row["shared"] = shared;
   }
   return all;
 }
@@ -312,6 +285,10 @@ void BindCluster(nb::module_& module) {
   tensor.def("device", [](const Handle& self) { return Unlocked([&] { return self.device(); }); });
   tensor.def("ready", [](const Handle& self) { return Unlocked([&] { return self.ready(); }); });
   tensor.def("cancel", [](const Handle& self) { Unlocked([&] { self.Cancel(); }); });
+  tensor.def("capsule", [](const Handle& self) { return nb::capsule(&self, "plait.Handle"); });
+  tensor.def_static("of_capsule", [](const nb::capsule& handle) {
+    return *static_cast<const Handle*>(handle.data("plait.Handle"));
+  });
   Bind(tensor, "shape", Shape);
   Bind(tensor, "fetch", Fetch);
 
@@ -320,7 +297,10 @@ void BindCluster(nb::module_& module) {
               [](const Cluster& self) { return Unlocked([&] { return self.devices(); }); });
   cluster.def("seed",
               [](const Cluster& self, std::uint64_t seed) { Unlocked([&] { self.Seed(seed); }); });
-  cluster.def("close", [](const Cluster& self) { Unlocked([&] { self.Close(); }); });
+  cluster.def("close", [](const Cluster& self) {
+    Unlocked([&] { self.Close(); });
+    Check({}, "op");  // Its wait may have been interrupted.
+  });
   cluster.def("stats", Stats);
   cluster.def("capsule", [](const Cluster& self) { return nb::capsule(&self, "plait.Cluster"); });
   Bind(cluster, "upload", Upload);
@@ -332,6 +312,7 @@ void BindCluster(nb::module_& module) {
   Bind(cluster, "explain", Explain);
   Bind(cluster, "sync", Sync);
   Bind(cluster, "add_worker", AddWorker);
+  BindSharedState(module, cluster);
 }
 
 }  // namespace plait::python

@@ -1,6 +1,7 @@
 #include "remote.h"
 
 #include <fmt/core.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -14,19 +15,24 @@ namespace {
 
 namespace nb = nanobind;
 
-// A name that lasts as long as the process, or null for a file of the package.
+bool IsIn(const char* package, const std::string& file) {
+  const nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), package);
+  if (!module.is_valid() || !nb::hasattr(module, "__path__")) return false;
+  const nb::list folders(module.attr("__path__"));
+  const nb::object folder = nb::module_::import_("os").attr("fsencode")(folders[0]);
+  return file.starts_with(std::string(nb::bytes(folder).c_str()) + "/");
+}
+
+// A name that lasts as long as the process, or null for a file of the package or of PyTorch.
 const char* Intern(nb::handle file) {
   static auto* const known = new std::unordered_map<std::string, bool>;
   static PyObject* recent[16] = {};  // Each is held, so that its address stays its own.
   static const char* recent_names[16] = {};
   const std::size_t slot = (reinterpret_cast<std::uintptr_t>(file.ptr()) >> 4) % 13;
   if (recent[slot] == file.ptr()) return recent_names[slot];
-  static const auto* const package = [] {
-    const nb::object path = nb::module_::import_("plait").attr("__path__")[0];
-    return new std::string(nb::bytes(nb::module_::import_("os").attr("fsencode")(path)).c_str());
-  }();
   const std::string name = nb::bytes(file.attr("encode")("utf-8", "surrogateescape")).c_str();
-  const auto& [kept, ours] = *known->try_emplace(name, name.starts_with(*package + "/")).first;
+  if (!known->contains(name)) known->emplace(name, IsIn("plait", name) || IsIn("torch", name));
+  const auto& [kept, ours] = *known->find(name);
   Py_XDECREF(std::exchange(recent[slot], file.inc_ref().ptr()));
   return recent_names[slot] = ours ? nullptr : kept.c_str();
 }
@@ -73,7 +79,33 @@ Attribute ReadAttribute(const std::string& name, nb::handle value) {
   return {};
 }
 
+nb::dlpack::dtype DlpackType(DType dtype) {
+  using Kind = nb::dlpack::dtype_code;
+  Kind kind = dtype >= DType::kComplex64 ? Kind::Complex : Kind::Float;
+  if (dtype <= DType::kUInt64) kind = dtype >= DType::kUInt8 ? Kind::UInt : Kind::Int;
+  if (dtype == DType::kBool) kind = Kind::Bool;
+  if (dtype == DType::kBFloat16) kind = Kind::UInt;  // NumPy lacks it, so the caller casts.
+  return {static_cast<std::uint8_t>(kind), static_cast<std::uint8_t>(8 * SizeOf(dtype)), 1};
+}
+
 }  // namespace
+
+std::optional<Duration> Seconds(const char* what, nb::handle seconds) {
+  if (seconds.is_none()) return std::nullopt;
+  Arguments in;
+  const Duration time = in.Seconds(what, seconds);
+  Check(in.error());
+  return time;
+}
+
+nb::object ToNumpy(Tensor tensor) {
+  auto* kept = new Tensor(std::move(tensor));
+  const nb::capsule owner(kept, [](void* held) noexcept { delete static_cast<Tensor*>(held); });
+  const std::vector<std::size_t> shape(kept->shape().begin(), kept->shape().end());
+  return nb::ndarray<nb::numpy>(kept->data(), shape.size(), shape.data(), owner, nullptr,
+                                DlpackType(kept->dtype()))
+      .cast();
+}
 
 Site CallerSite() {
   for (nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));

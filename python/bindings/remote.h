@@ -1,4 +1,4 @@
-// The bindings of clusters and of the graph builder, and what the two share.
+// The bindings of clusters, of the graph builder and of shared state, and what they share.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -11,10 +11,22 @@ namespace plait::python {
 
 void BindCluster(nanobind::module_& module);
 void BindBuilder(nanobind::module_& module);
+void BindSharedState(nanobind::module_& module, nanobind::class_<Cluster>& cluster);
 
-// The innermost frame of Python that is not in the package.
+// The innermost frame of Python that is neither in the package nor in PyTorch.
 Site CallerSite();
 
+// Runs `work` with that, and without the GIL.
+template <typename Work>
+auto Issued(Work work) {
+  const Site site = CallerSite();
+  auto made = Unlocked([&] { return work(site); });
+  Check({});
+  return made;
+}
+
+// From a number, a timedelta, or None.
+std::optional<Duration> Seconds(const char* what, nanobind::handle seconds);
 // From a dict, or None.
 Attributes ReadAttributes(nanobind::handle attributes);
 // Its kind, operator, algorithm and subdivisions.
@@ -23,6 +35,8 @@ CollectiveCall ReadCollective(const nanobind::tuple& call);
 // A type's name, a shape or None, and whether it is a variable.
 nanobind::tuple ToPython(const Spec& spec);
 nanobind::tuple ToPython(const Dims& shape);
+// Without a copy.
+nanobind::object ToNumpy(Tensor tensor);
 
 // A Handle or a Symbol, a plain number, or an array.
 template <typename Reference>

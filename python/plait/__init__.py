@@ -26,6 +26,7 @@ from plait._group import Group, init, init_devices
 from plait._handle import Handle, Variable, tensor
 from plait._operand import Operand
 from plait._scope import deadline, device
+from plait._table import Feature, Table, lookup, update
 
 __all__ = [
     "ArgumentError",
@@ -33,6 +34,7 @@ __all__ = [
     "Cluster",
     "DeadlineError",
     "Error",
+    "Feature",
     "Function",
     "Future",
     "Group",
@@ -41,6 +43,7 @@ __all__ = [
     "OpError",
     "Operand",
     "PeerError",
+    "Table",
     "TraceError",
     "Variable",
     "WaitTimeoutError",
@@ -55,7 +58,9 @@ __all__ = [
     "init",
     "init_devices",
     "local_cluster",
+    "lookup",
     "ops",
     "tensor",
+    "update",
     "while_loop",
 ]

@@ -1,12 +1,14 @@
 """Starting, joining and closing clusters of workers."""
 
 import atexit
+import collections
 import difflib
 import json
 import numbers
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import Any
@@ -14,6 +16,7 @@ from typing import Any
 from plait import _core
 from plait._conda import own_cxx_library
 from plait._errors import ArgumentError, Error, WaitTimeoutError
+from plait._progress import Progress, reporter
 from plait._time import Time, describe
 
 _Path = str | os.PathLike[str]
@@ -21,6 +24,13 @@ _Size = int | float | str
 
 _open: list["Cluster"] = []
 _lock = threading.Lock()  # Held while the implicit cluster is made.
+
+
+def encoded(name: object) -> bytes:
+    """The name of shared state or of a checkpoint. The library says what else is wrong with it."""
+    if not isinstance(name, str):
+        raise ArgumentError(f"a name must be a str, not {name!r}")
+    return name.encode(errors="surrogatepass")
 
 
 class Cluster:
@@ -33,6 +43,9 @@ class Cluster:
     ) -> None:
         self._native = native
         self._in_process = implicit or in_process
+        self._variables: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        # Updates by backward passes that nobody has looked at. A later forward pass does.
+        self._unchecked: collections.deque[_core.Handle] = collections.deque()
         _open.insert(0 if implicit else len(_open), self)
 
     @property
@@ -46,7 +59,44 @@ class Cluster:
         They are live_tensors, live_bytes, live_steps, live_functions, queue_depth, contexts,
         messages_sent and memory_limit. A worker that is lost has `error` instead.
         """
-        return self._native.stats()
+        return {
+            task: {key: value for key, value in row.items() if key != "shared"}
+            for task, row in self._native.stats().items()
+        }
+
+    def shared(self) -> dict[str, dict[str, Any]]:
+        """By name, each table and named variable: its kind, devices, rows and bytes."""
+        found: dict[str, dict[str, Any]] = {}
+        for row in self._native.stats().values():
+            for name, kind, device, rows, size in row.get("shared", ()):
+                entry = found.setdefault(name, {"kind": kind, "devices": [], "rows": 0, "bytes": 0})
+                entry["devices"].append(device)
+                entry["rows"] += rows
+                entry["bytes"] += size
+        return found
+
+    def save(
+        self, name: str, *, incremental: bool = False, progress: bool | Progress = True
+    ) -> None:
+        """Has the workers write all tables and named variables into their data folders.
+
+        Training may go on meanwhile. `incremental` writes only the rows that have changed since the
+        last save or restore. `progress` may be a function of the bytes that are done and of all.
+        """
+        self._native.save(encoded(name), bool(incremental), reporter(progress, f'saving "{name}"'))
+
+    def restore(self, name: str, *, progress: bool | Progress = True) -> None:
+        """Replaces or makes the tables and variables of that checkpoint, or changes nothing."""
+        self._native.restore(encoded(name), False, reporter(progress, f'restoring "{name}"'))
+        self._unchecked.clear()
+
+    def drop(self, name: str) -> None:
+        """Frees a table or a named variable, for all clients."""
+        self._native.drop(encoded(name))
+
+    def wait_for_workers(self, timeout: Time = 1800) -> None:
+        """Waits until every worker that was lost answers again, or else raises why one is lost."""
+        self._native.await_workers(timeout)
 
     def sync(self, timeout: Time | None = None) -> None:
         """Waits for all ops so far, and raises the first failure of one with effects, if any."""
@@ -62,7 +112,10 @@ class Cluster:
         self._native.add_worker(job, task, address)
 
     def close(self) -> None:
-        """Fails what is outstanding, frees all on the workers, and ends those that it started."""
+        """Fails what is outstanding, frees all on the workers, and ends those that it started.
+
+        A client that has opened a table or a named variable first waits for its ops.
+        """
         _open[:] = [cluster for cluster in _open if cluster is not self]
         self._native.close()
 
@@ -102,12 +155,22 @@ def _options(
 
 
 def _workers(
-    devices: int, gpus: int | None, memory_limit: _Size | None, plugins: Sequence[_Path]
+    devices: int = 1,
+    gpus: int | None = None,
+    memory_limit: _Size | None = None,
+    plugins: Sequence[_Path] = (),
+    data_dir: _Path | None = None,
 ) -> dict[str, object]:
     listed = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
     paths = [os.path.abspath(plugin) for plugin in listed]
     limit = 0 if memory_limit is None else _bytes(memory_limit)
-    return {"devices": devices, "gpus": gpus, "memory_limit": limit, "plugins": paths}
+    return {
+        "devices": devices,
+        "gpus": gpus,
+        "memory_limit": limit,
+        "plugins": paths,
+        "data_dir": b"" if data_dir is None else os.fsencode(os.path.abspath(data_dir)),
+    }
 
 
 def _bytes(size: _Size) -> int:
@@ -122,7 +185,7 @@ def _bytes(size: _Size) -> int:
 
 def _jobs(jobs: dict[str, int], default: str) -> dict[str, int]:
     """Refuses a keyword that was more likely meant as an option than as the name of a job."""
-    options = ("devices", "gpus", "memory_limit", "plugins", "op_timeout", "timeout")
+    options = ("devices", "gpus", "memory_limit", "plugins", "data_dir", "op_timeout", "timeout")
     for job, count in jobs.items():
         if job.lower() in ("lease", "token"):
             raise ArgumentError(f"{job}={count!r} is an option of connect(), and cannot name a job")
@@ -163,6 +226,7 @@ def local_cluster(
     gpus: int | None = None,
     memory_limit: _Size | None = None,
     plugins: Sequence[_Path] = (),
+    data_dir: _Path | None = None,
     op_timeout: Time | None = None,
     timeout: Time | None = None,
     **jobs: int,
@@ -171,10 +235,10 @@ def local_cluster(
 
     They listen on loopback, have a token, and never outlive this process. Each has so many CPU
     `devices`, the first `gpus` GPUs (by default all), and a `memory_limit` on the host, in bytes
-    or like "4G". The timeouts are those of `connect`.
+    or like "4G". They keep checkpoints in `data_dir`. The timeouts are those of `connect`.
     """
     _refuse_beside_tensorflow()
-    workers = _workers(devices, gpus, memory_limit, plugins)
+    workers = _workers(devices, gpus, memory_limit, plugins, data_dir)
     with own_cxx_library():
         return Cluster(
             _core.start(_jobs(jobs, "worker"), False, workers, _options(op_timeout, timeout))
@@ -187,12 +251,13 @@ def in_process(
     gpus: int | None = None,
     memory_limit: _Size | None = None,
     plugins: Sequence[_Path] = (),
+    data_dir: _Path | None = None,
     op_timeout: Time | None = None,
     timeout: Time | None = None,
     **jobs: int,
 ) -> Cluster:
     """Like `local_cluster`, but the workers are threads of this process."""
-    workers = _workers(devices, gpus, memory_limit, plugins)
+    workers = _workers(devices, gpus, memory_limit, plugins, data_dir)
     native = _core.start(_jobs(jobs, "localhost"), True, workers, _options(op_timeout, timeout))
     return Cluster(native, in_process=True)
 
@@ -202,9 +267,7 @@ def current_cluster() -> Cluster:
     if not _open:
         with _lock:
             if not _open:
-                native = _core.start(
-                    {"localhost": 1}, True, _workers(1, None, None, ()), _options(None)
-                )
+                native = _core.start({"localhost": 1}, True, _workers(), _options(None))
                 return Cluster(native, implicit=True)
     return _open[-1]
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from plait import _core, _scope
-from plait._cluster import Cluster, current_cluster
+from plait._cluster import Cluster, current_cluster, encoded
 from plait._errors import ArgumentError, Error, TraceError, WaitTimeoutError
 from plait._operand import Assignable, Operand, type_name, type_named
 from plait._time import Time, describe
@@ -183,28 +183,68 @@ Operand._apply = staticmethod(apply_one)
 
 
 class Variable(Handle, Assignable):
-    """A tensor that ops can change. Its type, shape and device stay."""
+    """A tensor that ops can change. Its type, shape and device stay.
+
+    With a `name` it belongs to its worker, and all clients that ask for the name share it. If it
+    exists, it keeps its value and its device, and must have the type and shape of `initial`.
+    """
 
     __module__ = "plait"
     __slots__ = ()
 
-    def __init__(self, initial: Any, dtype: DTypeLike | None = None) -> None:
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
         if _scope.current.get().trace is not None:
             raise TraceError("a variable cannot be made inside a function: make it outside, once")
-        made = apply("variable", (tensor(initial, dtype),))
-        super().__init__(made._cluster, made._native)
+        if cls is Variable and options.get("name") is not None:
+            return NamedVariable.open(*arguments, **options)
+        return super().__new__(cls)
+
+    def __init__(
+        self, initial: Any, dtype: DTypeLike | None = None, *, name: str | None = None
+    ) -> None:
+        if name is None:
+            made = apply("variable", (tensor(initial, dtype),))
+            super().__init__(made._cluster, made._native)
+        elif not isinstance(self, NamedVariable):
+            raise ArgumentError("only a plain plait.Variable can have a name")
+
+
+class NamedVariable(Variable):
+    """A cluster has one for each name, so that a function knows two uses for the same variable."""
+
+    __slots__ = ("_named",)
+    _named: _core.NamedVariable
+
+    @staticmethod
+    def open(initial: Any, dtype: DTypeLike | None = None, *, name: str) -> "NamedVariable":
+        given = tensor(initial, dtype) if isinstance(initial, Operand) else _array(initial, dtype)
+        cluster, [native] = lowered([given])
+        made = object.__new__(NamedVariable)
+        made._cluster = cluster
+        made._named = cluster._native.variable(encoded(name), native, _scope.current.get().device)
+        known: NamedVariable = cluster._variables.setdefault(name, made)
+        return known
+
+    @property
+    def _native(self) -> _core.Handle:  # type: ignore[override]
+        return self._named.handle()
+
+
+def _array(value: Any, dtype: DTypeLike | None) -> object:
+    array = literal(value)
+    if dtype is None and not isinstance(array, int | float | complex):
+        return array
+    try:
+        return np.asarray(value, None if dtype is None else type_named(type_name(dtype)))
+    except OverflowError as error:
+        raise ArgumentError(str(error)) from None
 
 
 def tensor(value: Any, dtype: DTypeLike | None = None) -> Any:
     """Copies an array to the current device. Inside a function it becomes a constant."""
     if isinstance(value, Operand):
         return value if dtype is None else value.astype(dtype)
-    array = literal(value)
-    if dtype is not None or isinstance(array, int | float | complex):
-        try:
-            array = np.asarray(value, None if dtype is None else type_named(type_name(dtype)))
-        except OverflowError as error:
-            raise ArgumentError(str(error)) from None
+    array = _array(value, dtype)
     device, deadline, trace = _scope.current.get()
     if trace is not None:
         return trace.add("identity", (array,), None, device)

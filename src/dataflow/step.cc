@@ -189,9 +189,15 @@ void Step::Launch(Lane& lane) {
   }
   const std::span<Value> inputs = node.inputs();
   const auto job = std::make_shared<kernels::Job>(kernels::Job{
-      node.item->op, node.item->node->attributes, DeviceOf(node),
+      node.item->op,
+      node.item->node->attributes,
+      DeviceOf(node),
       std::vector(std::move_iterator(inputs.begin()), std::move_iterator(inputs.end())),
-      std::vector<Value>(node.item->node->outputs), SeedOf(node), *scope_, setting_.ticket,
+      std::vector<Value>(node.item->node->outputs),
+      SeedOf(node),
+      *scope_,
+      setting_.ticket,
+      {setting_.id.context, setting_.id.step},
       resources_});
   const auto self = shared_from_this();
   const auto done = [this, self, node, &job = *job](const Status& status) {

@@ -208,7 +208,8 @@ Result<Edges> Drafter::Call(const Draft& callee, const Operands& arguments, cons
   const int region = open_.back();
   std::map<int, Edge> bound;  // The callee's nodes that stand for values of ours.
   std::map<int, int> chains;  // Ours, to the callee's.
-  if (callee.stateful >= 0) chains[StatefulChain()] = callee.stateful;
+  for (const auto& [request, start] : callee.stateful)
+    chains[StatefulChain(callee.requests[request])] = start;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     const int parameter = callee.arguments[i];
     const Spec& wanted = callee.SpecOf({parameter});
@@ -223,7 +224,7 @@ Result<Edges> Drafter::Call(const Draft& callee, const Operands& arguments, cons
     PLAIT_RETURN_IF_ERROR(callee.CheckArgument(i, draft_.SpecOf(bound[parameter])));
   }
   const auto writes = [&](int theirs) {
-    return theirs == callee.stateful ||
+    return graph.nodes[theirs].kind != Kind::kArgument ||
            callee.access[graph.nodes[theirs].number] == kernels::Access::kWrite;
   };
   for (const auto& [ours, theirs] : chains) {

@@ -40,10 +40,11 @@ struct Draft {
   std::vector<kernels::Access> access;  // By argument: what is done to it, if it is a variable.
   std::vector<int> results;
   // Each variable, and the stateful ops together, have a chain of nodes that puts their uses in
-  // order. These are the ends, by the beginnings: an argument, or `stateful`.
+  // order, and so do the ops on each device's shared state. These are the ends, by the beginnings:
+  // an argument, or one of `stateful`.
   std::map<int, Edge> chain_ends;
-  int stateful = -1;
-  std::vector<int> effects;  // They run even if no result needs them.
+  std::map<int, int> stateful;  // By request.
+  std::vector<int> effects;     // They run even if no result needs them.
 
   std::vector<int> order;  // From Validate.
 };

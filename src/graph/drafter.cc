@@ -141,10 +141,14 @@ Edge Drafter::Settle(int region, int start) {
   return chain.end = {Emit(region, std::move(after), {{draft_.SpecOf(chain.end)}})};
 }
 
-int Drafter::StatefulChain() {
-  if (draft_.stateful < 0) draft_.stateful = Pass(0, Constant(*kernels::ValueOf(true, {}))).node;
-  written_.insert(draft_.stateful);
-  return draft_.stateful;
+int Drafter::StatefulChain(const DeviceName& device) {
+  const auto [chain, first] = draft_.stateful.try_emplace(Request(device));
+  if (first) {
+    chain->second = Pass(0, Constant(*kernels::ValueOf(true, {}))).node;
+    draft_.notes[chain->second].request = chain->first;
+  }
+  written_.insert(chain->second);
+  return chain->second;
 }
 
 Edges Drafter::OutputsOf(int node) const {
@@ -213,7 +217,9 @@ Result<Edges> Drafter::Op(std::string_view name, Operands inputs, const Attribut
   const int region = open_.back();
   Chain* chain = nullptr;
   if (uses_variable || op->signature.stateful) {
-    const int start = uses_variable ? std::get<Edge>(inputs[0]).node : StatefulChain();
+    const int start = uses_variable
+                          ? std::get<Edge>(inputs[0]).node
+                          : StatefulChain(op->on_shared_state ? where.device : DeviceName());
     const bool writes = op->access != Access::kRead;
     chain = &ChainOf(region, start);
     if (writes || chain->written) Settle(region, start);
@@ -261,7 +267,9 @@ Result<Draft> Drafter::Finish(const Operands& results, Site site) {
         Emit(0, {.kind = Kind::kResult, .number = number, .inputs = {edge}}, {}));
   }
   for (const auto& [start, chain] : regions_[0].chains) {
-    if (start != draft_.stateful && draft_.graph.nodes[start].kind != Kind::kArgument) continue;
+    const bool stateful = std::ranges::any_of(
+        draft_.stateful, [at = start](const auto& it) { return it.second == at; });
+    if (!stateful && draft_.graph.nodes[start].kind != Kind::kArgument) continue;
     const Edge end = draft_.chain_ends[start] = Settle(0, start);
     if (written_.contains(start)) draft_.effects.push_back(end.node);
   }

@@ -40,9 +40,11 @@ class Drafter {
   Drafter(std::string name, std::shared_ptr<const kernels::Registry> registry);
 
   const Draft& draft() const { return draft_; }
-  // 1 for one that does not exist.
-  std::size_t OutputsOfOp(std::string_view name) const {
-    return registry_->Has(name) ? (*registry_->Find(name))->signature.outputs.size() : 1;
+  // 1 for one that cannot be.
+  std::size_t OutputsOfOp(std::string_view name, const Attributes& attributes) const {
+    if (!registry_->Has(name)) return 1;
+    const Result<std::size_t> count = (*registry_->Find(name))->CountOutputs(attributes);
+    return count.ok() ? *count : 1;
   }
   // Fails for a value that was made in a branch or loop which has ended.
   Result<Edge> Visible(Edge edge) const;
@@ -94,7 +96,7 @@ class Drafter {
   int SwitchFor(int branch, Edge edge);
   Chain& ChainOf(int region, int start);
   Edge Settle(int region, int start);
-  int StatefulChain();
+  int StatefulChain(const DeviceName& device);
   // A tensor in the open region: a variable is read, and a number takes the type of `beside`.
   Result<Edge> Use(const Operand& operand, DType beside = DType::kBytes);
   Result<Edges> UseAll(const Operands& operands);

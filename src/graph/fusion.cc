@@ -90,7 +90,8 @@ Timings Time(const Draft& draft, std::span<const int> placed, const Timings* bef
       if (crosses && edge.output != kControl) moved = std::max(moved, Elements(draft.SpecOf(edge)));
     });
     if (node.kind == Kind::kExit) timing.Follow(timings.of_frame[node.frame], true);
-    timing.may_block |= node.kind == Kind::kOp && !kernels::Registry::Builtin().Has(node.op);
+    timing.may_block |= node.kind == Kind::kOp &&
+                        (!kernels::Registry::Builtin().Has(node.op) || node.op == "table_update");
     timing.work_since += std::max(moved, Work(draft, index));
     if (timing.work_since > kSlow) {
       timing.last_slow = ++slow_nodes;

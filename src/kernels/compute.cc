@@ -29,10 +29,11 @@ void Launch(Compute& compute, const std::shared_ptr<Job>& job,
   const auto work = [running] {
     Job& own = *running->job;
     own.began = SystemClock().Now();
-    running->future = own.scope.cancelled()
-                          ? Future<>::Ready({Code::kCancelled, "it was cancelled", {}, true})
-                          : running->invocation.Start(
-                                own.scope, own.resources ? *own.resources : running->own_resources);
+    running->future =
+        own.scope.cancelled()
+            ? Future<>::Ready({Code::kCancelled, "it was cancelled", {}, true})
+            : running->invocation.Start(
+                  own.scope, own.resources ? *own.resources : running->own_resources, own.origin);
     own.ended = SystemClock().Now();
   };
   const std::uint64_t ticket = PlaceInLine(compute, *job);

@@ -40,6 +40,7 @@ struct Job {
   // Of the item that it belongs to. PyTorch's ops keep that place, so that of many calls the first
   // leaves a stage before the second is begun. Others, which may be in an endless loop, take turns.
   std::uint64_t ticket;
+  table::Origin origin;
   std::shared_ptr<Resources> resources;  // Its step's, if it is in one.
   TimePoint began;
   TimePoint ended;

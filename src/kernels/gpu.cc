@@ -51,7 +51,7 @@ Status Update(Invocation& call) {
 }  // namespace
 
 void AddGpuKernels(Registry& registry) {
-  for (const char* name : {"identity", "fill", "reshape", "transpose", "concat", "slice",
+  for (const char* name : {"identity", "bitcast", "fill", "reshape", "transpose", "concat", "slice",
                            "variable", "read", "aten"}) {
     registry.AddGpuKernel(name);
   }

@@ -9,6 +9,10 @@
 namespace plait::kernels {
 
 Status Invocation::CheckVariables() const {
+  if (const Cell* cell = op_.access == Access::kNone ? nullptr : inputs_[0].variable();
+      cell != nullptr && cell->dropped.load(std::memory_order_relaxed)) {
+    return Invalid("the variable has been dropped");
+  }
   for (std::size_t i = op_.access == Access::kNone ? 0 : 1; i < inputs_.size(); ++i) {
     if (inputs_[i].variable() != nullptr) {
       return Invalid("input {} is a variable, which must be read first", i);
@@ -60,7 +64,9 @@ Future<> Invocation::StartOnGpu() {
   return accelerator()->Run(Accelerator::Stream::kCompute, std::move(gpu_->batch));
 }
 
-Future<> Invocation::Start(const CancellationScope& scope, Resources& resources) {
+Future<> Invocation::Start(const CancellationScope& scope, Resources& resources,
+                           table::Origin origin) {
+  origin_ = origin;
   scope_ = &scope;
   resources_ = &resources;
   Status status = CheckVariables();

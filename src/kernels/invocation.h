@@ -11,8 +11,13 @@
 #include "base/wording.h"
 #include "kernels/op.h"
 #include "kernels/resources.h"
+#include "table/request.h"
 #include "tensor/reduce.h"
 #include "tensor/value.h"
+
+namespace plait::table {
+class Service;
+}  // namespace plait::table
 
 namespace plait::kernels {
 
@@ -24,6 +29,7 @@ struct Device {
   int index = 0;  // In its worker.
   Memory memory;
   Memory host;
+  table::Service* state = nullptr;  // Its worker's.
 };
 
 class Invocation final : public KernelContext {
@@ -41,7 +47,7 @@ class Invocation final : public KernelContext {
   // Returns whether the kernel ran, and then `status` is its outcome.
   bool TryInHurry(Status& status);
   // For the device's thread. Finish takes the future's outcome, and checks the kernel's outputs.
-  Future<> Start(const CancellationScope& scope, Resources& resources);
+  Future<> Start(const CancellationScope& scope, Resources& resources, table::Origin origin = {});
   Status Finish(const Status& outcome);
 
   int inputs() const override { return static_cast<int>(inputs_.size()); }
@@ -61,9 +67,12 @@ class Invocation final : public KernelContext {
 
   Value& value(int input) { return inputs_[input]; }
   std::span<Value> outputs() { return outputs_; }
+  table::Service& state() const { return *device_.state; }
+  table::Origin origin() const { return origin_; }  // Unknown in a hurry.
   // Checks the inputs as they really are, and gives the one output's type and shape.
   Result<Spec> Infer() const;
-  // Both that and Allocate.
+  Result<std::vector<Spec>> InferAll() const;
+  // Both Infer and Allocate.
   Result<const Tensor*> AllocateInferred();
   // An error to return at once, if the kernel is in a hurry and the work is large.
   Status Expect(std::size_t work) { return hurried_ && work > kSmallWork ? GiveUp() : Status(); }
@@ -106,7 +115,6 @@ class Invocation final : public KernelContext {
   Future<> StartOnGpu();
   Status CheckVariables() const;
   Status CheckOutput(int output) const;
-  Result<std::vector<Spec>> InferAll() const;
 
   const Op& op_;
   const Attributes& attributes_;
@@ -116,6 +124,7 @@ class Invocation final : public KernelContext {
   const std::uint64_t seed_;
   const CancellationScope* scope_ = nullptr;
   Resources* resources_ = nullptr;
+  table::Origin origin_;
   std::unique_ptr<OnGpu> gpu_;
   bool hurried_ = false;
   bool gave_up_ = false;

@@ -27,6 +27,23 @@ Result<Spec> InferReshape(Specs inputs, const Attributes& attributes) {
   return Spec{inputs[0].dtype, Dims(sizes)};
 }
 
+Result<Spec> InferBitcast(Specs inputs, const Attributes& attributes) {
+  PLAIT_TRY(const DType dtype, attributes.Get<DType>("dtype"));
+  if (dtype == DType::kBytes) return Unsupported(dtype);
+  const std::optional<Dims>& shape = inputs[0].shape;
+  if (!shape) return Spec{dtype};
+  const std::size_t bytes = Product(*shape, 0, shape->size()) * SizeOf(inputs[0].dtype);
+  if (bytes % SizeOf(dtype) != 0) return Invalid("{} bytes cannot be {}", bytes, Name(dtype));
+  return Spec{dtype, Dims{static_cast<std::int64_t>(bytes / SizeOf(dtype))}};
+}
+
+// It copies, since PyTorch writes to a storage that nobody else seems to hold.
+Status Bitcast(Invocation& call) {
+  PLAIT_TRY(const Tensor* output, call.AllocateInferred());
+  call.Pack(call.input(0), output->data());
+  return {};
+}
+
 Status Reshape(Invocation& call) {
   PLAIT_TRY(const Spec spec, call.Infer());
   return call.Yield(call.value(0).View(0, *spec.shape), spec.dtype);
@@ -262,6 +279,7 @@ Dims Indexed(const Dims& whole, std::size_t axis, const Dims& indices) {
 }
 
 void AddLayout(Registry& registry) {
+  registry.Add(MakeOp("bitcast", 1, InferBitcast, Bitcast, {"dtype"}));
   registry.Add(MakeOp("reshape", 1, InferReshape, Reshape, {"shape"}));
   registry.Add(MakeOp("transpose", 1, InferTranspose, Transpose, {"axes"}));
   Op concat = MakeOp("concat", 1, InferConcat, Concat, {"axis"});

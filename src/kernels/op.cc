@@ -46,7 +46,7 @@ Status CheckSignature(const OpSignature& signature) {
 }
 
 Result<std::size_t> Op::CountOutputs(const Attributes& attributes) const {
-  if (!on_storages) return signature.outputs.size();
+  if (!on_storages && infer_all == nullptr) return signature.outputs.size();
   PLAIT_TRY(const std::int64_t count, attributes.Get<std::int64_t>("outputs"));
   if (count >= 1 && count <= kMostOutputs) return static_cast<std::size_t>(count);
   return Invalid("it has {} outputs, but may have 1 to {}", count, kMostOutputs);
@@ -76,6 +76,14 @@ Status Op::Infer(Specs inputs, const Attributes& attributes, std::vector<Spec>& 
     outputs.resize(count, {DType::kUInt8});
     return {};
   }
+  if (infer_all != nullptr) {
+    std::vector<Spec> inferred;
+    PLAIT_RETURN_IF_ERROR(infer_all(inputs, attributes, inferred));
+    if (inferred.size() != count)
+      return Invalid("it has {} outputs, not {}", inferred.size(), count);
+    outputs = std::move(inferred);
+    return {};
+  }
   if (access == Access::kWrite && !inputs[0].variable) {
     return Invalid("its first input must be a variable");
   }
@@ -98,8 +106,9 @@ Status Op::Infer(Specs inputs, const Attributes& attributes, std::vector<Spec>& 
 const Registry& Registry::Builtin() {
   static const Registry* const builtin = [] {
     auto* registry = new Registry;  // Threads may outlive static destructors.
-    for (const auto add : {AddArithmetic, AddActivations, AddSources, AddMatmul, AddReductions,
-                           AddLayout, AddVariables, AddAten, AddGpuKernels}) {
+    for (const auto add :
+         {AddArithmetic, AddActivations, AddSources, AddMatmul, AddReductions, AddLayout,
+          AddVariables, AddRouting, AddSharedState, AddAten, AddGpuKernels}) {
       add(*registry);
     }
     return registry;
@@ -148,7 +157,7 @@ Result<const Op*> Registry::Find(std::string_view name) const {
 std::vector<OpSignature> Registry::Added() const {
   std::vector<OpSignature> added;
   for (const auto& [name, op] : ops_) {
-    if (op.kernel == nullptr) added.push_back(op.signature);
+    if (!Builtin().Has(name)) added.push_back(op.signature);
   }
   return added;
 }

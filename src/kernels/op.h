@@ -30,7 +30,11 @@ struct Op : OpDefinition {
   // For a GPU. It touches elements only through the commands that it adds.
   Status (*gpu_kernel)(Invocation&) = nullptr;
   Result<Spec> (*infer)(Specs, const Attributes&) = nullptr;  // Of the one output.
+  // Instead, for an op that has as many as its attribute "outputs" says.
+  Status (*infer_all)(Specs, const Attributes&, std::vector<Spec>&) = nullptr;
   Access access = Access::kNone;
+  // If it is stateful, it is in order only with its like on the device that it asks for.
+  bool on_shared_state = false;
   // The input, if any, that holds indices or a condition, and so has no say in the others' type.
   int selector = -1;
   // Its result is not of its inputs' type, so a plain integer need not fit that.
@@ -74,6 +78,8 @@ void AddMatmul(Registry& registry);
 void AddReductions(Registry& registry);
 void AddLayout(Registry& registry);
 void AddVariables(Registry& registry);
+void AddRouting(Registry& registry);
+void AddSharedState(Registry& registry);
 void AddAten(Registry& registry);
 void AddGpuKernels(Registry& registry);
 

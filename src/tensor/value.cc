@@ -132,13 +132,13 @@ Value::Pin::Pin(const Value& value) {
   ledger_ = elements.ledger;
   bytes_ = elements.tensor.bytes();
   if (ledger_ && block_->pins.fetch_add(1, std::memory_order_relaxed) == 0) {
-    ledger_->pinned_.fetch_add(bytes_, std::memory_order_relaxed);
+    ledger_->Pin(bytes_);
   }
 }
 
 Value::Pin::~Pin() {
   if (ledger_ && block_->pins.fetch_sub(1, std::memory_order_relaxed) == 1) {
-    ledger_->pinned_.fetch_sub(bytes_, std::memory_order_relaxed);
+    ledger_->Unpin(bytes_);
   }
 }
 

@@ -19,12 +19,12 @@ class Ledger {
   void Refund(std::size_t bytes) { bytes_.fetch_sub(bytes, std::memory_order_relaxed); }
   std::size_t bytes() const { return bytes_.load(std::memory_order_relaxed); }
   std::size_t limit() const { return limit_; }
-  // What of that is held by a Value::Pin.
+  // What of that is kept for clients, rather than for work under way.
   std::size_t pinned() const { return pinned_.load(std::memory_order_relaxed); }
+  void Pin(std::size_t bytes) { pinned_.fetch_add(bytes, std::memory_order_relaxed); }
+  void Unpin(std::size_t bytes) { pinned_.fetch_sub(bytes, std::memory_order_relaxed); }
 
  private:
-  friend class Value;
-
   const std::size_t limit_;
   std::atomic<std::size_t> bytes_{0};   // Publishes nothing.
   std::atomic<std::size_t> pinned_{0};  // Nor does this.
@@ -144,10 +144,10 @@ struct Cell {
     return current;
   }
 
-  // Uses are ordered before they run, so it is contended only by a graph that
-  // leaves two of them unordered.
+  // A client's uses are ordered before they run, so it is contended only where clients share it.
   Mutex mutex;
   Value current PLAIT_GUARDED_BY(mutex);
+  std::atomic<bool> dropped{false};  // Said of one that had a name. It publishes nothing.
 };
 
 }  // namespace plait

@@ -10,6 +10,7 @@ from hypothesis import settings
 import hosts as namespaces
 import plait
 from certificates import Authority
+from servers import Servers
 from workers import Fleet, Latch, becomes_empty, plugin
 
 # Only test_gpus.py is about GPUs, and gives them back to the processes that it starts.
@@ -83,6 +84,11 @@ def latch(tmp_path):
 @pytest.fixture
 def fleet(tmp_path, stack):
     return Fleet(tmp_path, stack)
+
+
+@pytest.fixture
+def servers(tmp_path, stack):
+    return Servers(tmp_path, stack)
 
 
 @pytest.fixture(params=["shm", "tcp", "threads"])

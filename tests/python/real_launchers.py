@@ -35,7 +35,7 @@ PartitionName=all Nodes=ALL Default=YES
 """
 
 
-def test_the_batch_script_on_slurm(hosts, stack, tmp_path):
+def test_the_batch_scripts_on_slurm(hosts, stack, tmp_path):
     (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(folder=tmp_path))
     (tmp_path / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # Or it looks for a mount.
     (tmp_path / "state").mkdir()
@@ -61,6 +61,13 @@ def test_the_batch_script_on_slurm(hosts, stack, tmp_path):
     assert outcome.code == 0, outcome.err + log
     assert "8 ranks" in log
     assert str([f"/job:worker/task:{n}/device:CPU:0" for n in range(8)]) in log
+
+    scripts = [ROOT / "examples" / name for name in ("slurm_tables.sh", "recommender.py")]
+    outcome = on_first_host("sbatch", "--wait", "-o", "tables", *scripts, 60)
+    log = (tmp_path / "tables").read_text()
+    assert outcome.code == 0, outcome.err + log
+    assert "on the servers: AUC 0.7" in log
+    assert (tmp_path / "checkpoints/latest/manifest.json").exists()
 
 
 def test_torchruns_nodes_meet_again_after_each_of_many_restarts(hosts, stack, tmp_path):

@@ -69,10 +69,10 @@ def test_training_loses_a_rank_and_finishes():
     assert re.fullmatch(r"plait run: rank 0 .* signal 9 \(Killed\)\n", outcome.err)
 
 
-def test_the_recommender_learns_as_in_one_process():
-    outcome = run(sys.executable, ROOT / "examples/recommender.py", 200)
-    runs = re.findall(r"loss ([\d.]+) -> ([\d.]+), \d+ steps a second, (\d+) messages", outcome.out)
-    assert len(runs) == 3, outcome.err
-    assert all(float(last) < 0.7 * float(first) for first, last, _ in runs)
-    assert "the same in all three" in outcome.out
-    assert 20 * int(runs[1][2]) < int(runs[2][2])
+def test_the_recommender_loses_a_server_and_learns_as_in_one_process():
+    outcome = run(sys.executable, ROOT / "examples/recommender.py", 120)
+    aucs = [float(auc) for auc in re.findall(r"AUC ([\d.]+)", outcome.out)]
+    assert (outcome.code, len(aucs)) == (0, 2), outcome.out + outcome.err
+    assert aucs[0] > 0.75
+    assert abs(aucs[0] - aucs[1]) < 0.001
+    assert re.search(r"/job:ps/task:1.*restored step \d+0", outcome.out, re.DOTALL)

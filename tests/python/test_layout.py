@@ -9,7 +9,7 @@ import plait
 from jobs import ROOT, run
 
 LAYERS = ["base", "tensor", "cuda", "transport", "node", "membership", "bootstrap", "collective"]
-LAYERS += ["rendezvous", "kernels", "graph", "dataflow"]
+LAYERS += ["rendezvous", "table", "kernels", "graph", "dataflow"]
 LAYERS += [f"remote/{part}" for part in ("protocol", "client", "worker", "in_process", "grpc")]
 SOURCES = [path for path in (ROOT / "src").rglob("*") if path.is_file()]
 
@@ -78,7 +78,7 @@ def test_the_libraries_export_what_is_public_and_what_plaits_own_parts_need():
     classes = re.findall(r"^(?:class|struct) (?:\[\[\w+\]\] )?(\w+) [:{]", headers, re.MULTILINE)
     declared = set(re.findall(r"^\w.* (\w+)\(.*[;,]$", headers, re.MULTILINE))
     public = {*classes, *declared, "internal"}
-    core, rpc = (package / f"lib/libplait_{name}.so.1" for name in ("core", "rpc"))
+    core, rpc = (package / f"lib/libplait_{name}.so.2" for name in ("core", "rpc"))
     parts = [rpc, package / "bin/plait", plait._core.__file__]
     needed = {name.split("::")[0] for part in parts for name in symbols(part, "-u")}
     # Without nvcc, the part that needs these is not built.
@@ -94,4 +94,4 @@ def test_the_libraries_export_what_is_public_and_what_plaits_own_parts_need():
     wanted.remove("Cluster::Own")  # A private template.
     assert len(wanted) > 100
     assert wanted - {name.removeprefix("internal::") for name in exported} == set()
-    assert "[libplait_core.so.1]" in run("readelf", "-d", core).out
+    assert "[libplait_core.so.2]" in run("readelf", "-d", core).out

@@ -77,6 +77,9 @@ def test_groups_that_are_built_by_hand(as_gloo):
             model = nn.parallel.DistributedDataParallel(layer, process_group=group)
             model(torch.full((1, 1), float(rank))).sum().backward()
             assert layer.weight.grad.item() == 0.5
+            before = group._get_sequence_number_for_group()
+            group.allreduce(x).wait()
+            assert group._get_sequence_number_for_group() == before + 1
 
     succeed(2, body, as_gloo, env={"PLAIT_AS_GLOO": as_gloo})
 

@@ -183,6 +183,15 @@ void ToCopy(const c10::OperatorHandle& op, const Traits& traits, Stack& stack) {
   stack.emplace_back(copy.to(dtype, false, false, format));
 }
 
+// The CPU's kernel is made of other ops, of which one puts the sparse gradient together.
+void BagGradient(const c10::OperatorHandle& op, const Traits& traits, Stack& stack) {
+  const std::span<c10::IValue> arguments = std::span(stack).last(op.schema().arguments().size());
+  if (!arguments[*op.schema().argumentIndexWithName("sparse")].toBool())
+    return RunOp(op, traits, stack);
+  GatherInputs(traits, arguments);
+  op.callBoxedForDispatchKey(DispatchKey::CPU, stack);
+}
+
 // Whether `a.data = b` is allowed. That keeps a parameter the same object when it moves.
 bool MayBecome(const at::Tensor& a, const at::Tensor& b) {
   if (!a.is_privateuseone() && !b.is_privateuseone()) {
@@ -221,6 +230,8 @@ void RegisterKernels() {
   Library("aten", DispatchKey::Meta).impl("_has_compatible_shallow_copy_type", MayBecome);
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   Register(dispatcher.findSchemaOrThrow("aten::_to_copy", ""), DispatchKey::PrivateUse1, &ToCopy);
+  Register(dispatcher.findSchemaOrThrow("aten::_embedding_bag_backward", ""),
+           DispatchKey::PrivateUse1, &BagGradient);
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
     if (op && !op->hasKernelForDispatchKey(DispatchKey::PrivateUse1)) RegisterOp(*op);

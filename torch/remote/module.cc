@@ -1,6 +1,7 @@
 // The Python module of remote tensors.
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <c10/core/DeviceGuard.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Dtype.h>
 #include <torch/csrc/Generator.h>
@@ -36,6 +37,13 @@ void BindStorages(py::module_& module) {
              [](const at::Tensor& it) { return Remote::Checked(it).place->options.device; });
   module.def("is_at", [](const at::Tensor& tensor, c10::Device device) {
     return tensor.device() == device && Remote::Checked(tensor).place == PlaceOf(device);
+  });
+  module.def("hold", [](const py::capsule& bytes, const at::Tensor& like, c10::Device device) {
+    return MakeTensor(PlaceOf(device), Layout::Of(like), *bytes.get_pointer<Handle>());
+  });
+  // The tensor has been written, and must outlive the capsule.
+  module.def("contents", [](const at::Tensor& tensor) {
+    return py::capsule(&Remote::Checked(tensor).contents->handle, "plait.Handle");
   });
   module.def("copy_to", CopyTo);
   module.def("load", Load);
@@ -105,6 +113,10 @@ PYBIND11_MODULE(plait_torch_remote, module) {
     const auto* owner = cluster.get_pointer<Cluster>();
     SetPlace(index,
              std::make_shared<Place>(Place{*owner, owner, {std::move(name)}, device, in_process}));
+  });
+  module.def("on_device", [](c10::Device device, const py::function& work) {
+    const c10::DeviceGuard current(device);
+    return work();
   });
   BindGenerator(module);
   BindStorages(module);

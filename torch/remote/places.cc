@@ -88,8 +88,13 @@ void SetPlace(int index, PlacePtr place) {
 PlacePtr PlaceOf(c10::Device device) {
   const int index = static_cast<std::uint8_t>(device.has_index() ? device.index() : current_index);
   Table& table = TheTable();
-  if (const internal::MutexLock lock(table.mutex); index < kMostPlaces && table.places[index]) {
-    return table.places[index];
+  {
+    const internal::MutexLock lock(table.mutex);
+    if (index < kMostPlaces && table.places[index]) return table.places[index];
+    // A new sparse tensor begins with empty parts on whatever device is current.
+    for (const PlacePtr& place : table.places) {
+      if (place && !device.has_index()) return place;
+    }
   }
   Raise({Code::kFailedPrecondition,
          c10::str("plait:", index,

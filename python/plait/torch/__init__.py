@@ -5,7 +5,9 @@ The backend needs no import: `init_process_group("plait")` works once Plait is i
 
 from plait.torch._adapter import build_adapter
 from plait.torch._device import device_of
+from plait.torch._embedding import Embedding, EmbeddingBags
 from plait.torch._function import function
+from plait.torch._handles import from_handle, to_handle
 from plait.torch._loading import load
 from plait.torch._moving import to
 from plait.torch._opening import device
@@ -17,13 +19,17 @@ from plait_autoload.process_group import ProcessGroupPlait
 register()  # PyTorch has done it, unless TORCH_DEVICE_BACKEND_AUTOLOAD=0.
 
 __all__ = [
+    "Embedding",
+    "EmbeddingBags",
     "ProcessGroupPlait",
     "build_adapter",
     "device",
     "device_of",
     "empty",
+    "from_handle",
     "function",
     "load",
     "shrink",
     "to",
+    "to_handle",
 ]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plait.torch import _autocast, _device, _inductor, _random, _results
+from plait.torch import _autocast, _device, _inductor, _random, _results, _sparse
 
 _library = torch.library.Library("aten", "IMPL")
 
@@ -152,6 +152,7 @@ def register(native: Any) -> None:
             # PyTorch 2.13 has a kernel of its own here, and warns when it is replaced.
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             _library.impl("_nested_tensor_from_mask_left_aligned", lambda *_: False, key)
+    _sparse.register(_library)
     _autocast.register()
     _random.register(native)
     _guard_storages()

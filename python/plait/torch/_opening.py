@@ -47,7 +47,11 @@ def device(name: str | torch.device) -> torch.device:
             raise ArgumentError(f"{name} is not the device of a worker")
         return name
     cluster = current_cluster()
-    place = (cluster, _complete(cluster, name))
+    return device_in(cluster, _complete(cluster, name))
+
+
+def device_in(cluster: Cluster, full_name: str) -> torch.device:
+    place = (cluster, full_name)
     module = native()
     with _lock:
         _integration.adapt_transformers()

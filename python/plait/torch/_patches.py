@@ -28,6 +28,7 @@ def _wrap() -> None:
     _give_each_backend_its_own_type()
     _pass_for_a_backend_of_cpus()
     _gather_shards_where_there_is_a_device()
+    _number_the_calls()
     _keep_power_sgd_in_order()
     _map_the_buckets()
     if hasattr(c10d, "_create_shrunk_process_group"):
@@ -79,6 +80,20 @@ def _pass_for_a_backend_of_cpus() -> None:
         return "gloo" if _only_plait(self) else str(original(self))
 
     group_class._get_backend_name = _get_backend_name
+
+
+def _number_the_calls() -> None:
+    """The groups of older releases ask only the backends that they know."""
+
+    def passed_on(name: str) -> Callable[[Any], Any]:
+        original = getattr(dist.ProcessGroup, name)
+        return lambda self: (
+            getattr(_backends(self)[0], name)() if _only_plait(self) else original(self)
+        )
+
+    if torch.__version__ < "2.14":
+        for name in ("_get_sequence_number_for_group", "_set_sequence_number_for_group"):
+            setattr(dist.ProcessGroup, name, passed_on(name))
 
 
 def _gather_shards_where_there_is_a_device() -> None:

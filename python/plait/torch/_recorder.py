@@ -89,6 +89,13 @@ def _drops_all(x: Tensor, p: float, train: bool | None) -> bool:
     return train is not False and (p == 1 or not x.numel())
 
 
+def _has_sparse_gradient(op: Any, given: list[Any]) -> bool:
+    if op.overloadpacket not in (torch.ops.aten.embedding, torch.ops.aten._embedding_bag):
+        return False
+    named = dict(zip((it.name for it in op._schema.arguments), given, strict=True))
+    return bool(named["sparse"] and named["weight"].requires_grad and torch.is_grad_enabled())
+
+
 class Recorder(TorchDispatchMode):
     """Enter it inside a fake mode."""
 
@@ -189,6 +196,8 @@ class Recorder(TorchDispatchMode):
             args[n] if n < len(args) else kwargs.get(declared.name, declared.default_value)
             for n, declared in enumerate(func._schema.arguments)
         ]
+        if _has_sparse_gradient(func, given):
+            raise Unrepeatable("it has an embedding with sparse gradients")
         views = tree_map_only(Tensor, self.view, given)
         inputs = [x.value for x in tree_leaves(views) if isinstance(x, View)]
         device, site = self._place(inputs)

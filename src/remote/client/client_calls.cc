@@ -90,7 +90,7 @@ std::pair<OpPtr, Refs> Client::Call(const std::shared_ptr<const graph::Draft>& f
       Queue& queue = *queues_[component.worker];
       Tracker::Follow(op, component.shipped->op);
       eager::RunFunction call = {
-          component.shipped->op->id, {}, seed, function->stateful >= 0, record};
+          component.shipped->op->id, {}, seed, !function->stateful.empty(), record};
       std::size_t bytes = component.inflow + (component.unknown_inflow ? queue.unknown_bytes() : 0);
       call.arguments.reserve(component.arguments.size());
       for (const int number : component.arguments) {

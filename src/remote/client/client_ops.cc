@@ -191,7 +191,8 @@ Refs Client::Run(std::string_view name, Operands inputs, const Attributes& attri
   const auto* first = inputs.empty() ? nullptr : std::get_if<RefPtr>(inputs.data());
   const bool uses_variable =
       kind.access != Access::kNone && first != nullptr && (*first)->spec.variable;
-  const bool has_effect = kind.access == Access::kWrite || kind.signature.stateful;
+  const bool has_effect = kind.access == Access::kWrite ||
+                          (kind.on_shared_state ? name == "table_update" : kind.signature.stateful);
 
   int near = -1;
   for (const Operand& input : inputs) {
@@ -232,7 +233,7 @@ Refs Client::Run(std::string_view name, Operands inputs, const Attributes& attri
   }
 
   Queue& queue = QueueAt(*device);
-  const bool draws = inputs.empty() || kind.kernel == nullptr;
+  const bool draws = !kind.on_shared_state && (inputs.empty() || kind.kernel == nullptr);
   Item item = ItemOn(*device);
   auto& run = item.body.emplace<RunOp>(RunOp{op->name, {}, attributes, draws ? NextSeed() : 0});
   std::size_t bytes = 0;

@@ -1,5 +1,6 @@
 #include "remote/client/driver.h"
 
+#include "base/log.h"
 #include "node/host.h"
 
 namespace plait::eager {
@@ -161,10 +162,28 @@ void Driver::Close() {
   });
 }
 
+void Driver::FinishUpdates() {
+  if (inherited()) return;
+  if (const MutexLock lock(mutex); std::exchange(opened, {}).empty()) return;
+  const Future<> finished = Begin<void>(nullptr, [&](const auto& result) {
+    client->tracker().WatchAll([result] { result->Set({}); });
+  });
+  Status waited = Await(finished, std::chrono::seconds(1));
+  if (waited.code() == Code::kDeadlineExceeded) {
+    Log(LogLevel::kWarning, "closing waits up to {:g} s for ops that may update shared state",
+        Seconds(*options.connect_timeout));
+    waited = Await(finished, *options.connect_timeout);
+  }
+  if (!waited.ok()) Log(LogLevel::kWarning, "closing cancels ops that may update shared state");
+}
+
 void Driver::CloseFromAnywhere() {
-  if (!Reactor::InDeferredTask()) return Close();
-  Result<std::thread> thread =
-      StartThread("plait-close", [self = shared_from_this()] { self->Close(); });
+  const auto close = [self = shared_from_this()] {
+    self->FinishUpdates();
+    self->Close();
+  };
+  if (!Reactor::InDeferredTask()) return close();
+  Result<std::thread> thread = StartThread("plait-close", close);
   if (thread.ok()) thread->detach();
 }
 

@@ -1,7 +1,10 @@
 // A client in a real process: its reactor, its way to workers, and the waiting that users do.
 #pragma once
 
+#include <set>
+
 #include "base/mutex.h"
+#include "plait/table.h"
 #include "remote/client/client.h"
 
 namespace plait::eager {
@@ -34,6 +37,8 @@ struct Driver : std::enable_shared_from_this<Driver> {
   };
   Status Join(std::vector<Member> members);
   void Close();
+  // Shared state outlives its client, and so must not miss the updates that are on their way.
+  void FinishUpdates();
   // A callback may run on one of the threads that Close waits for, and so leaves it to another.
   void CloseFromAnywhere();
 
@@ -118,6 +123,20 @@ struct Driver : std::enable_shared_from_this<Driver> {
   Mutex mutex;
   std::map<std::string, Function> collectives
       PLAIT_GUARDED_BY(mutex);  // By kind, operator and the members' specs.
+  // The tables and named variables that this client has open, by name.
+  std::multimap<std::string, std::weak_ptr<const void>> opened PLAIT_GUARDED_BY(mutex);
+  std::map<std::string, std::weak_ptr<NamedVariable::Impl>> variables PLAIT_GUARDED_BY(mutex);
+  // The names that it has dropped, and not opened since.
+  std::set<std::string> dropped PLAIT_GUARDED_BY(mutex);
+};
+
+// What the public classes keep private, for the others among them.
+struct Internals {
+  static Driver& DriverOf(const Cluster& cluster) { return *cluster.driver_; }
+  static const RefPtr& RefOf(const Handle& handle) { return handle.ref_; }
+  static Handle Wrap(Driver& driver, RefPtr ref) {
+    return {driver.shared_from_this(), std::move(ref)};
+  }
 };
 
 }  // namespace plait::eager

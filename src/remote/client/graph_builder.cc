@@ -102,7 +102,7 @@ Symbol GraphBuilder::Add(std::string_view op, const Terms& inputs, const Attribu
 
 Symbols GraphBuilder::AddMany(std::string_view op, const Terms& inputs,
                               const Attributes& attributes, const NodeOptions& options, Site site) {
-  return impl_->Try(op, site, impl_->drafter.OutputsOfOp(op), [&]() -> Result<Edges> {
+  return impl_->Try(op, site, impl_->drafter.OutputsOfOp(op, attributes), [&]() -> Result<Edges> {
     PLAIT_TRY(graph::Operands operands, impl_->Own(inputs));
     PLAIT_TRY(DeviceName device, DeviceName::Parse(options.device));
     Edge beside = {-1};

@@ -91,6 +91,8 @@ void Tracker::Expire(const OpPtr& op, Duration timeout) {
   for (std::size_t i = 1; i < std::min(slow.size(), kMostNamed); ++i)
     who += " and " + slow[i]->Describe();
   if (slow.size() > kMostNamed) who += fmt::format(" and {} more", slow.size() - kMostNamed);
+  if (first->name == "table_update")
+    who += ", where a synchronous table waits for its other trainers";
   const Status cause(
       Code::kDeadlineExceeded,
       fmt::format("its deadline of {:g} s passed while it waited for {}", Seconds(timeout), who));

@@ -150,9 +150,21 @@ void Encode(const WorkerStats& stats, v1::Stats& wire) {
   wire.set_contexts(stats.contexts);
   wire.set_messages_sent(stats.messages_sent);
   wire.set_memory_limit(stats.memory_limit);
+  for (const SharedStats& shared : stats.shared) {
+    v1::SharedStats& out = *wire.add_shared();
+    out.set_name(shared.name);
+    out.set_kind(shared.kind);
+    out.set_device(shared.device);
+    out.set_rows(shared.rows);
+    out.set_bytes(shared.bytes);
+    out.set_note(shared.note);
+  }
 }
 
 WorkerStats Decode(const v1::Stats& wire) {
+  std::vector<SharedStats> shared;
+  for (const v1::SharedStats& it : wire.shared())
+    shared.push_back({it.name(), it.kind(), it.device(), it.rows(), it.bytes(), it.note()});
   return {.task = wire.task(),
           .host = wire.host(),
           .pid = wire.pid(),
@@ -163,7 +175,8 @@ WorkerStats Decode(const v1::Stats& wire) {
           .queue_depth = wire.queue_depth(),
           .contexts = wire.contexts(),
           .messages_sent = wire.messages_sent(),
-          .memory_limit = wire.memory_limit()};
+          .memory_limit = wire.memory_limit(),
+          .shared = std::move(shared)};
 }
 
 void Encode(const eager::Reply& reply, v1::Reply& wire) {

@@ -78,6 +78,7 @@ Result<std::unique_ptr<Spawner>> Spawner::Create(const WorkerOptions& options,
                        fmt::format("--ready-fd={}", kReadyFd),
                        fmt::format("--devices={}", options.devices),
                        fmt::format("--memory-limit={}", options.memory_limit)};
+  if (!options.data_dir.empty()) spawner->command_.push_back("--data-dir=" + options.data_dir);
   if (options.gpus) spawner->command_.push_back(fmt::format("--gpus={}", *options.gpus));
   for (const std::string& plugin : options.plugins)
     spawner->command_.push_back("--plugin=" + plugin);

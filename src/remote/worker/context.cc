@@ -156,6 +156,7 @@ Status Context::Prepare(const TaskPtr& task) {
       PLAIT_RETURN_IF_ERROR(
           Await(task, input, task->inputs.empty() ? task->op->access : Access::kNone));
     }
+    uses_shared_state_ |= task->op->on_shared_state;
     if (task->op->signature.stateful) Claim(task, stateful_, true);
     return task->op->on_storages ? Consume(*run) : Status();
   }
@@ -164,6 +165,7 @@ Status Context::Prepare(const TaskPtr& task) {
     for (const Input& argument : call->arguments) {
       PLAIT_RETURN_IF_ERROR(Await(task, argument, argument.access));
     }
+    uses_shared_state_ |= call->stateful;
     if (call->stateful) Claim(task, stateful_, true);
     return {};
   }

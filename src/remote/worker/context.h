@@ -36,6 +36,10 @@ class Context : public std::enable_shared_from_this<Context> {
   void OnBrokenLink(std::uint64_t peer, const Status& cause);
   std::shared_ptr<rendezvous::Table> FindTable(std::uint64_t step) { return steps_.Find(step); }
   std::uint64_t view() const { return opening_.view; }
+  bool HasEnded(std::uint64_t item) const {
+    return item <= steps_.last() && !unfinished_.contains(item);
+  }
+  bool uses_shared_state() const { return uses_shared_state_; }
   void Count(WorkerStats& stats) const;
 
  private:
@@ -103,6 +107,7 @@ class Context : public std::enable_shared_from_this<Context> {
   TimePoint last_reply_;
   bool awake_ = false;
   bool closing_ = false;
+  bool uses_shared_state_ = false;  // Or may have, in a function.
 };
 
 }  // namespace plait::eager

@@ -85,7 +85,8 @@ void Context::Launch(Lane& lane) {
                                                   std::vector<Value>(task->outputs.size()),
                                                   run.seed,
                                                   {},
-                                                  task->ticket});
+                                                  task->ticket,
+                                                  {opening_.context, task->item.id}});
   // What has been released meanwhile is now the kernel's alone, which may overwrite it.
   task->inputs.clear();
   task->abort = [scope = job->scope](const Status& /*cause*/) { scope.Cancel(); };

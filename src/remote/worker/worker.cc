@@ -7,6 +7,13 @@ namespace {
 
 Status Stopping() { return {Code::kUnavailable, "the worker was stopped"}; }
 
+std::vector<std::string> NamesOfCpus(const Worker::Identity& identity) {
+  std::vector<std::string> names(identity.devices);
+  for (int index = 0; std::string & name : names)
+    name = fmt::format("{}/device:CPU:{}", identity.task, index++);
+  return names;
+}
+
 }  // namespace
 
 Worker::Worker(Scheduler& scheduler, Platform node, kernels::Compute& compute,
@@ -18,6 +25,12 @@ Worker::Worker(Scheduler& scheduler, Platform node, kernels::Compute& compute,
       registry_(std::move(registry)),
       ledger_(std::make_shared<Ledger>(identity_.memory_limit)),
       gpu_ledger_(std::make_shared<Ledger>(SIZE_MAX)),
+      state_(std::make_unique<table::Service>(ledger_, NamesOfCpus(identity_), identity_.data_dir,
+                                              [this](table::Origin origin) {
+                                                const auto context = contexts_.find(origin.context);
+                                                return context == contexts_.end() ||
+                                                       context->second->HasEnded(origin.item);
+                                              })),
       peer_pool_(scheduler, node, settings, identity_.host_id,
                  {ledger_,
                   [this](rendezvous::StepId id) {
@@ -35,10 +48,8 @@ Worker::Worker(Scheduler& scheduler, Platform node, kernels::Compute& compute,
       return entry.second->IsSilent(peer, scheduler_.Now() - patience);
     });
   });
-  for (int index = 0; index < identity_.devices; ++index) {
-    devices_.push_back(
-        {fmt::format("{}/device:CPU:{}", identity_.task, index), index, {ledger_}, {ledger_}});
-  }
+  for (int index = 0; std::string & name : NamesOfCpus(identity_))
+    devices_.push_back({std::move(name), index++, {ledger_}, {ledger_}, state_.get()});
   for (int index = 0; Accelerator * gpu : identity_.gpus) {
     devices_.push_back({fmt::format("{}/device:GPU:{}", identity_.task, index++),
                         static_cast<int>(devices_.size()),
@@ -66,7 +77,11 @@ Status Worker::Enrol(const Opening& opening, const std::shared_ptr<Context>& con
 
 void Worker::Strike(std::uint64_t id, const Context& context) {
   const auto known = contexts_.find(id);
-  if (known != contexts_.end() && known->second.get() == &context) contexts_.erase(known);
+  if (known == contexts_.end() || known->second.get() != &context) return;
+  contexts_.erase(known);
+  // Behind whatever that client still has running there.
+  if (!stopped_ && context.uses_shared_state())
+    compute_.Run(0, compute_.Ticket(), [this, id] { state_->ForgetClient(id); }, [] {});
 }
 
 Welcome Worker::Greeting() const {
@@ -113,7 +128,8 @@ WorkerStats Worker::Stats() const {
                        .live_bytes = ledger_->bytes() + gpu_ledger_->bytes(),
                        .contexts = contexts_.size(),
                        .messages_sent = peer_pool_.bundles_sent(),
-                       .memory_limit = ledger_->limit()};
+                       .memory_limit = ledger_->limit(),
+                       .shared = state_->Stats()};
   for (const auto& [id, context] : contexts_) context->Count(stats);
   return stats;
 }

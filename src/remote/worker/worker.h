@@ -2,6 +2,7 @@
 #pragma once
 
 #include "remote/worker/context.h"
+#include "table/service.h"
 
 namespace plait::eager {
 
@@ -18,6 +19,7 @@ class Worker {
     std::vector<Accelerator*> gpus;
     std::string no_gpus;  // Why it has none, if it has none.
     Tracer* tracer = nullptr;
+    std::string data_dir;
   };
 
   // `wake` asks for a Poll of the peer pool.
@@ -60,7 +62,8 @@ class Worker {
   const std::shared_ptr<const kernels::Registry> registry_;
   const std::shared_ptr<Ledger> ledger_;
   const std::shared_ptr<Ledger> gpu_ledger_;  // Each GPU sets its own limit.
-  std::vector<kernels::Device> devices_;      // The CPUs come first.
+  const std::unique_ptr<table::Service> state_;
+  std::vector<kernels::Device> devices_;  // The CPUs come first.
   std::map<std::uint64_t, std::shared_ptr<Context>> contexts_;
   rendezvous::PeerPool peer_pool_;
   bool stopped_ = false;

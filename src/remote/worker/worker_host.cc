@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <filesystem>
 
 #include "kernels/aten.h"
 #include "node/host.h"
@@ -30,6 +31,15 @@ Status FindGpus(const WorkerOptions& options, Worker::Identity& identity) {
   return {};
 }
 
+Result<std::string> MakeDataDir(const std::string& given) {
+  if (given.empty()) return given;
+  std::error_code error;
+  const std::filesystem::path folder = std::filesystem::absolute(given, error);
+  if (!error) std::filesystem::create_directories(folder, error);
+  if (error) return Invalid("cannot make the data folder {}: {}", given, error.message());
+  return folder.string();
+}
+
 }  // namespace
 
 Result<std::unique_ptr<WorkerHost>> WorkerHost::Start(const std::string& job, int task,
@@ -53,6 +63,7 @@ Result<std::unique_ptr<WorkerHost>> WorkerHost::Start(const std::string& job, in
                                options.devices,
                                options.memory_limit > 0 ? options.memory_limit : AvailableMemory()};
   PLAIT_RETURN_IF_ERROR(FindGpus(options, identity));
+  PLAIT_TRY(identity.data_dir, MakeDataDir(options.data_dir));
   PLAIT_TRY(identity.tracer, Tracer::Open(settings.trace_folder, identity.task));
   PLAIT_TRY(const std::shared_ptr<Node> node, Node::OfThisProcess());
   PLAIT_TRY(std::unique_ptr<Reactor> made, Reactor::Create());
