@@ -87,7 +87,9 @@ def test_the_libraries_export_what_is_public_and_what_plaits_own_parts_need():
     assert {name for name in exported if name.split("::")[0] not in public | needed} == set()
 
     # What a public header declares and a source file defines.
-    defined = "".join(path.read_text() for path in SOURCES if path.suffix == ".cc")
+    texts = [path.read_text() for path in SOURCES if path.suffix == ".cc"]
+    # The rendezvous has a Table of its own.
+    defined = "".join(text for text in texts if "namespace plait::rendezvous {" not in text)
     members = set(re.findall(r"^(?:\S.* )?((\w+)::~?\w+)\(", defined, re.MULTILINE))
     functions = set(re.findall(r"^\S.* (\w+)\(", defined, re.MULTILINE)) & declared
     wanted = {name for name, owner in members if owner in public} | functions

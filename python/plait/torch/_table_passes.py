@@ -138,7 +138,7 @@ def _telling_its_pass(original: Callable[..., Any]) -> Callable[..., Any]:
         scaled = original(self, outputs)
         for loss in tree_leaves(scaled) if self.is_enabled() else ():
             if isinstance(loss, Tensor) and loss.requires_grad:
-                loss.register_hook(tell)  # type: ignore[no-untyped-call]
+                loss.register_hook(tell)
         return scaled
 
     return scale
