@@ -172,6 +172,8 @@ void Engine::Tend(Stream& stream) {
     stream.question = 0;
     Send(stream, Kind::kArrived, stream.arrived);
   }
+  if (stream.peer && std::exchange(stream.owes_a_goodbye, false))
+    Send(stream, Kind::kGoodbye, stream.arrived);
   if (stream.peer && std::exchange(stream.owes_a_farewell, false))
     Send(stream, Kind::kFarewell, stream.arrived);
   if (stream.armed && (stream.read < stream.arrived || !stream.ended.ok() ||
@@ -250,8 +252,9 @@ void Engine::Disconnect(Peer& peer) {
 void Engine::Close(Stream& stream) {
   const MutexLock lock(mutex_);
   stream.linger_until = SystemClock().Now() + kLinger;
-  stream.awaits_a_farewell = stream.peer && stream.arrived > 0;
-  if (stream.awaits_a_farewell) Send(stream, Kind::kGoodbye, stream.arrived);
+  // The peer's bytes may have overtaken its greeting, without which it cannot be answered.
+  stream.owes_a_goodbye = stream.awaits_a_farewell = stream.arrived > 0;
+  Tend(stream);
   doorbell_.Ring();
 }
 

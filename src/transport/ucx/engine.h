@@ -50,6 +50,7 @@ struct Stream {
   bool owes_a_byte = false;
   TimePoint linger_until = kNever;  // Set once it has been closed.
   bool owes_a_farewell = false;
+  bool owes_a_goodbye = false;
   bool awaits_a_farewell = false;
 
   std::uint64_t written = 0;
