@@ -26,6 +26,7 @@ struct FeatureInputs {
 Result<std::vector<FeatureInputs>> Locate(const RoutingPlan& plan, int first, bool gradients,
                                           std::size_t inputs) {
   std::vector<FeatureInputs> all;
+  all.reserve(plan.features.size());
   const auto next = [&](bool present) { return present ? first++ : -1; };
   for (const RoutingPlan::Feature& feature : plan.features)
     all.push_back({next(true), next(feature.offsets), next(feature.weights), next(gradients)});

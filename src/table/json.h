@@ -19,7 +19,7 @@ inline Json ParseJson(std::string_view text) {
 
 // Runs `read`, and turns what it throws about a missing or wrong field into an error.
 template <typename Read>
-auto ReadingJson(std::string_view what, Read read) -> decltype(read()) {
+auto ReadingJson(std::string_view what, const Read& read) -> decltype(read()) {
   try {
     return read();
   } catch (const Json::exception& error) {

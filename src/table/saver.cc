@@ -34,6 +34,7 @@ Saver::Saver(Catalog& catalog, fs::path folder, std::uint64_t id, std::uint64_t 
       id_(fmt::format("{:016x}", id)),
       prefix_(fmt::format("{}-{}-", id_, worker)) {}
 
+// NOLINTNEXTLINE(bugprone-exception-escape): each entry is an object of its own making.
 Saver::~Saver() {
   if (!written_) Discard();
   for (const Saved& saved : shards_) {

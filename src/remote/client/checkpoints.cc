@@ -30,6 +30,7 @@ class CheckpointJob {
         id_(Hash().AddAll(SystemRandom().Bytes(8)).value() | 1) {}
   CheckpointJob(const CheckpointJob&) = delete;
   CheckpointJob& operator=(const CheckpointJob&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): it only builds an object of its own.
   ~CheckpointJob() { eager::Tell(cluster_, ToAll(begun_, "end", {{"outcome", outcome_}})); }
 
   Status Save();
@@ -321,7 +322,7 @@ Status RunCheckpointJob(const Cluster& cluster, const std::string& name,
                         Status (CheckpointJob::*work)()) {
   PLAIT_RETURN_IF_ERROR(table::CheckFileName("a checkpoint", name));
   CheckpointJob job(cluster, name, options);
-  const Status status =
+  Status status =
       table::ReadingJson("a worker's answer is malformed", [&] { return (job.*work)(); });
   if (status.ok()) return status;
   return status.WithContext(fmt::format("cannot {} the checkpoint \"{}\"", verb, name));

@@ -112,7 +112,7 @@ void NoteOpened(const Cluster& cluster, const std::string& name, std::weak_ptr<c
 template <typename Open>
 auto Opening(const char* kind, const std::string& name, Open open) -> decltype(open()) {
   PLAIT_RETURN_IF_ERROR(table::CheckName(fmt::format("a {}", kind), name));
-  const auto opened = table::ReadingJson("a worker's answer is malformed", open);
+  auto opened = table::ReadingJson("a worker's answer is malformed", open);
   if (opened.ok()) return opened;
   return opened.status().WithContext(fmt::format("cannot open the {} \"{}\"", kind, name));
 }

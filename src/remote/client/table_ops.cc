@@ -223,6 +223,7 @@ Result<Handle> Update(const Features& features, const Operands& gradients, const
                                        fanout.ForSpread(), options, site);
   if (routed.size() != sums.size() + 1 || sums.size() != fanout.devices.size()) return sums[0];
   std::vector<eager::Operands> of_device;
+  of_device.reserve(sums.size());
   for (std::size_t device = 0; device < sums.size(); ++device)
     of_device.push_back({Internals::RefOf(routed[device]), Internals::RefOf(sums[device])});
   const Handles done = UpdateDevices(fanout, std::move(of_device), options.timeout, site);
@@ -330,6 +331,7 @@ Result<Handles> TableBatch::Update(const std::vector<Tensor>& gradients,
             RunHere("table_spread", impl_->inputs.After({impl_->routed.back()}, values),
                     fanout.ForSpread()));
   std::vector<eager::Operands> of_device;
+  of_device.reserve(sums.size());
   for (std::size_t device = 0; device < sums.size(); ++device)
     of_device.push_back({impl_->routed[device], sums[device]});
   return UpdateDevices(fanout, std::move(of_device), timeout, site);
