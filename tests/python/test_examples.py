@@ -50,7 +50,10 @@ def test_the_demo_trains_with_its_buckets_in_mapped_memory():
 def test_an_accelerate_script_gets_plait_unchanged():
     replaced = example("accelerate_digits.py", flags=["--as-gloo"])
     assert replaced.err.count('the backend "gloo" is Plait') == 1
-    assert figures(replaced) == figures(example("accelerate_digits.py"))
+    # Gloo's threads abort if they drop a tensor as Python shuts down, so the control skips that.
+    abrupt = "import os, runpy, sys; runpy.run_path(sys.argv[1])['main'](); os._exit(0)"
+    on_gloo = [sys.executable, "-u", "-c", abrupt, ROOT / "examples/accelerate_digits.py"]
+    assert figures(replaced) == figures(run(PLAIT, "run", "-n", 2, "--", *on_gloo, env=LOOPBACK))
     assert figures(replaced)[-1] > 90
 
 
