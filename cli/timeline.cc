@@ -30,7 +30,7 @@ void Shift(Span& span, std::int64_t by) {
 
 bool Plausible(const Span& span) {
   const std::int64_t last = span.end != 0 ? span.end : kLatest;
-  return span.kind <= Kind::kNode && span.start > 0 && span.start <= last && last <= kLatest &&
+  return span.kind <= Kind::kService && span.start > 0 && span.start <= last && last <= kLatest &&
          (span.met == 0 || (span.met >= span.start && span.met <= last));
 }
 
@@ -98,16 +98,19 @@ void Timeline::Match() {
       const Place place = {index, &span};
       if (span.kind == Kind::kCollective) calls[{id, 0}].push_back(place);
       if (span.kind == Kind::kKeyedCollective && whole) calls[{id, ++made[id]}].push_back(place);
-      if (span.flow != 0) flows[span.flow].at(span.kind == Kind::kSend ? 0 : 1) = place;
+      const bool starts_flow = span.kind == Kind::kSend || span.kind == Kind::kRequest;
+      if (span.flow != 0) flows[span.flow].at(starts_flow ? 0 : 1) = place;
       if (span.kind == Kind::kOp || span.kind == Kind::kCall)
         client ? void(issued[id] = place) : run.push_back(place);
     }
   }
   for (auto& [id, places] : calls) collectives_.push_back(std::move(places));
   for (const auto& [flow, ends] : flows) {
-    if (ends[0] && ends[1] && ends[1]->span->end != 0 && ends[1]->span->code == Code::kOk) {
+    if (!ends[0] || !ends[1]) continue;
+    const Span& last = *ends[1]->span;
+    if (last.kind == Kind::kService) ops_.emplace_back(*ends[0], *ends[1]);
+    if (last.kind == Kind::kService || (last.end != 0 && last.code == Code::kOk))
       transfers_.emplace_back(*ends[0], *ends[1]);
-    }
   }
   for (const Place& place : run) {
     const auto origin = issued.find({place.span->scope, place.span->step});

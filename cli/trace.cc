@@ -20,8 +20,9 @@ namespace fs = std::filesystem;
 using Json = nlohmann::json;
 using Kind = Span::Kind;
 
-constexpr std::array<const char*, 7> kTracks = {
-    "collectives", "keyed collectives", "sends", "receives", "ops", "calls", "nodes"};
+constexpr std::array<const char*, 9> kTracks = {
+    "collectives", "keyed collectives", "sends",       "receives", "ops", "calls",
+    "nodes",       "calls made",        "calls served"};
 
 Result<std::vector<Trace>> ReadAll(const std::vector<std::string>& paths,
                                    const std::string& output) {
@@ -52,7 +53,9 @@ class Writer {
     for (std::size_t trace = 0; trace < timeline_.traces().size(); ++trace) WriteProcess(trace);
     for (int id = 1; const auto& [send, receive] : timeline_.transfers()) {
       // A viewer ties each end to the slice that holds its time, and wants them in order.
-      const std::int64_t arrival = std::max(receive.span->start, receive.span->end - 1);
+      const std::int64_t arrival = receive.span->kind == Kind::kService
+                                       ? receive.span->start
+                                       : std::max(receive.span->start, receive.span->end - 1);
       for (const auto& [place, phase, time] :
            {std::tuple(send, "s", send.span->start), std::tuple(receive, "f", arrival)}) {
         Put({{"ph", phase},
@@ -122,6 +125,7 @@ class Writer {
     };
     Json arguments = {{"bytes", span.bytes},
                       {"outcome", span.end != 0 ? Name(span.code) : "unfinished"}};
+    if (span.kind == Kind::kService && span.code != Code::kOk) arguments["outcome"] = "raised";
     if (span.kind == Kind::kNode) arguments["parent"] = span.step;
     if (span.kind == Kind::kOp || span.kind == Kind::kCall) {
       arguments["step"] = span.step;

@@ -13,6 +13,7 @@ set(PLAIT_CORE_FOR_OWN_PARTS
   ParseSeconds Placement Reactor::Turn SetLogLevel Settings SharedPort SimdLevel SocketAddress Split
   StartThread SuggestNearest SystemClock SystemError SystemRandom TcpAddress Tls::Verify
   ReleaseCachedGpuMemory ToTimespec Trim Value fork_depth
+  calls::Agent calls::Buffer calls::Card calls::Directory calls::Dispatcher::Next
   eager::Address eager::Context::End eager::Context::Take eager::Context::TakeNoMore eager::Driver
   eager::MakeBrokenPipe eager::Queue::Flush eager::Violation eager::Worker::Accept
   eager::Worker::KeepAlive

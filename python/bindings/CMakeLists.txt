@@ -9,6 +9,8 @@ set(CMAKE_UNITY_BUILD OFF)  # For nanobind's own library.
 nanobind_add_module(plait_python NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
 set_target_properties(plait_python PROPERTIES OUTPUT_NAME _core INSTALL_RPATH "$ORIGIN/lib"
                       UNITY_BUILD ${joined})
+# It alone sees the library's inner headers, whose names clash with those of the others.
+set_source_files_properties(agent.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(plait_python PRIVATE plait::core fmt::fmt)
 target_include_directories(plait_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(plait_python PRIVATE ${PLAIT_WARNINGS})

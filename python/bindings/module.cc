@@ -8,6 +8,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "agent.h"
 #include "arguments.h"
 #include "arrays.h"
 #include "base/number.h"
@@ -243,6 +244,7 @@ NB_MODULE(_core, module) {
   module.def("parse_bytes", ParseBytes);
   BindCluster(module);
   BindBuilder(module);
+  BindAgent(module);
 
   BindFuture<void>(module, "Future");
   BindFuture<int>(module, "Receive").def("source", [](const Future<int>& self) {

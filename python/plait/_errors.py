@@ -70,16 +70,24 @@ _BY_CODE: dict[str, type[Error]] = {
 _OTHERWISE: dict[str, type[Error]] = {"op": OpError, "trace": TraceError}
 
 
-def raise_error(
-    code: str, message: bytes, ranks: list[int], derived: bool, task: str = "", doing: str = ""
-) -> NoReturn:
-    """Raises the exception for a status of the C++ library."""
+def error_for(
+    code: str,
+    message: bytes,
+    ranks: list[int],
+    derived: bool = False,
+    task: str = "",
+    doing: str = "",
+) -> Error:
+    """The exception for a status of the C++ library."""
     kind = _BY_CODE.get(code, Error)
     if kind in (ArgumentError, Error) and code != "failed precondition":
         kind = _OTHERWISE.get(doing, kind)
     error = kind(message.decode(errors="replace"), ranks, derived)
     error.task = task or None
-    try:
-        raise error
-    finally:
-        del error  # It would keep the caller's frames, and so its handles, until a collection.
+    return error
+
+
+def raise_error(
+    code: str, message: bytes, ranks: list[int], derived: bool, task: str = "", doing: str = ""
+) -> NoReturn:
+    raise error_for(code, message, ranks, derived, task, doing)

@@ -30,3 +30,16 @@ def register() -> None:
             patches.apply()
     except Exception:
         logging.getLogger("plait").warning("cannot register the backend", exc_info=True)
+
+
+_rpc_registered = False
+
+
+def register_rpc() -> None:
+    """Another entry point. It imports plait.torch, which calls it again."""
+    global _rpc_registered
+    from plait_autoload import rpc, setting
+
+    if setting.is_on("PLAIT_AS_RPC") and not _rpc_registered:
+        _rpc_registered = True
+        rpc.replace_pytorchs()

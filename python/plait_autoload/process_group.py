@@ -105,7 +105,7 @@ class ProcessGroupGloo(ProcessGroupPlait):
     def __init__(self, store: dist.Store, rank: int, *arguments: Any, **options: Any) -> None:
         from plait import ArgumentError
 
-        if not setting.is_valid():
+        if not setting.is_valid("PLAIT_AS_GLOO"):
             value = os.environ["PLAIT_AS_GLOO"]
             raise ArgumentError(f'PLAIT_AS_GLOO is "{value}", but must be one of: 0, 1')
         if not ProcessGroupGloo._announced and rank == 0 and not dist.is_initialized():

@@ -24,7 +24,9 @@ struct Span {
     kReceive,
     kOp,
     kCall,
-    kNode
+    kNode,
+    kRequest,  // A Python call, on its caller.
+    kService,  // The same on the worker that runs it.
   };
 
   std::uint64_t serial = 0;  // From 1.

@@ -7,7 +7,6 @@
 #include <map>
 
 #include "base/cores.h"
-#include "base/hash.h"
 #include "base/team.h"
 #include "base/wire.h"
 #include "node/host.h"
@@ -88,11 +87,6 @@ struct ProcessInfo {
   std::uint64_t addresses = 0;  // A hash of its host's.
 };
 
-std::string Resolved(const std::string& host) {
-  const Result<SocketAddress> address = SocketAddress::Parse(TcpAddress(host, 0));
-  return !host.empty() && address.ok() ? address->host() : "";
-}
-
 int CountCpus(std::string_view mask) {
   int count = 0;
   for (const char bits : mask) count += std::popcount(static_cast<unsigned char>(bits));
@@ -106,12 +100,6 @@ Locality OwnLocality(std::int64_t members) {
   const std::string cpus = AffinityMask();
   const bool bound = CountCpus(cpus) < sysconf(_SC_NPROCESSORS_CONF);
   return members > kFew && bound ? LocalityOf(cpus) : Locality();
-}
-
-std::uint64_t HashOfAddresses() {
-  Hash hash;
-  for (const Interface& it : Interfaces()) hash.AddAll(it.host);
-  return hash.value();
 }
 
 ProcessInfo OwnInfo(int tasks, int devices, int global_rank, const std::string& store_host,
@@ -255,7 +243,7 @@ Result<Bootstrap> RunBootstrap(const StoreAllGather& all_gather,
                                const std::string& store_host, const Settings& settings) {
   const int task = all_gather.task;
   const int tasks = all_gather.tasks;
-  const std::string reached = Resolved(store_host);
+  const std::string reached = NumericHost(store_host);
   const ProcessInfo own =
       OwnInfo(tasks, static_cast<int>(memberships.size()), global_rank, reached, settings);
   for (int device = 0; device < own.devices; ++device) {

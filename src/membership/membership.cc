@@ -37,7 +37,12 @@ void Membership::Open() {
                          std::bind_front(&Membership::Report, this)});
   connector_.OnExhaustion(
       [this, rank](const Status& why) { Report({rank, LinkFailure::kAnyOpening, why}); });
-  status_service_ = std::make_unique<StatusService>(*activity_query_, roster, options_.name);
+  status_service_ = std::make_unique<StatusService>([this](const StatusService::Answer& answer) {
+    activity_query_->Take({}, [this, answer](const std::vector<Activity>& activities) {
+      answer(fmt::format("group \"{}\" of {}", options_.name, options_.roster->size()),
+             Tabulate(*options_.roster, activities));
+    });
+  });
 }
 
 void Membership::Accept(Connection connection) {

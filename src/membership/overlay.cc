@@ -14,7 +14,6 @@ using Topic = Notice::Topic;
 
 enum class Frame : std::uint8_t { kHeartbeat, kNotice, kDeparture };
 
-constexpr Duration kWarnAfter = std::chrono::seconds(5);
 // At the end of a job all ranks leave within moments, and need no new neighbours.
 constexpr Duration kRepairDelay = std::chrono::milliseconds(20);
 
@@ -153,7 +152,7 @@ void Overlay::CheckHeard() {
 
 void Overlay::OnFrame(Neighbour& from, std::string_view frame) {
   if (departed(from.rank)) return;  // A dropped rank that wakes must not disturb the others.
-  if (std::exchange(from.silence, {}) > kWarnAfter) ReportSilence(from.rank, false);
+  if (std::exchange(from.silence, {}) > kSilenceWarning) ReportSilence(from.rank, false);
   WireReader reader(frame);
   const auto type = reader.Get<Frame>();
   if (type == Frame::kHeartbeat && reader.Finished()) return;
@@ -288,7 +287,7 @@ void Overlay::Tick() {
                       : fmt::format(", so that {} cannot be reached{}",
                                     roster_.AddressOf(neighbour.rank, rank_), neighbour.setback))},
              nullptr);
-    } else if (before >= kWarnAfter) {
+    } else if (before >= kSilenceWarning) {
       newly_silent.push_back(neighbour.rank);
     }
   }
@@ -309,7 +308,7 @@ void Overlay::NoteSilence(int witness, int rank, bool silent) {
   listeners_.warn(fmt::format(
       "{} has not answered rank {} for {:g} s: it is frozen, or the network between them is cut. "
       "After {:g} s (PLAIT_PEER_TIMEOUT) it is dropped.",
-      roster_.Describe(rank), witness, Seconds(kWarnAfter), Seconds(peer_timeout_)));
+      roster_.Describe(rank), witness, Seconds(kSilenceWarning), Seconds(peer_timeout_)));
   Connect();
 }
 

@@ -23,6 +23,9 @@
 
 namespace plait {
 
+// After so long, a rank warns of a silent peer.
+inline constexpr Duration kSilenceWarning = std::chrono::seconds(5);
+
 // How often a rank looks at its peers.
 inline Duration TickFor(Duration peer_timeout) {
   return std::min<Duration>(std::chrono::seconds(1), peer_timeout / 8);

@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 
 #include "base/random.h"
 #include "transport/system_network.h"
@@ -11,20 +10,9 @@
 namespace plait {
 namespace {
 
-std::vector<std::string> Tabulate(const Roster& roster, const std::vector<Activity>& activities) {
-  using Row = std::array<std::string, 5>;
-  std::vector<Row> rows = {{"rank", "host", "pid", "links", "state"}};
-  for (int rank = 0; const Roster::Member& member : roster.members) {
-    const Activity& activity = activities[rank];
-    rows.push_back({rank == member.global_rank
-                        ? std::to_string(rank)
-                        : fmt::format("{} (global {})", rank, member.global_rank),
-                    member.host_name, std::to_string(member.pid),
-                    activity.links.empty() ? "-" : activity.links, activity.Describe(0, true)});
-    ++rank;
-  }
+std::vector<std::string> AlignColumns(const StatusService::Rows& rows) {
   std::vector<std::string> lines(rows.size());
-  for (std::size_t column = 0; column < Row().size(); ++column) {
+  for (std::size_t column = 0; column < rows[0].size(); ++column) {
     const std::size_t start = std::ranges::max(lines, {}, &std::string::size).size();
     for (std::size_t row = 0; row < rows.size(); ++row) {
       lines[row].resize(column == 0 ? 0 : start + 2, ' ');
@@ -36,6 +24,20 @@ std::vector<std::string> Tabulate(const Roster& roster, const std::vector<Activi
 
 }  // namespace
 
+StatusService::Rows Tabulate(const Roster& roster, const std::vector<Activity>& activities) {
+  StatusService::Rows rows = {{"rank", "host", "pid", "links", "state"}};
+  for (int rank = 0; const Roster::Member& member : roster.members) {
+    const Activity& activity = activities[rank];
+    rows.push_back({rank == member.global_rank
+                        ? std::to_string(rank)
+                        : fmt::format("{} (global {})", rank, member.global_rank),
+                    member.host_name, std::to_string(member.pid),
+                    activity.links.empty() ? "-" : activity.links, activity.Describe(0, true)});
+    ++rank;
+  }
+  return rows;
+}
+
 void StatusService::Serve(std::unique_ptr<Socket> socket) {
   constexpr std::size_t kMostVisitors = 16;
   if (visitors_.size() == kMostVisitors) visitors_.erase(visitors_.begin());
@@ -43,12 +45,12 @@ void StatusService::Serve(std::unique_ptr<Socket> socket) {
   visitors_[id] = std::make_unique<FrameSocket>(
       std::move(socket), [this, id](std::string_view /*frame*/) { visitors_.erase(id); },
       [this, id](const Status& /*why*/) { visitors_.erase(id); });
-  activity_query_.Take({}, [this, id](const std::vector<Activity>& activities) {
+  survey_([this, id](std::string_view title, const Rows& rows) {
     const auto visitor = visitors_.find(id);
     if (visitor == visitors_.end()) return;
     FrameSocket& frames = *visitor->second;
-    frames.Queue(fmt::format("group \"{}\" of {}", group_, roster_.size()));
-    for (const std::string& line : Tabulate(roster_, activities)) frames.Queue(line);
+    frames.Queue(title);
+    for (const std::string& line : AlignColumns(rows)) frames.Queue(line);
     frames.Send("");
   });
 }

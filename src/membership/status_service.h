@@ -14,18 +14,21 @@ namespace plait {
 // Lives on the scheduler.
 class StatusService {
  public:
-  StatusService(ActivityQuery& activity_query, const Roster& roster, std::string group)
-      : activity_query_(activity_query), roster_(roster), group_(std::move(group)) {}
+  using Rows = std::vector<std::vector<std::string>>;  // The first has the headings.
+  using Answer = std::function<void(std::string_view title, const Rows&)>;
+
+  // `survey` runs for each visitor, and may answer later.
+  explicit StatusService(std::function<void(Answer)> survey) : survey_(std::move(survey)) {}
 
   void Serve(std::unique_ptr<Socket> socket);
 
  private:
-  ActivityQuery& activity_query_;
-  const Roster& roster_;
-  const std::string group_;
+  const std::function<void(Answer)> survey_;
   std::uint64_t last_visitor_ = 0;
   std::map<std::uint64_t, std::unique_ptr<FrameSocket>> visitors_;
 };
+
+StatusService::Rows Tabulate(const Roster& roster, const std::vector<Activity>& activities);
 
 // Blocks for the table of the group whose member listens at `address`.
 Result<std::string> AskForStatus(std::string_view address);

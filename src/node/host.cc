@@ -6,6 +6,7 @@
 #include <fstream>
 
 #include "base/fd.h"
+#include "base/hash.h"
 #include "base/try.h"
 #include "transport/socket_address.h"
 
@@ -47,6 +48,17 @@ bool ListensHere(const std::string& unix_address) {
   });
   return name.ok() && fd.ok() &&
          (connect(fd->get(), name->raw(), name->size) == 0 || errno == EAGAIN);
+}
+
+std::uint64_t HashOfAddresses() {
+  Hash hash;
+  for (const Interface& it : Interfaces()) hash.AddAll(it.host);
+  return hash.value();
+}
+
+std::string NumericHost(const std::string& host) {
+  const Result<SocketAddress> address = SocketAddress::Parse(TcpAddress(host, 0));
+  return !host.empty() && address.ok() ? address->host() : "";
 }
 
 Result<std::string> ListenOnFreePort(

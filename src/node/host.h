@@ -15,6 +15,11 @@ std::string HostName();
 // equal on virtual machines that were cloned from one snapshot, which only trying tells apart.
 std::string HostId();
 bool ListensHere(const std::string& unix_address);
+// It differs between such clones.
+std::uint64_t HashOfAddresses();
+
+// The address of that host. Empty if it has none.
+std::string NumericHost(const std::string& host);
 
 // Calls `listen` with a TCP address on `host` for each port of PLAIT_PORTS, until it succeeds.
 Result<std::string> ListenOnFreePort(

@@ -9,7 +9,7 @@ import plait
 from jobs import ROOT, run
 
 LAYERS = ["base", "tensor", "cuda", "transport", "node", "membership", "bootstrap", "collective"]
-LAYERS += ["rendezvous", "table", "kernels", "graph", "dataflow"]
+LAYERS += ["calls", "rendezvous", "table", "kernels", "graph", "dataflow"]
 LAYERS += [f"remote/{part}" for part in ("protocol", "client", "worker", "in_process", "grpc")]
 SOURCES = [path for path in (ROOT / "src").rglob("*") if path.is_file()]
 

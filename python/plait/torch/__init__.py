@@ -13,10 +13,12 @@ from plait.torch._moving import to
 from plait.torch._opening import device
 from plait.torch._shrink import shrink
 from plait.torch._tensors import empty
-from plait_autoload import register
+from plait_autoload import register, register_rpc
 from plait_autoload.process_group import ProcessGroupPlait
 
-register()  # PyTorch has done it, unless TORCH_DEVICE_BACKEND_AUTOLOAD=0.
+# PyTorch has done both, unless TORCH_DEVICE_BACKEND_AUTOLOAD=0.
+register()
+register_rpc()
 
 __all__ = [
     "Embedding",

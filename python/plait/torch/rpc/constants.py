@@ -1,0 +1,8 @@
+"""The defaults. Times are in seconds, and a timeout of 0 is none."""
+
+DEFAULT_INIT_METHOD = "env://"
+DEFAULT_INIT_TIMEOUT_SEC = 1800.0
+DEFAULT_NUM_WORKER_THREADS = 16
+DEFAULT_RPC_TIMEOUT_SEC = 60.0
+DEFAULT_SHUTDOWN_TIMEOUT = 0.0
+UNSET_RPC_TIMEOUT = -1.0
