@@ -9,6 +9,7 @@ import argparse
 from collections.abc import Callable
 from pathlib import Path
 
+import calls
 import chart
 import clusters
 import collectives
@@ -45,6 +46,7 @@ CASES: dict[str, Callable[[int], None]] = {
     "model": models.model,
     "tables": tables.steps,
     "large_table": tables.large_table,
+    "calls": calls.calls,
     "slow": clusters.slow_link,
     "links": clusters.links,
     "scale": clusters.scale,

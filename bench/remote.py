@@ -20,15 +20,24 @@ from launches import (
     rows_of,
 )
 
+# For Ray, which listens on every interface, and looks around for a cloud.
+WITHOUT_NETWORK = [
+    "unshare",
+    "-n",
+    "--map-root-user",
+    "sh",
+    "-c",
+    'ip link set lo up && "$@"',
+    "sh",
+]
+
 
 def contender(name: str, group: str, *settings: str, python: str = sys.executable) -> Command:
     if package := {"tensorflow": "tensorflow-cpu", "ray": "ray"}.get(name):
         python = peers.python_with(package)
     quiet = ["env", "TF_CPP_MIN_LOG_LEVEL=3", "OMP_NUM_THREADS=1", *settings]
-    # Ray listens on every interface, and looks around for a cloud.
-    alone = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && "$@"', "sh"]
     return [
-        *(alone if name == "ray" else []),
+        *(WITHOUT_NETWORK if name == "ray" else []),
         *quiet,
         python,
         str(HERE / "remote_work.py"),

@@ -14,7 +14,7 @@ target_include_directories(plait_testing PUBLIC .)
 target_link_libraries(plait_testing PUBLIC plait_whole GTest::gmock rapidcheck hwy::hwy)
 target_compile_options(plait_testing PUBLIC -O1 -Wno-dangling-else)
 
-foreach(area base tensor transport node collective rendezvous graph remote sim)
+foreach(area base tensor transport node collective calls rendezvous graph remote sim)
   file(GLOB sources CONFIGURE_DEPENDS ${area}/*.cc)
   add_executable(${area}_test ${sources})
   target_link_libraries(${area}_test PRIVATE plait_testing)

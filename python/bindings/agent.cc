@@ -153,7 +153,12 @@ void BindJoining(nb::class_<BoundAgent>& type) {
            [](Self self, Encoded all) { Check(self.agent->ListenToOtherHosts(Cards(all))); });
   type.def("join", [](Self self, Encoded all, PeerId place) {
     Check(self.agent->Join(Cards(all), place));
-    Check(*Wait(INFINITY, [&](TimePoint until, bool) { return self.agent->AwaitJoined(until); }));
+  });
+  type.def("await_joined", [](Self self, double seconds) {
+    const std::optional<Status> outcome =
+        Wait(seconds, [&](TimePoint until, bool) { return self.agent->AwaitJoined(until); });
+    Check(outcome.value_or(Status()));
+    return outcome.has_value();
   });
   type.def("version", [](Self self) { return self.agent->directory().version(); });
   type.def("is_lost", [](Self self, PeerId peer) { return self.agent->IsLost(peer); });

@@ -226,8 +226,8 @@ void Agent::Close(std::string_view reason) {
             : std::this_thread::sleep_for(std::chrono::microseconds(200));
     }
   }
-  node_->platform().scheduler.Run([&] { mesh_->Leave(reason); });
-  mesh_.reset();
+  // In one task, or it might take the others' hanging up for their death.
+  node_->platform().scheduler.Run([&] { std::unique_ptr<Mesh>(mesh_.release())->Leave(reason); });
   {
     const Visit visit(*this);
     for (const auto& [call, pending] : calls_) {

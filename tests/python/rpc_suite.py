@@ -18,14 +18,26 @@ from torch.testing._internal.common_distributed import MultiProcessTestCase
 ON_PLAIT = rpc.__name__ == "plait.torch.rpc"
 
 # The tests that pass on PyTorch's RPC and cannot here, as patterns. docs/rpc.md counts them.
-PYTORCH_ONLY = {}
+PYTORCH_ONLY = {
+    "looks at PyTorch's own send and receive nodes, through private names": (
+        "(no_)?graph_.*|(rpc|remote)_complex_args.*|clean_context_during_backward"
+    ),
+    "tests a private function of PyTorch's implementation": (
+        "all_gather_timeout|disable_gil_profiling|duplicate_name|py_nested_pickle|use_rpc_pickler"
+        "|register_rpc_backend_and_set_and_start_rpc_backend|rref_context_debug_info|rref_leak"
+        "|rref_type_(non_)?blocking|server_process_global_profiler|shutdown_errors"
+        "|send_remote_module_over_the_wire|build_rpc_profiling_key"
+    ),
+    "asserts the warning that RPC is deprecated": "init_rpc_twice",
+    "asserts that backward hangs if a result is unused": "backward_unused_send_function",
+}
 
 
 def lend_private_names():
     """Those that the tests import, or use in passing."""
     from torch.distributed.nn.api import remote_module
 
-    from plait.torch.rpc import _state
+    from plait.torch.rpc import _pickling, _state
 
     class FutureList:
         @property
@@ -40,9 +52,17 @@ def lend_private_names():
 
     rpc._rref_context_get_debug_info = rpc.api._rref_context_get_debug_info = debug_info
     rpc.api._thread_local_var = FutureList()
+    rpc.autograd._get_max_id = lambda: (rpc.get_worker_info().id + 1 << 48) - 1
+    rpc.internal.serialize = _pickling.pack
+    rpc.internal._build_rpc_profiling_key = "rpc_{0.value}#{1}({2} -> {3})".format
+    rpc.RRef._get_profiling_future = rpc.RRef._get_future
     for module, names in {
-        rpc.api: ["_use_rpc_pickler", "_set_and_start_rpc_agent"],
-        rpc.internal: ["_build_rpc_profiling_key", "_internal_rpc_pickler", "PythonUDF"],
+        rpc.api: [
+            "_delete_all_user_and_unforked_owner_rrefs",
+            "_set_and_start_rpc_agent",
+            "_use_rpc_pickler",
+        ],
+        rpc.internal: ["_internal_rpc_pickler", "PythonUDF"],
         remote_module: ["_REMOTE_MODULE_PICKLED_ATTRIBUTES"],
     }.items():
         vars(module).update(dict.fromkeys(names))

@@ -113,8 +113,13 @@ class Agent:
         if context is not None:
             context = context.include(peer)
         devices = self.device_map(peer) if self._device_maps else None
+        name = name or name_of(func)
+        profiled = None
+        if thread.note_call is not None and not how & OWN:
+            mode = "remote" if how & CREATES else "async" if how & ANNOUNCED else "sync"
+            profiled = thread.note_call(self, peer, mode, name)
         parcel, large = pack(
-            (context, devices, func, args, kwargs),
+            (context, devices, profiled, func, args, kwargs),
             context,
             devices,
             context is not None and type(func) is types.BuiltinFunctionType,
@@ -125,9 +130,7 @@ class Agent:
             made = self._futures[call] = Future(self, call)
         loan = self.lend(parcel) if large else 0
         try:
-            self.native.call(
-                peer, call, name or name_of(func), parcel, loan, seconds, how, subject, inbox
-            )
+            self.native.call(peer, call, name, parcel, loan, seconds, how, subject, inbox)
         except Error:
             self._futures.pop(call, None)
             self._loans.pop(loan, None)
@@ -137,7 +140,7 @@ class Agent:
     def notify(self, peer: int, func: Callable[..., None], *args: Any) -> None:
         """A call of the library's own, with small arguments, that gets no response."""
         if not self.closed:
-            parcel, _ = pack((None, None, func, args, None))
+            parcel, _ = pack((None, None, None, func, args, None))
             self.native.call(peer, 0, "", parcel, 0, 0, OWN, None, "")
 
     def post(self, peer: int, inbox: str, value: Any, devices: DeviceMap | None = None) -> None:
@@ -162,7 +165,7 @@ class Agent:
         try:
             result = opened(arrival)
         except Exception as error:
-            future._complete(None, error.with_traceback(None))
+            future._complete(None, error)
         except BaseException as error:
             future._complete(None, Error(f"unpickling the result was interrupted by {error!r}"))
             raise
@@ -212,7 +215,7 @@ class Agent:
         try:
             if refusal:
                 raise error_for(*refusal)
-            context, devices, func, args, kwargs = unpack(buffers, references)
+            context, devices, profiled, func, args, kwargs = unpack(buffers, references)
             thread.context = context
             if key and not creates:
                 value = self.value_of(key)
@@ -221,7 +224,10 @@ class Agent:
                 func, args = (
                     (getattr(value, func), args) if type(func) is str else (func, (value, *args))
                 )
-            result = func(*args, **kwargs) if kwargs else func(*args)
+            if profiled:
+                result = profiled.run(func, args, kwargs)
+            else:
+                result = func(*args, **kwargs) if kwargs else func(*args)
             if hasattr(func, "_wrapped_async_rpc_function"):
                 finish = functools.partial(self._finish_later, number, func, created, context)
                 return _as_future(result).add_done_callback(functools.partial(finish, devices))
@@ -285,6 +291,7 @@ class Agent:
             result = future.value()
         except Exception as error:
             result = self._failure(error, func)
+            error.__traceback__ = None  # The future keeps it, and it would keep the future.
         with torch.enable_grad():
             self._finish(number, result, created, context, devices)
 

@@ -146,12 +146,12 @@ class _Pass:
     def _can_keep(self, gradient: Tensor, leaf: Tensor) -> bool:
         """The program may change a gradient in place, so it must share memory with no other."""
         data = gradient._values() if gradient.is_sparse else gradient
-        if data.layout is not torch.strided or gradient._use_count() > _OWN_USES:
+        if data.layout is not torch.strided:
             return False
         if not (data.is_contiguous() if gradient.is_sparse else data.stride() == leaf.stride()):
             return False
         address = data.untyped_storage().data_ptr()
-        fresh = address not in self._stored
+        fresh = address not in self._stored and gradient._use_count() <= _OWN_USES
         self._stored.add(address)
         return fresh
 

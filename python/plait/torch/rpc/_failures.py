@@ -53,7 +53,7 @@ class Failure(NamedTuple):
         )
 
     def error(self) -> Exception:
-        """A new exception of the original type. For SystemExit and its like, it is a plait.Error."""
+        """A new exception of the original type. SystemExit and its like become plait.Error."""
         kind = next(filter(None, map(_unpickled, self.kinds)), Error)
         error = _construct(kind, self.text)
         vars(error).update((name, _unpickled(it)) for name, it in self.attributes.items() if it)

@@ -20,6 +20,7 @@ class Future(torch.futures.Future[Any]):
     """Completed by whichever thread takes the response: one that waits for it, or the pool."""
 
     _result = _PENDING
+    _error: Exception | None = None
     _hurried = False
 
     def __init__(self, agent: Any, call: int = 0) -> None:
@@ -42,7 +43,8 @@ class Future(torch.futures.Future[Any]):
         if _Native.done(self):  # The program has set it.
             return
         if error is not None:
-            return self.set_exception(error)
+            self._error = error.with_traceback(None)
+            return self.set_exception(_copy_of(error))
         self._result = result
         _Native.set_result(self, result)
 
@@ -56,7 +58,13 @@ class Future(torch.futures.Future[Any]):
         if self._result is not _PENDING:
             return self._result
         self._block()
-        return _Native.wait(self)
+        return self._outcome(_Native.wait)
+
+    def _outcome(self, ask: Callable[[Any], Any]) -> Any:
+        # The traceback of a kept exception would lead back here, in a cycle that no collector sees.
+        if self._error is not None:
+            raise _copy_of(self._error)
+        return ask(self)
 
     def _block(self) -> None:
         if _Native.done(self):
@@ -72,37 +80,51 @@ class Future(torch.futures.Future[Any]):
 
     def value(self) -> Any:
         self._claim(0)
-        return _Native.value(self)
+        return self._outcome(_Native.value)
 
     def then(self, callback: Callable[[Any], Any]) -> Any:
         self._hurry()
-        return _Follower(self._agent, _Native.then(self._chained(), _in_context(callback)))
+        return _Follower(self._agent, _Native.then(self._chained(), self._bound(callback)))
 
     def _chained(self) -> Any:
         return self
 
+    def _bound(self, callback: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """The callback's own calls are part of the autograd context in which it was added."""
+        context = thread.context
+
+        def run(_: Any) -> Any:
+            outer, thread.context = thread.context, context
+            try:
+                return callback(self)
+            finally:
+                thread.context = outer
+
+        return run if callable(callback) else callback  # PyTorch refuses that.
+
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
         self._hurry()
-        _Native.add_done_callback(self, _in_context(callback))
+        _Native.add_done_callback(self, self._bound(callback))
 
 
 class _Follower(Future):
-    """Stands for a future of PyTorch's own, which the `sources` will complete."""
+    """Stands for a future of PyTorch's own. That of a collection has the `members` as its value."""
 
-    def __init__(self, agent: Any, leader: Any, sources: Sequence[Future] = ()) -> None:
+    def __init__(self, agent: Any, leader: Any, members: list[Any] | None = None) -> None:
         super().__init__(agent)
         self._leader = leader
-        self._sources = sources
+        self._members = members
+        self._sources = [member for member in members or () if isinstance(member, Future)]
         leader.add_done_callback(self._follow)
 
     def _follow(self, leader: Any) -> None:
-        self._sources = ()
+        self._sources = []
         try:
             result = leader.value()
         except Exception as error:
             self._complete(None, error)
         else:
-            self._complete(result, None)
+            self._complete(result if self._members is None else self._members, None)
 
     def _chained(self) -> Any:
         return self._leader  # A long chain would otherwise recurse in Python.
@@ -112,6 +134,11 @@ class _Follower(Future):
             source._claim(seconds)
             if source._call:
                 break
+
+    def value(self) -> Any:
+        if self._leader.done():  # Another thread may be just about to follow it.
+            return self.wait()
+        return super().value()
 
     def _hurry(self) -> None:
         for source in self._sources:
@@ -124,20 +151,11 @@ class _Follower(Future):
         return super().wait()
 
 
-def _in_context(callback: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """The callback's own calls are then part of the autograd context in which it was added."""
-    context = thread.context
-    if context is None or not callable(callback):
-        return callback
-
-    def run(future: Any) -> Any:
-        outer, thread.context = thread.context, context
-        try:
-            return callback(future)
-        finally:
-            thread.context = outer
-
-    return run
+def _copy_of(error: Exception) -> Exception:
+    copy = type(error).__new__(type(error))
+    copy.args = error.args
+    vars(copy).update(vars(error))
+    return copy
 
 
 def wait_for_all(futures: Sequence[Future]) -> list[Any]:
@@ -156,7 +174,7 @@ def extend_collect_all() -> None:
 
     def collect_all(futures: Any) -> Any:
         collected = original(futures)
-        own = [future for future in futures if isinstance(future, Future)]
-        return _Follower(own[0]._agent, collected, own) if own else collected
+        own = next((future for future in futures if isinstance(future, Future)), None)
+        return collected if own is None else _Follower(own._agent, collected, [*futures])
 
     module._collect_all = collect_all

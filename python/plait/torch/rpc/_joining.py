@@ -1,6 +1,7 @@
 """Start-up: the workers exchange their cards through PyTorch's store. Nothing there is a pickle."""
 
 import contextlib
+import functools
 import math
 import os
 import sys
@@ -20,6 +21,8 @@ from plait.torch.rpc.options import TensorPipeRpcBackendOptions
 from plait_autoload import setting
 
 _A_YEAR = 365 * 86400.0
+# It outlasts the group, since another rank may be quicker to begin the next than rank 0 to end this.
+_latest_store: list[dist.Store] = []
 
 
 def join(name: str, rank: int, size: int | None, options: TensorPipeRpcBackendOptions) -> Agent:
@@ -42,12 +45,14 @@ def join(name: str, rank: int, size: int | None, options: TensorPipeRpcBackendOp
     insecure = setting.is_on("PLAIT_RPC_INSECURE")
     native = _core.Agent(name, rank, size, options.num_worker_threads, host, insecure)
     store = dist.PrefixStore("plait/rpc", base)
+    _latest_store[:] = [store]
     try:
         if size:
-            peer, cards = rank, _Room(store, rank, size, deadline).exchange(native)
+            _Room(store, peer := rank, size, deadline).join(native)
         else:
             peer, cards = _line_up(store, native)
-        native.join(cards, peer)
+            native.join(cards, peer)
+            native.await_joined(math.inf)  # Each step has the timeout of a peer.
     except BaseException as error:
         native.close(f"it could not join: {error}")
         if isinstance(error, dist.DistError):
@@ -56,13 +61,14 @@ def join(name: str, rank: int, size: int | None, options: TensorPipeRpcBackendOp
         raise
     agent = Agent(native, peer, bool(size), options)
 
-    def leave_store() -> None:  # Until then it keeps the store, which others may need.
-        if size and rank == 0 and not isinstance(base, dist.TCPStore):
-            with contextlib.suppress(RuntimeError):
-                store.set("fixed", "")
-
-    agent.on_close.append(leave_store)
+    if size and rank == 0:
+        agent.on_close.append(functools.partial(_end_fixed_group, store))
     return agent
+
+
+def _end_fixed_group(store: dist.Store) -> None:
+    with contextlib.suppress(RuntimeError):
+        store.set("fixed", "")
 
 
 def _line_up(store: dist.Store, native: _core.Agent) -> tuple[int, list[bytes]]:
@@ -100,20 +106,28 @@ class _Room:
         self._name = self._ticket
         self._called = 0
 
-    def exchange(self, native: _core.Agent) -> list[bytes]:
+    def join(self, native: _core.Agent) -> None:
         self._enter()
         try:
+            if self._rank == 0:
+                self._store.set("fixed", "yes")
             cards = self._all_gather("card", native.card())
             if native.check(cards):
                 native.listen_to_other_hosts(cards)
                 cards = self._all_gather("address", native.card())
+            native.join(cards, self._rank)
+            while not native.await_joined(0.1):
+                with contextlib.suppress(dist.DistError):  # Rank 0 may be done with all this.
+                    self._check_others()
         except (Error, KeyboardInterrupt) as error:
             with contextlib.suppress(RuntimeError):
                 self._give_up(str(error) or "it was interrupted")
             raise
-        if self._rank == 0:
-            self._store.set("fixed", "yes")
-        return cards
+
+    def _check_others(self) -> None:
+        if self._store.check([failure := f"{self._name}/failure"]):
+            rank, why = self._store.get(failure).decode().split(" ", 1)
+            raise PeerError(f"rank {rank} gave up on joining: {why}", [int(rank)])
 
     def _polls(self, missing: list[int]) -> Iterator[None]:
         pause = 0.0005
@@ -155,14 +169,14 @@ class _Room:
                 missing[:] = [rank for rank in missing if not store.check([keys[rank]])]
             if not missing:
                 break
-            if store.check([failure := f"{self._name}/failure"]):
-                rank, why = store.get(failure).decode().split(" ", 1)
-                raise PeerError(f"rank {rank} gave up on joining: {why}", [int(rank)])
+            self._check_others()
         return [store.get(key) for key in keys]
 
     def _give_up(self, why: str) -> None:
         """The store may end with rank 0, so that waits a moment for the others to learn why."""
         self._store.compare_set(f"{self._name}/failure", "", f"{self._rank} {why}")
+        if self._rank == 0:
+            _end_fixed_group(self._store)
         end, step = time.monotonic() + 1, 1
         while self._store.add(f"{self._name}/gone", step) < self._size and self._rank == 0:
             if time.monotonic() > end:

@@ -105,7 +105,7 @@ class RRef(Travelling, Generic[T]):
     def confirmed_by_owner(self) -> bool:
         """False on the worker that has called `remote`, until that call has ended well."""
         creation = self._creation
-        return creation is None or self.is_owner() or (creation.done() and creation._result is None)
+        return creation is None or self.is_owner() or (creation.done() and not creation._error)
 
     def to_here(self, timeout: float = UNSET_RPC_TIMEOUT) -> T:
         """Waits for the value. The owner gets the value itself, and others a copy."""

@@ -13,6 +13,7 @@ class _ThisThread(threading.local):
     context: Any = None  # Of distributed autograd.
     backward: Any = None  # The pass that it is running.
     attachments: Any = None  # The tensors and references of what it is unpickling.
+    note_call: Any = None  # While it is being profiled.
     futures: Any = None  # Those that `_wait_all` collects.
 
 

@@ -10,7 +10,16 @@ from typing import Any
 
 from plait import _exit
 from plait._errors import ArgumentError, Error
-from plait.torch.rpc import _backward, _futures, _gathering, _joining, _rref, _state, autograd
+from plait.torch.rpc import (
+    _backward,
+    _futures,
+    _gathering,
+    _joining,
+    _profiling,
+    _rref,
+    _state,
+    autograd,
+)
 from plait.torch.rpc._agent import ANNOUNCED, checked_seconds
 from plait.torch.rpc._context import Contexts
 from plait.torch.rpc._futures import Future
@@ -48,6 +57,7 @@ def init_rpc(
     try:
         agent = _joining.join(name, rank, size, options)
         agent.contexts = Contexts(agent)
+        agent.on_lost.append(_profiling.forget)
         _prepare_process()
         _state.agent = agent
     finally:
@@ -83,6 +93,7 @@ def _checked_options(backend: object, options: object) -> TensorPipeRpcBackendOp
 def _prepare_process() -> None:
     _futures.extend_collect_all()
     _backward.watch_ddp()
+    _profiling.extend_legacy_profiler()
     ddp: Any = sys.modules["torch.nn.parallel.distributed"]  # It looks into results that are RRefs.
     ddp.RRef, ddp.RPC_AVAILABLE = RRef, True
     _exit.on_exit(lambda reason: _close(reason or "its program ended without shutdown"))
