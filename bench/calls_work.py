@@ -2,7 +2,7 @@
 
 - A call adds two numbers. The asynchronous ones are made in bursts, and then all awaited.
 - The large call sends 64 MiB, and gets its last element back.
-- The pass has a Linear(WIDTH, WIDTH) on each side and a batch of BATCH, with the loss on the caller.
+- The pass has a Linear(WIDTH, WIDTH) on each side, BATCH rows, and the loss on the caller.
 """
 
 BURST = 1000

@@ -1,4 +1,4 @@
-"""The settings that are yes or no. Python may import this as it starts, so it imports no PyTorch."""
+"""Settings that are yes or no. Python may import this as it starts, so it imports no PyTorch."""
 
 import functools
 import os

@@ -14,6 +14,8 @@ constexpr Duration kSpin = microseconds(30);
 constexpr Duration kAwake = microseconds(2000);
 constexpr Duration kShortestTick = microseconds(100);
 constexpr Duration kLongestTick = microseconds(1000);
+// A thread that is away from the links for less will soon be back, and displace any other.
+constexpr Duration kLongAbsence = microseconds(400);
 // One thread runs work that is shorter than this, since several would only contend for Python's
 // lock.
 constexpr Duration kShortWork = microseconds(50);
@@ -258,7 +260,7 @@ void Dispatcher::StandBy() {
     const bool slow =
         (taken_ - std::exchange(taken, taken_)) * kShortWork < now - std::exchange(looked_at, now);
     const std::size_t backlog = slow ? queue_.Runnable() : 0;
-    const bool unattended = poller_ == Poller::kNobody && now - polled_at_ >= kShortestTick;
+    const bool unattended = poller_ == Poller::kNobody && now - polled_at_ >= kLongAbsence;
     if (backlog > 0 || unattended) tick = kShortestTick;
     if (!WakeThreads(backlog + (unattended ? 1 : 0)) && unattended) {
       PollAs(Poller::kStandby, kNever, [] { return false; });

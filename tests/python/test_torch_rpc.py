@@ -187,12 +187,13 @@ def test_a_small_pool_limits_what_runs_and_never_deadlocks(link):
     assert "more than num_worker_threads (2) will run" in succeed(2, body, env=link)[1].err
 
 
-class Counter:
-    living = weakref.WeakSet()
+alive = weakref.WeakSet()
 
+
+class Counter:
     def __init__(self):
         self.count = 0
-        self.living.add(self)
+        alive.add(self)
 
     def add(self, amount):
         self.count += amount
@@ -200,7 +201,7 @@ class Counter:
 
 
 def living():
-    return len(Counter.living)
+    return len(alive)
 
 
 def use_kept(name):
@@ -381,7 +382,8 @@ rpc.init_rpc("alone", rank=0, world_size=1)
 
 
 def test_a_sample_of_pytorchs_own_tests_of_rpc():
-    sample = "async_class or rref_forward_chain or test_nested_rref_sparse or owner_rref_backward"
+    sample = "test_rpc_profiling_remote"
+    sample += " or async_class or rref_forward_chain or owner_rref_backward"
     sample += " or dynamic_rpc_new or wait_all_exit_early_python or test_backward_rref_nested"
     sample += " or multiple_round_trips or no_grad_copy or TestDistOptimizerTest or ddp_comparison"
     sample += (

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import plait
-from jobs import die, launch, listening_addresses, succeed, wait_until
+from jobs import launch, listening_addresses, succeed, wait_until
 from plait.torch import rpc
 from plait.torch.rpc import autograd
 from rpc_jobs import becomes_empty, join, keep, kept, same, sleep_forever
@@ -144,7 +144,7 @@ def test_start_up_and_shutdown_name_whom_they_wait_for():
         wait_until(Path("alone").exists)
         join()
         if rank == 0:
-            with pytest.raises(plait.DeadlineError, match='in shutdown .* for worker "w1"'):
+            with pytest.raises(plait.DeadlineError, match=r'in shutdown .* for worker "w1"'):
                 rpc.shutdown(timeout=0.2)
             Path("gone").touch()
         else:
@@ -155,12 +155,13 @@ def test_start_up_and_shutdown_name_whom_they_wait_for():
     assert "init_rpc on rank 0 waits for rank 1, rank 2" in outcomes[0].err
 
 
-class Item:
-    living = weakref.WeakSet()
+alive = weakref.WeakSet()
 
+
+class Item:
     def __init__(self, label):
         self.label = label
-        self.living.add(self)
+        alive.add(self)
 
     def read(self):
         return self.label
@@ -171,7 +172,7 @@ wrong = []
 
 
 def living():
-    return len(Item.living), wrong
+    return len(alive), wrong
 
 
 def play(seed, hops, *given):
@@ -290,7 +291,7 @@ def test_a_worker_with_another_token_runs_nothing(hosts):
     def body():
         if os.environ["RANK"] == "1":
             wait_until(Path("up").exists)
-            with pytest.raises(plait.MismatchError, match='"w0" .* PLAIT_TOKEN differs'):
+            with pytest.raises(plait.MismatchError, match=r'"w0" .* PLAIT_TOKEN differs'):
                 join(fixed=False)
             return Path("refused").touch()
         join(fixed=False)

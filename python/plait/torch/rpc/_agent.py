@@ -119,7 +119,7 @@ class Agent:
             mode = "remote" if how & CREATES else "async" if how & ANNOUNCED else "sync"
             profiled = thread.note_call(self, peer, mode, name)
         parcel, large = pack(
-            (context, devices, profiled, func, args, kwargs),
+            (context and context.id, devices, profiled, func, args, kwargs),
             context,
             devices,
             context is not None and type(func) is types.BuiltinFunctionType,
@@ -135,6 +135,8 @@ class Agent:
             self._futures.pop(call, None)
             self._loans.pop(loan, None)
             raise
+        if context is not None:
+            context.hook_leaves()
         return made
 
     def notify(self, peer: int, func: Callable[..., None], *args: Any) -> None:
@@ -215,8 +217,9 @@ class Agent:
         try:
             if refusal:
                 raise error_for(*refusal)
-            context, devices, profiled, func, args, kwargs = unpack(buffers, references)
-            thread.context = context
+            context_id, devices, profiled, func, args, kwargs = unpack(buffers, references)
+            if context_id is not None:
+                context = thread.context = self.contexts.meet(context_id, peer)
             if key and not creates:
                 value = self.value_of(key)
                 if type(value) is Failure:
@@ -230,7 +233,8 @@ class Agent:
                 result = func(*args, **kwargs) if kwargs else func(*args)
             if hasattr(func, "_wrapped_async_rpc_function"):
                 finish = functools.partial(self._finish_later, number, func, created, context)
-                return _as_future(result).add_done_callback(functools.partial(finish, devices))
+                _as_future(result).add_done_callback(functools.partial(finish, devices))
+                return None
         except BaseException as error:
             result = self._failure(error, func)
         finally:
@@ -283,6 +287,8 @@ class Agent:
             raised = True
             parcel, large = pack(self._failure(error, None))
         self.native.reply(number, parcel, self.lend(parcel) if large else 0, raised)
+        if context is not None:
+            context.hook_leaves()
 
     def _finish_later(
         self, number: int, func: Any, created: Key | None, context: Any, devices: Any, future: Any

@@ -11,7 +11,7 @@ import itertools
 import math
 import traceback
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,8 @@ from plait.torch.rpc._agent import OWN, opened
 from plait.torch.rpc._context import REENTRANT, STALE, Context
 from plait.torch.rpc._state import current_agent, thread
 
+_C: Any = torch._C
+_ENGINE: Any = torch.autograd.Variable._execution_engine
 _ABORT = -1  # In place of a send's number.
 _passes = itertools.count()
 # The modules that have run, each with the ids of its parameters.
@@ -55,38 +57,28 @@ class _Pass:
         self._stored: set[int] = set()
         self._displaced: dict[Tensor, Tensor | None] = {}
 
-    @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
+    def __enter__(self) -> None:
+        if not self.context.in_backward.acquire(blocking=False):
+            raise ArgumentError(f"a backward pass is already running in context {self.context.id}")
+
+    def __exit__(self, *_: object) -> None:
         context = self.context
-        if not context.in_backward.acquire(blocking=False):
-            raise ArgumentError(f"a backward pass is already running in context {context.id}")
-        try:
-            yield
-        finally:
-            if context.early:
-                context.early = {
-                    key: it for key, it in context.early.items() if key[0] != self.name
-                }
-            context.in_backward.release()
+        if context.early:
+            context.early = {key: it for key, it in context.early.items() if key[0] != self.name}
+        context.in_backward.release()
 
     def run(self, roots: Sequence[Tensor], bits: int, retain_graph: bool) -> None:
+        self.context.hook_leaves()
         sends = self.context.sends
         used = [sends[i] for i, bit in enumerate(reversed(bin(bits))) if bit == "1"]
         gradients = (*map(torch.ones_like, roots), *[_UNUSED] * len(used))
-        outer = thread.backward
+        outer, threaded = thread.backward, _C._is_multithreading_enabled()
         thread.backward = self
         try:
-            with torch.autograd.set_multithreading_enabled(False):
-                torch.autograd.graph._engine_run_backward(
-                    (*roots, *used),
-                    gradients,
-                    retain_graph,
-                    False,
-                    (),
-                    allow_unreachable=True,
-                    accumulate_grad=True,
-                )
+            _C._set_multithreading_enabled(False)  # The nodes of a GPU then run here too.
+            _ENGINE.run_backward((*roots, *used), gradients, retain_graph, False, (), True, True)
         finally:
+            _C._set_multithreading_enabled(threaded)
             thread.backward = outer
             for parameter, own in self._displaced.items():
                 if (gradient := parameter.grad) is not None:
@@ -134,9 +126,9 @@ class _Pass:
             return None
         store = self.context.gradients
         if (gradient := gradients[0]) is not None:
-            if leaf in store:
+            if (earlier := store.get(leaf)) is not None:
                 dense = gradient.layout is torch.strided  # Sparse plus dense is refused.
-                store[leaf] = gradient + store[leaf] if dense else store[leaf] + gradient
+                store[leaf] = gradient + earlier if dense else earlier + gradient
             else:
                 store[leaf] = (
                     gradient.detach() if self._can_keep(gradient, leaf) else _copy(gradient, leaf)
@@ -150,7 +142,7 @@ class _Pass:
             return False
         if not (data.is_contiguous() if gradient.is_sparse else data.stride() == leaf.stride()):
             return False
-        address = data.untyped_storage().data_ptr()
+        address = _C._storage_address(data)
         fresh = address not in self._stored and gradient._use_count() <= _OWN_USES
         self._stored.add(address)
         return fresh
@@ -199,7 +191,7 @@ def backward(context: Context, roots: Sequence[Tensor], retain_graph: bool) -> N
         raise ArgumentError("distributed autograd needs checkpoint(..., use_reentrant=False)")
     others = sorted(ancestry.keys() - {agent.peer})
     own = _Pass(context, (agent.peer, next(_passes)), [agent.peer, *others])
-    with own.exclusive():
+    with own:
         if others:
             context.open_inbox()
         outer, thread.context = thread.context, None
@@ -239,7 +231,7 @@ def _take_part(
     """Gives the arguments of `error_for` if it fails."""
     own = _Pass(current_agent().contexts[number], name, peers)
     try:
-        with own.exclusive():
+        with own:
             own.run((), bits, retain_graph)
     except Exception as error:
         blamed = own.blame(error)

@@ -16,18 +16,19 @@ from torch import Tensor
 
 from plait._errors import ArgumentError
 from plait.torch.rpc._agent import Agent
-from plait.torch.rpc._pickling import Packer, Travelling
+from plait.torch.rpc._pickling import attached_tensor
 from plait.torch.rpc._state import current_agent, thread
 
 # For each peer, a bit for each of its sends in the context.
 Ancestry = dict[int, int]
 
 _NO_ANCESTRY: Ancestry = {}
+_hooking = threading.RLock()  # Contexts share their leaves.
 _ANCHOR = torch.empty(0, requires_grad=True)  # So that a RecvRpc needs a gradient.
 # Of the nodes that are ready, the engine runs the one with the highest number. A send has its own
 # small number and all others are raised above this, so a send waits only when nothing else can run.
 _ABOVE_SENDS = 1 << 48
-_AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+_AccumulateGrad: Any = torch._C._functions.AccumulateGrad
 
 
 def _running_pass() -> Any:
@@ -62,9 +63,9 @@ class RecvRpc(torch.autograd.Function):
 
 
 # Function.apply spends most of its time on what only functorch needs.
-_send: Any = super(torch.autograd.Function, SendRpc).apply  # type: ignore[attr-defined]
-_receive: Any = super(torch.autograd.Function, RecvRpc).apply  # type: ignore[attr-defined]
-_RecvNode: Any = RecvRpc._backward_cls  # type: ignore[attr-defined]
+_send: Any = super(torch.autograd.Function, SendRpc).apply
+_receive: Any = super(torch.autograd.Function, RecvRpc).apply
+_RecvNode: Any = RecvRpc._backward_cls
 
 
 def _capture(leaf: Tensor, gradients: tuple[Any]) -> Any:
@@ -72,7 +73,7 @@ def _capture(leaf: Tensor, gradients: tuple[Any]) -> Any:
     return None if backward is None else backward.capture(leaf, gradients)
 
 
-class Context(Travelling):
+class Context:
     """This worker's part of one."""
 
     def __init__(self, agent: Agent, number: int) -> None:
@@ -87,6 +88,7 @@ class Context(Travelling):
         self.early: dict[Any, Any] = {}  # Gradients that a send has yet to take.
         self.in_backward = threading.Lock()
         self._has_inbox = False
+        self._unhooked: list[Any] = []
         self._lock = threading.RLock()
         self._ancestries: dict[Any, Ancestry] = {}
 
@@ -100,9 +102,6 @@ class Context(Travelling):
         self.peers.add(peer)
         return None if self.released else self
 
-    def _reduce_for(self, packer: Packer) -> tuple[Any, ...]:
-        return _context, (self.id, self.agent.peer)
-
     def open_inbox(self) -> None:
         with self._lock:
             if not self._has_inbox and not self.released:
@@ -115,8 +114,8 @@ class Context(Travelling):
             if self._has_inbox:
                 self.agent.native.close_inbox(self.inbox)
 
-    def record_send(self, tensor: Tensor) -> tuple[Any, ...]:
-        """Gives the tensor's form for pickle."""
+    def record_send(self, tensor: Tensor, data: Tensor | int) -> tuple[Any, ...]:
+        """Gives the tensor's form for pickle. `data` is its values, or their index."""
         own = self.agent.peer
         with self._lock:
             sent = _send(tensor)
@@ -128,7 +127,7 @@ class Context(Travelling):
             self.sends.append(sent)
             self.devices.append(tensor.device)
         ancestry[own] = ancestry.get(own, 0) | 1 << number
-        return _received, (tensor.detach(), self, (own, number), ancestry)
+        return _received, (data, self.id, (own, number), ancestry)
 
     def ancestry_of(self, roots: Iterable[Any]) -> Ancestry:
         """Also prepares each node for the backward pass. A node is visited once in a context."""
@@ -145,13 +144,20 @@ class Context(Travelling):
                     stack += [(it, None) for it in inputs if it not in known]
             return _union([known[node] for node in tops])
 
+    def hook_leaves(self) -> None:
+        """Sends their gradients to the running pass. Best done while a message is under way."""
+        with _hooking:
+            while self._unhooked:
+                node = self._unhooked.pop()
+                if "plait" not in node.metadata:
+                    node.register_prehook(functools.partial(_capture, node.variable))
+                    node.metadata["plait"] = True
+
     def _visit(self, node: Any) -> Any:
         """Gives its inputs, or else enters its ancestry."""
         kind = type(node)
         if kind is _AccumulateGrad:
-            if "plait" not in node.metadata:
-                node.metadata["plait"] = True
-                node.register_prehook(functools.partial(_capture, node.variable))
+            self._unhooked.append(node)
             self._ancestries[node] = _NO_ANCESTRY
             return None
         if (number := node._sequence_nr()) < _ABOVE_SENDS:
@@ -182,13 +188,13 @@ def _union(ancestries: list[Ancestry]) -> Ancestry:
     return union
 
 
-def _received(tensor: Tensor, context: Context, origin: tuple[int, int], ancestry: Ancestry) -> Any:
+def _received(data: Any, context_id: int, origin: tuple[int, int], ancestry: Ancestry) -> Any:
     if not torch.is_grad_enabled():
         with torch.enable_grad():
-            return _received(tensor, context, origin, ancestry)
-    tensor = _receive(_ANCHOR, [tensor])
+            return _received(data, context_id, origin, ancestry)
+    tensor = _receive(_ANCHOR, [attached_tensor(data) if type(data) is int else data])
     if (node := tensor.grad_fn) is not None:  # Inference mode makes none.
-        vars(node).update(context_id=context.id, origin=origin, ancestry=ancestry)
+        node.context_id, node.origin, node.ancestry = context_id, origin, ancestry
     return tensor
 
 
@@ -264,10 +270,6 @@ class Contexts:
         for number in [*self._open]:
             if self._creator_of(number) == creator:
                 self.release(number)
-
-
-def _context(number: int, sender: int) -> Any:
-    return current_agent().contexts.meet(number, sender)
 
 
 def _subscribe(number: int, peer: int) -> None:

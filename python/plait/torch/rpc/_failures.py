@@ -61,9 +61,8 @@ class Failure(NamedTuple):
 
 
 def _construct(kind: Any, text: str) -> Exception:
-    error: Exception
     with contextlib.suppress(Exception):
-        error = kind(_Text(text))
+        error: Exception = kind(_Text(text))
         if text in str(error):
             return error
     # Its constructor wants other arguments. PyTorch then raises a RuntimeError, so this is both.
@@ -71,7 +70,7 @@ def _construct(kind: Any, text: str) -> Exception:
     members = {"__str__": lambda _: text, "__module__": kind.__module__}
     with contextlib.suppress(Exception):
         both: Any = type(kind.__name__, (kind, RuntimeError), members)
-        error = both.__new__(both)
-        error.args = (text,)
-        return error
+        bare: Exception = both.__new__(both)
+        bare.args = (text,)
+        return bare
     return Error(text)

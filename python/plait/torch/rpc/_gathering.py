@@ -53,7 +53,7 @@ def _arrivals(
         if arrival is None and not lost & missing:
             raise deadline.missed(agent, missing)
         peer, error = (min(lost & missing), None) if arrival is None else (arrival[0], arrival[4])
-        if peer == agent.peer:  # It has been shut down.
+        if error and peer == agent.peer:  # It has been shut down.
             raise error_for(*error)
         if peer in missing:
             missing.remove(peer)

@@ -21,7 +21,7 @@ from plait.torch.rpc.options import TensorPipeRpcBackendOptions
 from plait_autoload import setting
 
 _A_YEAR = 365 * 86400.0
-# It outlasts the group, since another rank may be quicker to begin the next than rank 0 to end this.
+# It outlasts the group: another rank may begin the next one before rank 0 has ended this one.
 _latest_store: list[dist.Store] = []
 
 

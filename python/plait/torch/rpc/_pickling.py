@@ -18,6 +18,7 @@ Parcel = tuple[bytes, list[int], list[_core.Reference], list[Tensor]]
 DeviceMap = dict[torch.device, torch.device]
 
 _TAIL = 8  # With tensors, the pickle is followed by one of their layouts, and then by that's size.
+_jit: Any = torch.jit
 _PLAIN = (types.FunctionType, types.BuiltinFunctionType, type)
 
 
@@ -52,7 +53,7 @@ class Packer(pickle.Pickler):
         if isinstance(value, torch._C.Future):
             raise ArgumentError("Can not pickle torch.futures.Future: wait for it first")
         if isinstance(value, torch.jit.ScriptModule):
-            torch.jit.save(value, saved := io.BytesIO())
+            _jit.save(value, saved := io.BytesIO())
             return _script_module, (saved.getvalue(),)
         return NotImplemented
 
@@ -64,7 +65,11 @@ class Packer(pickle.Pickler):
             context = self.context
             if context is None or not torch.is_grad_enabled():
                 return _leaf, (tensor.detach(),)
-            return context.record_send(tensor)  # type: ignore[no-any-return]
+            data: Any = tensor.detach()
+            if kind is Tensor and not self.devices and _is_plain(data):
+                self.tensors.append(data)
+                data = len(self.tensors) - 1
+            return context.record_send(tensor, data)
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
             return _reduce_other_layout(tensor)
         target = self.devices.get(tensor.device) if self.devices else None
@@ -81,11 +86,16 @@ class Packer(pickle.Pickler):
             tensor = tensor.resolve_conj().resolve_neg()
         self.tensors.append(tensor.detach() if kind is not Tensor else tensor)
         index = len(self.tensors) - 1
-        return (_tensor, (index,)) if target is None else (_tensor_on, (index, target))
+        return (attached_tensor, (index,)) if target is None else (_tensor_on, (index, target))
 
     def attach(self, reference: _core.Reference) -> int:
         self.references.append(reference)
         return len(self.references) - 1
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    dense = tensor.layout is torch.strided and not tensor.is_nested
+    return dense and tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg()
 
 
 def _reduce_subclass(tensor: Tensor) -> Any:
@@ -110,12 +120,12 @@ def _reduce_other_layout(tensor: Tensor) -> Any:
     return _compressed, (*indices, tensor.values(), tuple(tensor.shape), tensor.layout)
 
 
-def _tensor(index: int) -> Any:
+def attached_tensor(index: int) -> Any:
     return thread.attachments[0][index]
 
 
 def _tensor_on(index: int, device: torch.device) -> Any:
-    return _tensor(index).to(device)
+    return attached_tensor(index).to(device)
 
 
 def attached_reference(index: int) -> Any:
@@ -143,7 +153,7 @@ def _compressed(outer: Tensor, inner: Tensor, values: Tensor, shape: Any, layout
 
 
 def _script_module(saved: bytes) -> Any:
-    return torch.jit.load(io.BytesIO(saved))
+    return _jit.load(io.BytesIO(saved))
 
 
 _spare: list[Packer] = []

@@ -80,14 +80,14 @@ def extend_legacy_profiler() -> None:
         return
     enter, leave = kind.__enter__, kind.__exit__
 
-    def __enter__(self: Any) -> Any:  # noqa: N807
+    def __enter__(self: Any) -> Any:
         entered = enter(self)
         if self.enabled:
             self.calls = []
             thread.note_call = functools.partial(_note_call, self)
         return entered
 
-    def __exit__(self: Any, *exception: Any) -> Any:  # noqa: N807
+    def __exit__(self: Any, *exception: Any) -> Any:
         result = leave(self, *exception)
         if self.enabled and thread.note_call:
             thread.note_call = None

@@ -161,7 +161,7 @@ class RRef(Travelling, Generic[T]):
         return create(self._agent, self._owner, _Method(self, name), args, kwargs, timeout, name)
 
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
-        """Runs a backward pass from the value, on its owner. Without a context it is a local one."""
+        """Runs a backward pass from the value, on its owner: a local one, without a context."""
         args = (dist_autograd_ctx_id, retain_graph)
         if self.is_owner():
             return _backward_from(self.local_value(), *args)

@@ -34,7 +34,7 @@ class context:
 
 
 def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = False) -> None:
-    """Computes the gradients of the scalars in `roots` on all workers, and adds them to the context.
+    """Adds the gradients of the scalars in `roots` to the context, on all workers.
 
     It leaves `.grad` alone.
     """

@@ -1,6 +1,5 @@
 """The options of `init_rpc`."""
 
-import numbers
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -19,7 +18,7 @@ class RpcBackendOptions:
         rpc_timeout: float = constants.DEFAULT_RPC_TIMEOUT_SEC,
         init_method: str = constants.DEFAULT_INIT_METHOD,
     ) -> None:
-        if not isinstance(rpc_timeout, numbers.Real):
+        if not hasattr(rpc_timeout, "__float__"):
             raise TypeError(
                 f"incompatible constructor arguments: rpc_timeout is {rpc_timeout!r}, "
                 "but must be a number of seconds"
