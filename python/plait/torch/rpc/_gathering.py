@@ -49,7 +49,9 @@ def _arrivals(
     # The inbox hears only of later losses. Those before have left what they sent in it.
     lost = {peer for peer in missing if agent.native.is_lost(peer)}
     while missing:
-        arrival = agent.native.receive(inbox, 0 if lost & missing else deadline.left(), eager)
+        if (left := deadline.left()) <= 0:
+            raise deadline.missed(agent, missing)
+        arrival = agent.native.receive(inbox, 0 if lost & missing else left, eager)
         if arrival is None and not lost & missing:
             raise deadline.missed(agent, missing)
         peer, error = (min(lost & missing), None) if arrival is None else (arrival[0], arrival[4])
