@@ -75,8 +75,8 @@ foreach(source ${core_sources})
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
 endforeach()
 # Highway compiles these once for each instruction set, by including them again.
-set_source_files_properties(src/kernels/gemm.cc src/tensor/copy.cc src/tensor/reduce.cc PROPERTIES
-                            SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(src/kernels/gemm.cc src/tensor/compress.cc src/tensor/copy.cc
+                            src/tensor/reduce.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(UCX_INCLUDE_DIR)
   target_include_directories(plait_objects SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
   set_source_files_properties(src/transport/ucx/link.cc PROPERTIES COMPILE_DEFINITIONS PLAIT_HAS_UCX)

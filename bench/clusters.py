@@ -26,6 +26,7 @@ from remote import contender, timed
 SIZES = [8, 4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20]
 BITS_A_SECOND = 1e9
 SECONDS = "0.5"
+COMPRESSIONS = ("bfloat16", "int8")
 
 
 def _bench(*flags: str) -> Command:
@@ -65,6 +66,10 @@ def slow_link(launches: int) -> None:
         gloo += [sys.executable, str(HERE / "torch_rank.py"), "gloo", "all_reduce", SECONDS]
         contenders = {
             "Plait": _four_ranks(two, _bench()),
+            **{
+                f"Plait, {kind}": _four_ranks(two, _bench("--compress", kind))
+                for kind in COMPRESSIONS
+            },
             "Gloo": _four_ranks(two, [*gloo, *map(str, SIZES)]),
             mpi.title: [*mpirun, *program],
             # Its own hierarchical algorithms.
@@ -81,6 +86,10 @@ def slow_link(launches: int) -> None:
     )
     shares = (8e6 * size / time / BITS_A_SECOND for size, time in zip(SIZES, own, strict=True))
     print_row("share of the link's rate", *(f"{share:.0%}" for share in shares))
+    best = list(map(min, times[mpi.title], times["Open MPI with HAN"]))
+    for kind in COMPRESSIONS:
+        pairs = zip(best, times[f"Plait, {kind}"], strict=True)
+        print_row(f"the best MPI's time over {kind}", *(f"{a / b:.2f}" for a, b in pairs))
     print()
 
 

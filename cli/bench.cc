@@ -49,9 +49,12 @@ Result<Timing> Time(const Group& world, const BenchOptions& options, const std::
   const auto check = [&](Status status) {
     if (!status.ok() && failure.ok()) failure = std::move(status);
   };
-  const CallOptions how = {.algorithm = *ParseAlgorithm(options.algorithm)};
+  const CallOptions how = {.algorithm = *ParseAlgorithm(options.algorithm),
+                           .compress = *ParseCompression(options.compress)};
   Workload work = {name, world.rank(), world.size(), input->elements<float>(),
                    output->elements<float>()};
+  if (how.compress != Compression::kNone)
+    work.tolerance = static_cast<float>(world.size() * Workload::kPeriod) / 64;
   work.barrier = [&] { check(world.Barrier()); };
   work.largest = [&](double value) {
     check(world.AllReduce(Tensor(&value, DType::kFloat64, {}), ReduceOp::kMax));
@@ -129,6 +132,12 @@ const std::vector<std::string>& BenchCollectives() {
 Status CheckBench(const BenchOptions& options) {
   for (const std::string& size : options.sizes) PLAIT_RETURN_IF_ERROR(ParseSize(size).status());
   PLAIT_RETURN_IF_ERROR(ParseAlgorithm(options.algorithm).status());
+  const Result<Compression> compression = ParseCompression(options.compress);
+  if (!compression.ok()) return compression.status();
+  for (const std::string& name : options.collectives) {
+    if (*compression != Compression::kNone && name != "all_reduce" && name != "reduce_scatter")
+      return {Code::kInvalidArgument, "--compress applies only to all_reduce and reduce_scatter"};
+  }
   return Settings::FromEnvironment().status();
 }
 

@@ -12,6 +12,7 @@ struct BenchOptions {
   std::vector<std::string> collectives;
   std::vector<std::string> sizes = {"8", "4K", "64K", "1M", "16M", "128M"};
   std::string algorithm = "auto";
+  std::string compress = "none";
   double seconds = 0.25;
   bool mapped = false;
   bool rewrite = false;

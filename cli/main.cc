@@ -26,6 +26,16 @@ void AddRun(CLI::App& run, LaunchOptions& options) {
       ->required()
       ->transform(Whole(1, kMostLocalRanks));
   run.add_flag("--keep-going", options.keep_going, "Leave the other ranks running when one fails");
+  CLI::Option* respawn = run.add_flag("--respawn", options.respawn,
+                                      "Start a rank that has failed again, to join the others");
+  run.add_option("--max-respawns", options.most_respawns,
+                 "Of one rank in a row, until it lasts a minute (default: 10)")
+      ->transform(Whole(1))
+      ->needs(respawn);
+  run.add_option("--respawn-delay", options.respawn_delay,
+                 "Before the first in a row; it doubles up to 30 s (default: 0.1 s)")
+      ->transform(TimeSpan(0, 3600))
+      ->needs(respawn);
   run.add_flag_callback(
       "--as-gloo",
       [] {
@@ -51,6 +61,7 @@ void AddBench(CLI::App& bench, BenchOptions& options, int& ranks) {
       ->delimiter(',')
       ->allow_extra_args(false);
   bench.add_option("--algorithm", options.algorithm, "Force an algorithm");
+  bench.add_option("--compress", options.compress, "Between hosts: bfloat16 or int8");
   bench.add_option("--seconds", options.seconds, "Time to spend on each size")
       ->transform(TimeSpan(0.001, 3600));
   bench.add_flag("--mapped", options.mapped,

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <cstddef>
 #include <functional>
 #include <optional>
@@ -59,12 +60,13 @@ struct Workload {
     const std::span<float> result = output.empty() ? input : output;
     const int parts = collective.ends_with("gather") || collective == "all_to_all" ? ranks : 1;
     const std::size_t count = result.size() / parts;
+    const auto near = [&](float a, float b) { return std::abs(a - b) <= tolerance; };
     bool right = true;
     for (int part = 0; part < parts; ++part) {
       const std::span<const float> values = result.subspan(part * count, count);
       const std::size_t first = std::min(count, kPeriod);
-      for (std::size_t i = 0; i < first; ++i) right &= values[i] == Expected(part, i, count);
-      right &= std::ranges::equal(values.subspan(first), values.first(count - first));
+      for (std::size_t i = 0; i < first; ++i) right &= near(values[i], Expected(part, i, count));
+      right &= std::ranges::equal(values.subspan(first), values.first(count - first), near);
     }
     return largest(right ? 0 : 1) == 0;
   }
@@ -77,6 +79,7 @@ struct Workload {
   std::function<void()> call;
   std::function<void()> barrier;
   std::function<double(double)> largest;  // Over all ranks.
+  float tolerance = 0;
 };
 
 struct Timing {

@@ -3,9 +3,9 @@
 
 set(PLAIT_CORE_PUBLIC
   Accelerator Attributes Called CancellationScope Cluster ClusterSpec Combine CopyAsync CountGpus Dims
-  Function GraphBuilder Group Handle Init InitDevices MakeMemoryStore Name OnGpuShortage OpenGpu
-  ParseAlgorithm ParseDType ParseReduceOp Spec Status Supports Symbol Tensor Version
-  Lookup NamedVariable ParseOptimizer Table TableBatch Update internal::FutureState)
+  Function GraphBuilder Group Handle Init InitDevices Join MakeMemoryStore Name OnGpuShortage OpenGpu
+  ParseAlgorithm ParseCompression ParseDType ParseReduceOp Rejoin Spec Status Supports Symbol Tensor
+  Version Lookup NamedVariable ParseOptimizer Table TableBatch Update internal::FutureState)
 # For plait_rpc, plait_cuda, the command-line tool and the Python extension.
 set(PLAIT_CORE_FOR_OWN_PARTS
   AffinityMask CheckBatch CheckUcx AskForStatus CountElements CpuQuota DeviceName Doorbell
@@ -22,7 +22,7 @@ set(PLAIT_CORE_FOR_OWN_PARTS
 set(PLAIT_RPC_PUBLIC AskWorker Connect Server StartLocalCluster)
 
 # It rises when a program that was compiled with earlier headers must be compiled again.
-set(PLAIT_SOVERSION 2)
+set(PLAIT_SOVERSION 3)
 
 # plait_export(TARGET NAME...). Functions with C linkage that begin with plait_ are exported too.
 function(plait_export target)

@@ -1,60 +1,52 @@
-"""Trains on scikit-learn's digits, loses a rank on the way, and finishes without it.
+"""Trains on scikit-learn's digits while a rank dies and returns.
 
-    plait run -n 3 --keep-going -- python examples/survive_a_loss.py
+    plait run -n 3 --respawn -- python examples/survive_a_loss.py
 
-One rank kills itself to stand for a crash, so the launcher reports that rank at the end.
+It is a DDP script with five changed lines, which are marked. One rank kills itself to stand for a
+crash. The others go on at once, and give it the model when the launcher has started it again.
 """
 
 import argparse
 import os
 import signal
+import time
 
 import torch
 import torch.distributed as dist
 from sklearn.datasets import load_digits
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-import plait.torch
+import plait.torch  # 1
 
-TRAINING_IMAGES, BATCH, STEPS = 1472, 96, 200
+TRAINING_IMAGES, EPOCHS = 1472, 20
 
 
 def main(victim: int) -> None:
-    dist.init_process_group("plait")
-    doomed = dist.get_rank() == victim
+    # Slow preparations come first: from the moment that a rank joins, the others wait for it.
     torch.manual_seed(0)
     digits = load_digits()
     order = torch.randperm(len(digits.data))
     images = torch.tensor(digits.data, dtype=torch.float32)[order] / 16
     labels = torch.tensor(digits.target)[order]
+    training = TensorDataset(images[:TRAINING_IMAGES], labels[:TRAINING_IMAGES])
     network = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
-    optimizer = torch.optim.SGD(network.parameters(), lr=0.5)
 
-    step = torch.zeros((), dtype=torch.int64)
-    while True:
-        try:
-            # One rank may have finished a step that another has not, so all start from rank 0's
-            # weights and step. An optimizer with state would need that sent as well.
-            model = DistributedDataParallel(network)
-            dist.broadcast(step, src=0)
-            while step < STEPS:
-                if doomed and step == STEPS // 2:
-                    os.kill(os.getpid(), signal.SIGKILL)
-                draw = torch.Generator().manual_seed(int(step))
-                batch = torch.randint(TRAINING_IMAGES, (BATCH,), generator=draw)
-                share = batch.tensor_split(dist.get_world_size())[dist.get_rank()]
-                optimizer.zero_grad()
-                nn.functional.cross_entropy(model(images[share]), labels[share]).backward()
-                optimizer.step()
-                step += 1
-            break
-        except RuntimeError as error:  # Out of a backward pass, PyTorch keeps only the message.
-            print(f"step {step}: {error}")
-            size = dist.get_world_size()
-            if plait.torch.shrink().size() == size:
-                raise  # Nobody is missing, so trying again would not help.
-        model = None  # type: ignore[assignment]  # Its hooks on the network go with it.
+    dist.init_process_group("plait")  # 2
+    model = plait.torch.Elastic(network)  # 3: it was DistributedDataParallel(network)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    loader = DataLoader(training, batch_size=32, sampler=DistributedSampler(training))
+    doomed = dist.get_rank() == victim and not plait.torch.newcomers()
+
+    for epoch in model.epochs(EPOCHS, optimizer):  # 4: it was range(EPOCHS)
+        for x, y in model.batches(loader):  # 5: it was loader
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            if doomed and epoch == 2:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if dist.get_world_size() < int(os.environ["WORLD_SIZE"]):
+                time.sleep(0.25)  # So small a job would be over before the rank is back.
 
     guesses = network(images[TRAINING_IMAGES:]).argmax(dim=1)
     accuracy = (guesses == labels[TRAINING_IMAGES:]).float().mean()

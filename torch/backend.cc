@@ -71,6 +71,19 @@ Backend::WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
   });
 }
 
+Backend::WorkPtr Backend::CompressedMean(const at::Tensor& tensor, const at::Tensor& residual,
+                                         const std::string& compression) {
+  TorchCall call =
+      Begin(OpType::ALLREDUCE, "all_reduce", c10d::AllreduceOptions(), {tensor}, {tensor});
+  return call.Run([&] {
+    const Result<Compression> parsed = ParseCompression(compression);
+    ThrowIfFailed(parsed.status());
+    call.Compress(*parsed, residual);
+    call.Make<const Tensor&, ReduceOp, const CallOptions&>(
+        &Group::AllReduce, &Group::AllReduceAsync, call.View(tensor), ReduceOp::kMean);
+  });
+}
+
 Backend::WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   TorchCall call = Begin(OpType::REDUCE, "reduce", options, tensors, tensors);
   return call.Run([&] {

@@ -37,6 +37,9 @@ class Backend final : public c10d::Backend {
   WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr allreduce_coalesced(Tensors& tensors,
                               const c10d::AllreduceCoalescedOptions& options) override;
+  // A mean, in place, with CallOptions::compress and CallOptions::residual.
+  WorkPtr CompressedMean(const at::Tensor& tensor, const at::Tensor& residual,
+                         const std::string& compression);
   WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override;
   WorkPtr reduce_scatter(Tensors& outputs, Lists& inputs,
                          const c10d::ReduceScatterOptions& options) override;
@@ -98,6 +101,13 @@ class Backend final : public c10d::Backend {
   // Group::Shrink. For a `world`, the process's other groups are closed first, as ranks may be
   // waiting in them.
   c10::intrusive_ptr<Backend> CarryOn(std::optional<std::chrono::milliseconds> timeout, bool world);
+  // Group::Grow, for a world, whose other groups it then closes. Null if the group is the same.
+  c10::intrusive_ptr<Backend> Grow(std::optional<std::chrono::milliseconds> timeout);
+  // plait::Join, or without an address Rejoin, which may give null. It has yet to get a store.
+  static c10::intrusive_ptr<Backend> JoinJob(const std::optional<std::string>& address,
+                                             std::string alias, std::chrono::milliseconds timeout);
+  std::vector<int> newcomers() const { return group().newcomers(); }
+  std::string address() const;
   void UseStore(StorePtr store) { origin_.store = std::move(store); }
   int global_rank() const { return origin_.global_rank; }
   std::string host() const { return group().host(); }
@@ -140,6 +150,7 @@ class Backend final : public c10d::Backend {
   std::shared_ptr<Session> session() const;
   Group group() const { return session()->group(); }
   void Adopt(const Group& group);
+  c10::intrusive_ptr<Backend> Heir(const Group& group) const;
   // It has yet to join.
   c10::intrusive_ptr<Backend> Offspring(const StorePtr& store, const std::string& label, int rank,
                                         int size, const c10::intrusive_ptr<Options>& options) const;

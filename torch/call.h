@@ -24,6 +24,11 @@ class TorchCall {
         options_{.timeout = timeout},
         work_(c10::make_intrusive<Work>(*session_, type, name, inputs, std::move(outputs))) {}
 
+  void Compress(Compression compression, const at::Tensor& residual) {
+    options_.compress = compression;
+    options_.residual = View(residual);
+  }
+
   Tensor View(const at::Tensor& tensor) const { return c10d_adapter::View(tensor, async_); }
 
   Parts ViewAll(const Tensors& tensors) const {
@@ -94,7 +99,7 @@ class TorchCall {
   const std::shared_ptr<Session> session_;
   const char* name_;
   const bool async_;
-  const CallOptions options_;
+  CallOptions options_;
   c10::intrusive_ptr<Work> work_;
   std::optional<Future<>> last_;
   Status error_;

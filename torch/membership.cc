@@ -42,7 +42,32 @@ void Backend::Join() {
                      .rank = rank_,
                      .size = size_,
                      .name = origin_.name,
-                     .global_rank = origin_.global_rank}));
+                     .global_rank = origin_.global_rank,
+                     .whole_job = origin_.name == "world"}));
+}
+
+c10::intrusive_ptr<Backend> Backend::JoinJob(const std::optional<std::string>& address,
+                                             std::string alias, std::chrono::milliseconds timeout) {
+  const python::WithoutGil released;
+  const python::Joining joining;
+  const InitOptions options = {.timeout = ToDuration(timeout),
+                               .interrupted = python::Joining::GroupInterrupted};
+  const auto open = [&](const Group& group) {
+    auto backend = c10::make_intrusive<Backend>(
+        Origin{nullptr, "world", std::move(alias), group.global_ranks()[group.rank()]},
+        group.rank(), group.size(), timeout);
+    backend->Adopt(group);
+    return backend;
+  };
+  if (address) {
+    const Result<Group> group = plait::Join(*address, options);
+    ThrowIfFailed(group.status());
+    return open(*group);
+  }
+  const Result<std::optional<Group>> group = Rejoin(options);
+  ThrowIfFailed(group.status());
+  const std::optional<Group>& joined = *group;
+  return joined ? open(*joined) : nullptr;
 }
 
 void Backend::JoinWithin(const Backend& parent, const std::vector<int>& ranks) {
@@ -83,10 +108,31 @@ c10::intrusive_ptr<Backend> Backend::CarryOn(std::optional<std::chrono::millisec
   const Result<Group> shrunk =
       group().Shrink({.timeout = ToDuration(timeout.value_or(options_->timeout))});
   ThrowIfFailed(shrunk.status());
-  auto heir =
-      c10::make_intrusive<Backend>(origin_, shrunk->rank(), shrunk->size(), options_->timeout);
-  heir->Adopt(*shrunk);
+  return Heir(*shrunk);
+}
+
+c10::intrusive_ptr<Backend> Backend::Grow(std::optional<std::chrono::milliseconds> timeout) {
+  const python::WithoutGil released;
+  const Result<Group> grown =
+      group().Grow({.timeout = ToDuration(timeout.value_or(options_->timeout))});
+  if (!grown.ok()) session()->NoteFailure();
+  ThrowIfFailed(grown.status());
+  if (*grown == group()) return nullptr;
+  Session::CloseAll("it has grown the world", session().get());
+  return Heir(*grown);
+}
+
+c10::intrusive_ptr<Backend> Backend::Heir(const Group& group) const {
+  auto heir = c10::make_intrusive<Backend>(origin_, group.rank(), group.size(), options_->timeout);
+  heir->Adopt(group);
   return heir;
+}
+
+std::string Backend::address() const {
+  const python::WithoutGil released;
+  const Result<std::string> address = group().address();
+  ThrowIfFailed(address.status());
+  return *address;
 }
 
 void Backend::abort() {

@@ -57,7 +57,12 @@ PYBIND11_MODULE(plait_torch_adapter, module) {
       .def("join", &Backend::Join)
       .def("join_within", &Backend::JoinWithin)
       .def("use_store", &Backend::UseStore)
-      .def("carry_on", &Backend::CarryOn);
+      .def("carry_on", &Backend::CarryOn)
+      .def("grow", &Backend::Grow)
+      .def("address", &Backend::address)
+      .def_property_readonly("newcomers", &Backend::newcomers)
+      .def("compressed_mean", &Backend::CompressedMean);
+  module.def("join_job", &Backend::JoinJob);
   module.def("close_all", [](const std::string& reason) {
     Session::CloseAll(reason, nullptr);
     ThrowIfFailed({});

@@ -9,6 +9,7 @@
 
 #include "plait/cancellation.h"
 #include "plait/future.h"
+#include "plait/tensor.h"
 
 namespace plait {
 
@@ -27,7 +28,18 @@ enum class Algorithm : std::uint8_t {
 std::string_view Name(Algorithm algorithm);
 Result<Algorithm> ParseAlgorithm(std::string_view name);
 
-// All ranks must agree on the key, the algorithm and the subdivisions.
+// How float32 values travel between hosts.
+enum class Compression : std::uint8_t {
+  kNone,
+  kBFloat16,  // Rounded to nearest.
+  kInt8,      // In blocks of 256 values, each with a scale of its own.
+};
+
+// none, bfloat16 and int8.
+std::string_view Name(Compression compression);
+Result<Compression> ParseCompression(std::string_view name);
+
+// All ranks must agree on the key, the algorithm, the subdivisions and the compression.
 struct CallOptions {
   // Calls without a key match by their order in the group, and run in that order. Calls with one
   // match by key, in any order, and must agree on the shape too. At most 1,024 bytes.
@@ -52,6 +64,14 @@ struct CallOptions {
   // For a call that may stay open, as a receive for a rare message: it has no deadline, and causes
   // no warning, until Future::ExpireAfter.
   bool standing = false;
+
+  // For a sum or a mean of float32 in host memory, by all_reduce or reduce_scatter. Sums are still
+  // taken in float32, and nothing is lost inside a host.
+  Compression compress = Compression::kNone;
+  // Error feedback for a compressed all_reduce: contiguous float32, as long as the tensor, and zero
+  // at first. Each call leaves here what compression lost on this rank, and the next sends it
+  // along.
+  std::optional<Tensor> residual;
 };
 
 }  // namespace plait

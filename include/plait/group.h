@@ -41,10 +41,12 @@ class Group {
   int rank() const;
   int size() const;
   const std::string& name() const;
-  // By rank: what each was in the group that the job began with.
+  // By rank: what each was in the group that the job began with. Newcomers count on from there.
   std::vector<int> global_ranks() const;
   // The numeric address at which the other ranks reach this one. Loopback if they share a host.
   std::string host() const;
+  // Whether both name one rank's handle on one group.
+  bool operator==(const Group& other) const { return impl_ == other.impl_; }
   // Why a collective would fail now, if the group has ended or a rank is known to have gone.
   Status failure() const;
 
@@ -126,6 +128,16 @@ class Group {
   // more than half of the ranks not known to have exited, or half with the lowest. If it fails,
   // this rank has left. Of the options it takes the timeout and the cancellation.
   Result<Group> Shrink(const CallOptions& options = {}) const;
+
+  // A collective, for between steps. If nobody waits to join, it gives this
+  // group. Otherwise it is Shrink, and the newcomers come after the old ranks. Of the options it
+  // takes the timeout and the cancellation.
+  Result<Group> Grow(const CallOptions& options = {}) const;
+  // The ranks that the latest Grow admitted, which in a newcomer is the one that admitted it.
+  std::vector<int> newcomers() const;
+  // Where this rank lets newcomers wait, for Join. It stays the same for as long as the
+  // rank is in the job. Other hosts can reach it only if the job has a token or TLS.
+  Result<std::string> address() const;
 
   // For wrappers that find a call invalid before they can make it: takes that call's place, so that
   // ranks whose call was valid get `cause` instead of waiting. Returns the error for the caller.

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -34,12 +35,24 @@ struct InitOptions {
   // Asked about 20 times a second by a thread that waits in start-up or in a blocking call, under
   // no lock. If it returns true, what the thread waits for is cancelled.
   std::function<bool()> interrupted;
+
+  // Whether a group with a `store` is that of the whole job, of which PLAIT_JOIN speaks.
+  bool whole_job = false;
 };
 
 // Blocks until every process of the job has called it, and returns the group of them all.
 Result<Group> Init(const InitOptions& options = {});
 
-// The same for a process that has several devices, each a member of the group. Their ranks are
+// Waits until the Grow of a running job admits this process. `address` is the Group::address of a
+// member, or several with commas between. If it is empty, it is PLAIT_JOIN. Of the options it takes
+// the timeout, the transport and `interrupted`.
+Result<Group> Join(std::string_view address, const InitOptions& options = {});
+
+// What Init does first if it has no store: it joins the job of PLAIT_JOIN, if that is under way and
+// this process has never been in it. Otherwise it gives nothing.
+Result<std::optional<Group>> Rejoin(const InitOptions& options = {});
+
+// Init for a process that has several devices, each a member of the group. Their ranks are
 // adjacent, and follow the order of the processes, which may differ in their counts. Give each
 // handle a thread of its own, or use the calls that return futures.
 Result<std::vector<Group>> InitDevices(int devices, const InitOptions& options = {});

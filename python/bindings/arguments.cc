@@ -81,6 +81,11 @@ void Arguments::ReadSubdivisions(nb::handle subdivisions) {
   }
 }
 
+void Arguments::ReadCompression(nb::handle compress, nb::handle residual) {
+  if (!compress.is_none()) options_.compress = Take(ParseCompression(Text("compress", compress)));
+  if (!residual.is_none()) options_.residual = Array(residual, Use::kWritten);
+}
+
 Tensor Arguments::Array(nb::handle array, Use use) { return Take(ViewArray(array, use)); }
 
 Parts Arguments::Cut(nb::handle arrays, nb::handle splits, int ranks, Use use) {

@@ -14,6 +14,7 @@ class Arguments {
   // Each takes None for the default.
   void ReadOptions(nanobind::handle key, nanobind::handle timeout, nanobind::handle algorithm);
   void ReadSubdivisions(nanobind::handle subdivisions);
+  void ReadCompression(nanobind::handle compress, nanobind::handle residual = nanobind::none());
 
   Tensor Array(nanobind::handle array, Use use = Use::kRead);
   // A list of arrays, or one cut along its first axis: evenly, or into `splits` rows.

@@ -61,9 +61,11 @@ class Invocation : public Arguments {
 
 using How = const nb::tuple&;
 
-auto AllReduce(const Group& group, handle x, handle op, handle subdivisions, How how) {
+auto AllReduce(const Group& group, handle x, handle op, handle subdivisions, handle compress,
+               handle residual, How how) {
   Invocation call(group, "all_reduce", how);
   call.ReadSubdivisions(subdivisions);
+  call.ReadCompression(compress, residual);
   return call.Make<const Tensor&, ReduceOp, const CallOptions&>(
       &Group::AllReduce, &Group::AllReduceAsync, call.Array(x, kWritten), call.Operator(op));
 }
@@ -75,8 +77,10 @@ auto Reduce(const Group& group, handle x, handle root, handle op, How how) {
                    call.Array(x, to == group.rank() ? kWritten : kRead), to, call.Operator(op));
 }
 
-auto ReduceScatter(const Group& group, handle x, handle splits, handle out, handle op, How how) {
+auto ReduceScatter(const Group& group, handle x, handle splits, handle out, handle op,
+                   handle compress, How how) {
   Invocation call(group, "reduce_scatter", how);
+  call.ReadCompression(compress);
   const Parts input = call.Cut(x, splits, group.size());
   return call.Make(&Group::ReduceScatter, &Group::ReduceScatterAsync, input,
                    call.Array(out, kWritten), call.Operator(op));
@@ -176,6 +180,15 @@ Group Shrink(const Group& group, handle timeout) {
   return *std::move(shrunk);
 }
 
+// Gives nothing if the group is the same.
+std::optional<Group> Grow(const Group& group, handle timeout) {
+  Arguments in;
+  in.ReadOptions(nb::none(), timeout, nb::none());
+  if (!in.error().ok()) Check(Unlocked([&] { return group.Refuse("grow", in.error()); }));
+  Group grown = Checked(Unlocked([&] { return group.Grow(in.options()); }));
+  return grown == group ? std::nullopt : std::optional(std::move(grown));
+}
+
 void Refuse(const Group& group, std::string_view name, std::string cause, std::string_view key) {
   const Status error(Code::kInvalidArgument, std::move(cause));
   Check(Unlocked([&] { return group.Refuse(name, error, key); }));
@@ -191,7 +204,7 @@ bool Wait(const Future<T>& future, handle timeout) {
   return true;
 }
 
-std::vector<Group> Join(handle devices, handle timeout) {
+std::vector<Group> StartUp(handle devices, handle timeout) {
   Arguments in;
   const int count = in.Integer("devices", devices);
   const InitOptions options = {.timeout = in.Seconds("the timeout", timeout),
@@ -201,6 +214,16 @@ std::vector<Group> Join(handle devices, handle timeout) {
   Result<std::vector<Group>> groups = Unlocked([&] { return InitDevices(count, options); });
   Check(groups.status());
   return *std::move(groups);
+}
+
+Group JoinJob(handle address, handle timeout) {
+  Arguments in;
+  const std::string_view doors = address.is_none() ? "" : in.Text("the address", address);
+  const InitOptions options = {.timeout = in.Seconds("the timeout", timeout),
+                               .interrupted = Joining::GroupInterrupted};
+  Check(in.error());
+  const Joining joining;
+  return Checked(Unlocked([&] { return Join(doors, options); }));
 }
 
 double ReadSeconds(const char* what, handle time) {
@@ -238,7 +261,8 @@ NB_MODULE(_core, module) {
   // Daemon threads and frames in tracebacks keep objects to the end, which is no leak.
   nb::set_leak_warnings(false);
   module.attr("version") = Version();
-  module.def("join", Join, nb::arg().none(), nb::arg().none());
+  module.def("init", StartUp, nb::arg().none(), nb::arg().none());
+  module.def("join", JoinJob, nb::arg().none(), nb::arg().none());
   module.def("mapped_bytes", MappedBytes);
   module.def("seconds", ReadSeconds, nb::arg(), nb::arg().none());
   module.def("parse_bytes", ParseBytes);
@@ -268,6 +292,10 @@ NB_MODULE(_core, module) {
   Bind(group, "recv", Recv);
   Bind(group, "split", Split);
   Bind(group, "shrink", Shrink);
+  Bind(group, "grow", Grow);
+  group.def_prop_ro("newcomers", &Group::newcomers);
+  group.def("address",
+            [](const Group& self) { return Checked(Unlocked([&] { return self.address(); })); });
   group.def("refuse", Refuse);
   group.def("abort", [](const Group& self, std::string_view reason) {
     Unlocked([&] { self.Abort(reason); });

@@ -22,7 +22,7 @@ from plait._errors import (
 )
 from plait._function import Function, function
 from plait._future import Future
-from plait._group import Group, init, init_devices
+from plait._group import Group, init, init_devices, join
 from plait._handle import Handle, Variable, tensor
 from plait._operand import Operand
 from plait._scope import deadline, device
@@ -57,6 +57,7 @@ __all__ = [
     "in_process",
     "init",
     "init_devices",
+    "join",
     "local_cluster",
     "lookup",
     "ops",

@@ -20,6 +20,7 @@ Op = Literal["sum", "mean", "prod", "min", "max", "band", "bor", "bxor"]
 Algorithm = Literal[
     "auto", "ring", "direct", "one_shot", "recursive_doubling", "tree", "hierarchical"
 ]
+Compression = Literal["none", "bfloat16", "int8"]
 
 Splits = Sequence[int] | NDArray[np.integer[Any]] | None
 
@@ -39,7 +40,7 @@ class Group:
     """One rank's handle on a group. Get one from `plait.init`.
 
     `rank` counts from 0 up to `size`. `global_ranks` gives, by rank, what each was in the group
-    that the job began with.
+    that the job began with. Newcomers count on from there.
 
     Arrays are anything with the buffer protocol or DLPack, in any layout. Every collective takes:
 
@@ -64,7 +65,7 @@ class Group:
         self.rank = native.rank
         self.size = native.size
         self.global_ranks = native.global_ranks
-        self._lineage = weakref.WeakSet([self])  # With the groups that it shrinks to.
+        self._lineage = weakref.WeakSet([self])  # With the groups that it shrinks and grows to.
         _open_groups.add(self)
 
     def __repr__(self) -> str:
@@ -89,12 +90,19 @@ class Group:
         timeout: Time | None = None,
         algorithm: Algorithm | None = None,
         subdivisions: int | Sequence[int] | None = None,
+        compress: Compression | None = None,
+        residual: Any = None,
     ) -> Any:
         """Reduces `x` in place, and returns it. All ranks get the same bits, on every run.
 
         `subdivisions` selects the ring algorithm, with that many rings or with these offsets.
+
+        `compress` sends a sum or a mean of float32 between hosts in fewer bits. `residual` is a
+        float32 array as long as `x`, zero at first, which carries what that lost to the next call.
         """
-        future = self._native.all_reduce(x, op, subdivisions, (key, timeout, algorithm, wait))
+        future = self._native.all_reduce(
+            x, op, subdivisions, compress, residual, (key, timeout, algorithm, wait)
+        )
         return x if future is None else Future(future, x, self)
 
     def reduce(
@@ -123,11 +131,17 @@ class Group:
         wait: bool = True,
         timeout: Time | None = None,
         algorithm: Algorithm | None = None,
+        compress: Compression | None = None,
     ) -> Any:
-        """Returns this rank's part of the reduction. All ranks must split alike."""
+        """Returns this rank's part of the reduction. All ranks must split alike.
+
+        `compress` is as for `all_reduce`.
+        """
         if out is None:
             out = self._output("reduce_scatter", key, x, lambda rows: self._share(rows, splits))
-        future = self._native.reduce_scatter(x, splits, out, op, (key, timeout, algorithm, wait))
+        future = self._native.reduce_scatter(
+            x, splits, out, op, compress, (key, timeout, algorithm, wait)
+        )
         return out if future is None else Future(future, out, self)
 
     def broadcast(
@@ -272,10 +286,29 @@ class Group:
         known to have exited. If it raises, this rank has left. A `with` block that this group
         began closes the new one too.
         """
-        group = Group(self._native.shrink(timeout))
-        group._lineage = self._lineage
-        self._lineage.add(group)
-        return group
+        return self._succeeded_by(self._native.shrink(timeout))
+
+    def grow(self, timeout: Time | None = None) -> "Group":
+        """Admits whoever waits to join. All ranks must call it, between steps.
+
+        If nobody waits, it returns this group. Otherwise it is `shrink`, and the newcomers come
+        after the old ranks. If it raises because a rank has failed, the others can still shrink.
+        """
+        native = self._native.grow(timeout)
+        return self if native is None else self._succeeded_by(native)
+
+    @property
+    def newcomers(self) -> list[int]:
+        """The ranks that the latest `grow` admitted. A newcomer begins with itself among them."""
+        return self._native.newcomers
+
+    @property
+    def address(self) -> str:
+        """Where this rank lets newcomers wait, for `plait.join`, for as long as it is in the job.
+
+        Other hosts can reach it only if the job has a token or TLS.
+        """
+        return self._native.address()
 
     def abort(self, reason: str = "") -> None:
         """Ends the group on every rank. Their calls raise `CancelledError`, with `reason`."""
@@ -284,6 +317,12 @@ class Group:
     def close(self) -> None:
         """Leaves the group, aborting calls in flight. It also happens at exit."""
         self._native.close(reason_in_flight(), True)
+
+    def _succeeded_by(self, native: _core.Group) -> "Group":
+        group = Group(native)
+        group._lineage = self._lineage
+        self._lineage.add(group)
+        return group
 
     def _joined(self, rows: int, splits: Splits) -> int:
         return rows * self.size if splits is None else _rows(splits)
@@ -304,9 +343,18 @@ def init(timeout: Time = 1800) -> Group:
 
     `plait run` and torchrun describe the job in RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT. A
     process without those is a group of one. `timeout` is the deadline, in seconds, of start-up and
-    of each call.
+    of each call. If PLAIT_JOIN names a job that is under way, this is `join`.
     """
     return init_devices(1, timeout)[0]
+
+
+def join(address: str | None = None, timeout: Time = 1800) -> Group:
+    """Waits until a running job admits this process with `grow`, and returns the grown group.
+
+    `address` is a member's, or several with commas between. The default is PLAIT_JOIN. `timeout` is
+    the deadline, in seconds, of the wait and of each call.
+    """
+    return Group(_core.join(address, timeout))
 
 
 def init_devices(devices: int, timeout: Time = 1800) -> list[Group]:
@@ -314,7 +362,7 @@ def init_devices(devices: int, timeout: Time = 1800) -> list[Group]:
 
     Their ranks are adjacent. Give each handle a thread of its own, or call with `wait=False`.
     """
-    return [Group(native) for native in _core.join(devices, timeout)]
+    return [Group(native) for native in _core.init(devices, timeout)]
 
 
 @on_exit

@@ -5,6 +5,7 @@ The others are in plait/torch/_patches.py.
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -57,8 +58,15 @@ def _let_plait_open_the_store() -> None:
             _replace_gloo()
         if "plait" not in asked and not ("gloo" in asked and process_group.replaces_gloo()):
             return original(backend, *arguments, **options)
+        from plait.torch._members import rejoin
         from plait.torch._store import initialize
 
+        if os.getenv("PLAIT_JOIN") and not dist.is_initialized():
+            given = inspect.signature(original).bind(backend, *arguments, **options).arguments
+            timeout = given.get("timeout") or dist.constants.default_pg_timeout
+            alias = "plait" if "plait" in asked else "gloo"
+            if rejoin(backend or "gloo", alias, timeout, given.get("device_id")):
+                return None
         return initialize(lambda: original(backend, *arguments, **options))
 
     c10d.init_process_group = dist.init_process_group = init_process_group

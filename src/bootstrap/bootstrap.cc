@@ -8,9 +8,9 @@
 
 #include "base/cores.h"
 #include "base/team.h"
+#include "base/try.h"
 #include "base/wire.h"
 #include "node/host.h"
-#include "transport/socket_address.h"
 
 namespace plait {
 namespace {
@@ -169,7 +169,8 @@ Result<Roster> DrawRoster(const std::vector<ProcessInfo>& infos, const Settings&
       const int global_rank = info.global_rank < 0 ? roster.size() : info.global_rank + device;
       roster.members.push_back({info.host_name, info.pid, hosts[info.host_id], task,
                                 ucx ? otherwise : info.transport, info.UnixAddress(device), "",
-                                global_rank, ucx, info.locality});
+                                global_rank, ucx, info.locality,
+                                HostIdWith(info.host_id, info.addresses)});
     }
     ++task;
   }
@@ -290,16 +291,12 @@ Result<Bootstrap> RunBootstrap(const StoreAllGather& all_gather,
                    cores >= 1, ThreadsOf(own, cores)};
 }
 
-Result<Addresses> ListenLike(const Roster::Member& member, Membership& membership,
+Result<Addresses> ListenAnew(Membership& membership, const std::string& tcp_host,
                              const Settings& settings) {
   Addresses addresses = {ProcessInfo{.name = Hex(SystemRandom().Bytes(12))}.UnixAddress(0), ""};
   PLAIT_RETURN_IF_ERROR(membership.Listen(addresses.unix_address).status());
-  if (member.tcp_address.empty()) return addresses;
-  const Result<SocketAddress> old = SocketAddress::Parse(member.tcp_address);
-  if (!old.ok()) return old.status();
-  Result<std::string> address = ListenOnTcp(membership, old->host(), settings);
-  if (!address.ok()) return address.status();
-  addresses.tcp_address = *std::move(address);
+  if (tcp_host.empty()) return addresses;
+  PLAIT_TRY(addresses.tcp_address, ListenOnTcp(membership, tcp_host, settings));
   return addresses;
 }
 

@@ -28,8 +28,8 @@ Result<Bootstrap> RunBootstrap(const StoreAllGather& all_gather,
                                std::span<Membership* const> memberships, int global_rank,
                                const std::string& store_host, const Settings& settings);
 
-// Has `membership` listen as `member` does, under new addresses.
-Result<Addresses> ListenLike(const Roster::Member& member, Membership& membership,
+// Has `membership` listen under new addresses, and on TCP too unless `tcp_host` is empty.
+Result<Addresses> ListenAnew(Membership& membership, const std::string& tcp_host,
                              const Settings& settings);
 
 }  // namespace plait

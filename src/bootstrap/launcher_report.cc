@@ -9,19 +9,30 @@
 #include "transport/socket_address.h"
 
 namespace plait {
+namespace {
 
-void ReportFailureOfAnotherRank() {
-  static std::atomic<bool> reported{false};  // Publishes nothing.
+void TellLauncher(bool admitted) {
   const char* variable = std::getenv(kReportVariable);
-  if (variable == nullptr || reported.exchange(true, std::memory_order_relaxed)) return;
+  if (variable == nullptr) return;
   std::string name;
   std::string rank;
   std::istringstream(variable) >> name >> rank;
+  if (admitted) rank += kAdmittedMark;
   const Result<SocketAddress> launcher = SocketAddress::Parse("unix:" + name);
   const Result<Fd> fd = Fd::Open("cannot create a socket",
                                  [] { return socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0); });
   if (!launcher.ok() || !fd.ok()) return;
-  sendto(fd->get(), rank.data(), rank.size(), MSG_DONTWAIT, launcher->raw(), launcher->size);
+  sendto(fd->get(), rank.data(), rank.size(), admitted ? 0 : MSG_DONTWAIT, launcher->raw(),
+         launcher->size);
 }
+
+}  // namespace
+
+void ReportFailureOfAnotherRank() {
+  static std::atomic<bool> reported{false};  // Publishes nothing.
+  if (!reported.exchange(true, std::memory_order_relaxed)) TellLauncher(false);
+}
+
+void ReportAdmission() { TellLauncher(true); }
 
 }  // namespace plait

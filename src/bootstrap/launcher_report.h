@@ -1,5 +1,6 @@
 // `plait run` passes on the exit code of the first rank that failed. A rank that only failed
 // because of that one can be quicker to exit, so it tells the launcher that it is not the cause.
+// And a rank tells it when it is in a job that newcomers can join.
 #pragma once
 
 namespace plait {
@@ -7,7 +8,10 @@ namespace plait {
 // Holds "NAME RANK": the launcher's abstract datagram socket, and what to send to it.
 inline constexpr const char* kReportVariable = "PLAIT_RUN_REPORT";
 
-// Does nothing under another launcher.
+inline constexpr char kAdmittedMark = '+';  // Follows the rank.
+
+// These do nothing under another launcher.
 void ReportFailureOfAnotherRank();
+void ReportAdmission();
 
 }  // namespace plait

@@ -11,6 +11,8 @@ namespace {
 constexpr std::array<std::string_view, 7> kAlgorithmNames = {
     "auto", "ring", "direct", "one_shot", "recursive_doubling", "tree", "hierarchical"};
 
+constexpr std::array<std::string_view, 3> kCompressionNames = {"none", "bfloat16", "int8"};
+
 // The side with a part for each rank, for the calls in which all ranks know all its sizes.
 const Side* SharedParts(const Call& call) {
   if (call.kind == Collective::kAllGather) return &call.output;
@@ -48,6 +50,12 @@ std::string_view Name(Algorithm algorithm) { return NameOf(algorithm, kAlgorithm
 
 Result<Algorithm> ParseAlgorithm(std::string_view name) {
   return Choose<Algorithm>("the algorithm", name, kAlgorithmNames);
+}
+
+std::string_view Name(Compression compression) { return NameOf(compression, kCompressionNames); }
+
+Result<Compression> ParseCompression(std::string_view name) {
+  return Choose<Compression>("the compression", name, kCompressionNames);
 }
 
 std::string_view Name(Collective kind) {
@@ -92,6 +100,7 @@ Signature Sign(const Call& call, int rank, int size) {
     detail.Add(options.subdivision_offsets.empty() ? options.subdivisions : 0);
     detail.AddAll(options.subdivision_offsets);
   }
+  if (Compressed(options)) detail.AddAll(Name(options.compress));
   if (const Tensor* tensor = call.subject()) {
     signature.dtype = tensor->dtype();
     if (tensor->dtype() == DType::kBytes) detail.AddAll(tensor->type_name());
@@ -123,6 +132,7 @@ std::uint64_t HashOfParts(const Call& call) {
 
 std::string Describe(const Call& call) {
   const CallOptions& options = *call.options;
+  if (call.kind == Collective::kAllReduce && call.root == kPollRoot) return "grow";
   std::string text(Name(call.kind));
   if (const Tensor* tensor = call.subject()) {
     text += " of " + DescribeData(call, *tensor);
@@ -136,6 +146,7 @@ std::string Describe(const Call& call) {
   if (options.algorithm != Algorithm::kAuto) {
     text += fmt::format(", algorithm {}", Name(options.algorithm));
   }
+  if (Compressed(options)) text += fmt::format(", compressed to {}", Name(options.compress));
   if (!options.subdivision_offsets.empty()) {
     text += fmt::format(", subdivision offsets {}", fmt::join(options.subdivision_offsets, " "));
   } else if (options.subdivisions != 0) {

@@ -72,8 +72,8 @@ struct Signature {
   // flow that the rank sends, less one of each that it expects. Over all ranks these add up to zero
   // if the two ends of every flow agree.
   std::uint64_t count = 0;
-  // A hash of what has no fixed size: uneven parts, subdivisions, an opaque type's name, and a
-  // keyed call's shape.
+  // A hash of what has no fixed size: uneven parts, subdivisions, the compression, an opaque
+  // type's name, and a keyed call's shape.
   std::uint64_t detail = 0;
   std::int32_t root = 0;
   Collective kind = Collective::kRefused;
@@ -103,6 +103,9 @@ struct Side {
   std::size_t parts = 0;
   bool listed = false;
 };
+
+// An all-reduce has no root. This one keeps Calls::Poll from matching a program's own.
+inline constexpr int kPollRoot = -2;
 
 // Refers to its caller's arguments.
 struct Call {
@@ -135,6 +138,10 @@ struct Call {
 
 inline bool Subdivided(const CallOptions& options) {
   return options.subdivisions != 0 || !options.subdivision_offsets.empty();
+}
+
+inline bool Compressed(const CallOptions& options) {
+  return options.compress != Compression::kNone;
 }
 
 // The rest need a valid call.

@@ -12,6 +12,13 @@ struct Calls {
     return {Collective::kAllReduce, Side::Of(input), Side::Of(output), op, 0, 0, &options};
   }
 
+  // The all-reduce in which Group::Grow asks whether anybody waits.
+  Call Poll(const Tensor& tensor) const {
+    Call call = AllReduce(tensor, tensor, ReduceOp::kMax);
+    call.root = kPollRoot;
+    return call;
+  }
+
   Call Reduce(const Tensor& tensor, int root, ReduceOp op) const {
     return {Collective::kReduce,
             Side::Of(tensor),

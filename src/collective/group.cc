@@ -2,12 +2,13 @@
 
 #include <unistd.h>
 
+#include <numeric>
+
 #include "base/try.h"
 #include "collective/calls.h"
+#include "collective/epoch.h"
 #include "collective/member.h"
-#include "collective/shrink.h"
 #include "collective/subgroup.h"
-#include "transport/socket_address.h"
 
 namespace plait {
 namespace {
@@ -51,9 +52,8 @@ std::vector<int> Group::global_ranks() const {
 
 std::string Group::host() const {
   const Roster& roster = *impl_->runtime().bootstrap().roster;
-  const Result<SocketAddress> own =
-      SocketAddress::Parse(roster.members[impl_->group().members[rank()]].tcp_address);
-  return own.ok() ? own->host() : "127.0.0.1";
+  const std::string own = TcpHostOf(roster.members[impl_->group().members[rank()]]);
+  return own.empty() ? "127.0.0.1" : own;
 }
 
 Status Group::failure() const {
@@ -187,6 +187,25 @@ Result<Group> Group::Shrink(const CallOptions& options) const {
   if (impl_->runtime().inherited()) return Inherited(impl_->group());
   PLAIT_TRY(std::shared_ptr<Impl> heir, ShrinkMember(*impl_, options));
   return Group(std::move(heir));
+}
+
+Result<Group> Group::Grow(const CallOptions& options) const {
+  if (impl_->runtime().inherited()) return Inherited(impl_->group());
+  PLAIT_TRY(std::shared_ptr<Impl> heir, GrowMember(*impl_, options));
+  return heir ? Group(std::move(heir)) : *this;
+}
+
+std::vector<int> Group::newcomers() const {
+  std::vector<int> ranks(impl_->newcomers().load(std::memory_order_relaxed));
+  std::iota(ranks.begin(), ranks.end(), size() - static_cast<int>(ranks.size()));
+  return ranks;
+}
+
+Result<std::string> Group::address() const {
+  if (impl_->runtime().inherited()) return Inherited(impl_->group());
+  PLAIT_TRY(const std::shared_ptr<Door> door, impl_->OpenDoor(false));
+  PLAIT_TRY(const std::string address, door->address());
+  return address.starts_with("tcp:") ? address.substr(4) : address;
 }
 
 Status Group::Refuse(std::string_view call, const Status& cause, std::string_view key) const {

@@ -1,9 +1,11 @@
 #include "plait/init.h"
 
+#include "base/per_process.h"
 #include "base/try.h"
 #include "base/wording.h"
 #include "bootstrap/launcher_report.h"
 #include "bootstrap/store_location.h"
+#include "collective/join.h"
 #include "collective/member.h"
 #include "node/environment.h"
 
@@ -63,12 +65,27 @@ Status AwaitAll(const std::vector<Future<>>& futures, const Patience& patience) 
   return {};
 }
 
-Status Join(std::vector<std::shared_ptr<Group::Impl>>& members, int devices,
-            const InitOptions& options) {
+Result<Settings> SettingsFor(int devices, const InitOptions& options) {
   PLAIT_RETURN_IF_ERROR(Validate(devices, options));
-  const Result<Settings> settings = Settings::FromEnvironment(options.transport);
+  PLAIT_TRY(Settings settings, Settings::FromEnvironment(options.transport));
+  SetLogLevel(settings.log_level);
+  return settings;
+}
+
+// PLAIT_JOIN speaks only of a process's first group, or a second would knock at the first's doors.
+std::atomic<bool>& InListedJob() {
+  struct Flag {
+    std::atomic<bool> set{false};  // Publishes nothing.
+  };
+  return PerProcess<Flag>().set;
+}
+
+Status StartUp(std::vector<std::shared_ptr<Group::Impl>>& members, int devices,
+               const InitOptions& options) {
+  const Result<Settings> settings = SettingsFor(devices, options);
   if (!settings.ok()) return settings.status();
-  SetLogLevel(settings->log_level);
+  const bool listed = !settings->doors.empty() && (!options.store || options.whole_job);
+  if (listed) PLAIT_RETURN_IF_ERROR(CheckGuarded(settings->doors, *settings));
   Patience patience = {Later(SystemClock().Now(), options.timeout), options.interrupted,
                        options.timeout};
   // Rank 0 keeps the store open until the barrier below, when all have read it.
@@ -100,17 +117,59 @@ Status Join(std::vector<std::shared_ptr<Group::Impl>>& members, int devices,
   futures.clear();
   for (const auto& member : members) futures.push_back(member->Greet());
   PLAIT_RETURN_IF_ERROR(AwaitAll(futures, patience));
+  // Only now, when no rank of this start-up can take the door for that of an earlier one.
+  if (listed && !InListedJob().exchange(true, std::memory_order_relaxed)) {
+    PLAIT_RETURN_IF_ERROR(members[0]->OpenDoor(true).status());
+    ReportAdmission();
+  }
   Log(LogLevel::kInfo, "{} joined group \"{}\" of {}. To look inside, {}",
       bootstrap->roster->Describe(bootstrap->first_rank), options.name, bootstrap->roster->size(),
       memberships[0]->HowToLookInside());
   return {};
 }
 
+Result<std::optional<Group>> Enter(std::string_view address, bool insist,
+                                   const InitOptions& options) {
+  PLAIT_TRY(const Settings settings, SettingsFor(1, options));
+  PLAIT_TRY(const std::vector<std::string> doors,
+            address.empty() ? settings.doors : ParseDoors("the address", address));
+  if (doors.empty())
+    return Invalid("it needs a member's address, and {} is not set", kJoinVariable);
+  PLAIT_TRY(std::shared_ptr<Group::Impl> member,
+            JoinAt(doors, insist || settings.respawned, settings, options));
+  if (!member) return std::optional<Group>();
+  InListedJob().store(true, std::memory_order_relaxed);
+  return std::optional(Group(std::move(member)));
+}
+
+constexpr const char* kJoiningFailed = "joining the running job failed";
+
 }  // namespace
 
+Result<Group> Join(std::string_view address, const InitOptions& options) {
+  const Result<std::optional<Group>> group = Enter(Trim(address), true, options);
+  if (!group.ok()) return group.status().WithContext(kJoiningFailed);
+  return group->value();  // NOLINT(bugprone-unchecked-optional-access): it has insisted.
+}
+
+Result<std::optional<Group>> Rejoin(const InitOptions& options) {
+  if (!IsSet(kJoinVariable) || InListedJob().load(std::memory_order_relaxed))
+    return std::optional<Group>();
+  Result<std::optional<Group>> group = Enter("", false, options);
+  return group.ok() ? group : group.status().WithContext(kJoiningFailed);
+}
+
 Result<std::vector<Group>> InitDevices(int devices, const InitOptions& options) {
+  if (!options.store && IsSet(kJoinVariable)) {
+    if (devices > 1)
+      return Invalid("{} is set, but a process with several devices cannot join a running job",
+                     kJoinVariable);
+    PLAIT_RETURN_IF_ERROR(Validate(devices, options));
+    PLAIT_TRY(const std::optional<Group> joined, Rejoin(options));
+    if (joined) return std::vector{*joined};
+  }
   std::vector<std::shared_ptr<Group::Impl>> members;
-  if (const Status status = Join(members, devices, options); !status.ok()) {
+  if (const Status status = StartUp(members, devices, options); !status.ok()) {
     if (status.code() == Code::kPeerFailed) ReportFailureOfAnotherRank();
     for (const auto& member : members) member->Close(status.message());
     return status.WithContext(fmt::format("joining group \"{}\" failed", options.name));

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include "base/try.h"
+
 namespace plait {
 
 Member::Member(std::shared_ptr<Runtime> runtime, std::shared_ptr<GroupState> group)
@@ -36,14 +38,14 @@ void Member::Abort(std::string_view reason) {
   engine().Abort(*group_, reason);
 }
 
-Future<Survivors> Member::BeginShrinking(Addresses next) {
+Future<Survivors> Member::BeginShrinking(Intent intent) {
   const MutexLock lock(mutex_);
   if (closing_ || std::exchange(shrinking_, true)) {
     return Future<Survivors>::Ready(
         Status(Code::kFailedPrecondition,
                closing_ ? "the group is closed" : "another thread is shrinking it"));
   }
-  return engine().BeginShrinking(*group_, std::move(next));
+  return engine().BeginShrinking(*group_, std::move(intent));
 }
 
 void Member::WithMembership(const std::function<void(Membership&)>& use) {
@@ -54,6 +56,28 @@ void Member::WithMembership(const std::function<void(Membership&)>& use) {
 Status Member::shrink_abort() {
   const MutexLock lock(mutex_);
   return shrink_abort_;
+}
+
+std::shared_ptr<Door> Member::door() {
+  const MutexLock lock(mutex_);
+  return door_;
+}
+
+// The old one goes outside the lock, since it waits for the node.
+void Member::SetDoor(std::shared_ptr<Door> door) {
+  const MutexLock lock(mutex_);
+  door_.swap(door);
+}
+
+Result<std::shared_ptr<Door>> Member::OpenDoor(bool listed) {
+  const MutexLock lock(mutex_);
+  if (closing_ || (shrinking_ && !door_))
+    return Status(Code::kFailedPrecondition, fmt::format("group \"{}\" is closed", group_->name));
+  if (!door_) {
+    PLAIT_TRY(door_, Door::Create(runtime_->settings(), listed, *runtime_->bootstrap().roster,
+                                  group_->members[group_->rank]));
+  }
+  return door_;
 }
 
 bool Member::Hurried() {
@@ -82,6 +106,7 @@ void Member::End(std::string_view reason, Ending ending, bool await_callbacks) {
     lock.unlock();
     return AwaitEnd(ending);
   }
+  SetDoor(nullptr);
   reason = reason.substr(0, kLongestReason);
   const bool orderly = ending == Ending::kOrderly;
   const Duration peer_timeout = runtime_->settings().peer_timeout;

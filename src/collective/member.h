@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "base/mutex.h"
+#include "collective/door.h"
 #include "collective/runtime.h"
 
 namespace plait {
@@ -33,11 +34,19 @@ class Member {
 
   void Abort(std::string_view reason);
   // Ends the group, and gives the outcome of the survivors' agreement. It fails if called again.
-  Future<Survivors> BeginShrinking(Addresses next);
+  Future<Survivors> BeginShrinking(Intent intent);
   // Gives `use` the membership, unless the member is closing.
   void WithMembership(const std::function<void(Membership&)>& use);
   // Not good once Abort has been called since shrinking began.
   Status shrink_abort();
+
+  // Null if it has none. It passes to the member of the next epoch.
+  std::shared_ptr<Door> door();
+  void SetDoor(std::shared_ptr<Door> door);
+  // Makes one if there is none. See Door::Create.
+  Result<std::shared_ptr<Door>> OpenDoor(bool listed);
+  // How many of the last ranks are new.
+  std::atomic<int>& newcomers() { return newcomers_; }
 
   // Of these two only the first call does anything, and later ones wait for it.
   void Close(std::string_view reason, bool finish_sends = false, bool await_callbacks = true) {
@@ -58,12 +67,14 @@ class Member {
   const std::shared_ptr<GroupState> group_;
   const std::shared_ptr<CompletionExecutor::Queue> callbacks_;
   std::atomic<bool> hurried_{false};  // Publishes nothing.
+  std::atomic<int> newcomers_{0};     // Publishes nothing.
   Promise<> ending_;
   const Future<> ended_ = ending_.future();
   Mutex mutex_;
   bool closing_ PLAIT_GUARDED_BY(mutex_) = false;
   bool shrinking_ PLAIT_GUARDED_BY(mutex_) = false;
   Status shrink_abort_ PLAIT_GUARDED_BY(mutex_);
+  std::shared_ptr<Door> door_ PLAIT_GUARDED_BY(mutex_);
 };
 
 struct Group::Impl : Member {

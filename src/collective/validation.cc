@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/wording.h"
 #include "collective/algorithms/planner.h"
+#include "collective/engine/staging.h"
 #include "plait/accelerator.h"
 #include "plait/group.h"
 #include "tensor/strided.h"
@@ -64,7 +65,7 @@ Status ValidateRank(const Call& call, int rank, int size) {
     if (call.root == rank) return Invalid("rank {} cannot send to or receive from itself", rank);
     if (!sends && call.root == kAnySource && size > 1) return {};
   }
-  if (call.root >= 0 && call.root < size) return {};
+  if (call.kind == Collective::kAllReduce || (call.root >= 0 && call.root < size)) return {};
   return Invalid("{} {} is out of range: the group has ranks 0 to {}",
                  !IsTransfer(call.kind) ? "root"
                  : sends                ? "destination"
@@ -136,6 +137,43 @@ Status ValidateSide(const Call& call, const Side& side, bool written) {
   return {};
 }
 
+Status ValidateResidual(const Call& call, const Tensor& residual) {
+  if (!Compressed(*call.options) || call.kind != Collective::kAllReduce)
+    return Invalid("a residual applies only to an all_reduce that is compressed");
+  PLAIT_RETURN_IF_ERROR(residual.status());
+  const std::size_t count = call.subject()->count();
+  if (residual.dtype() != DType::kFloat32 || residual.count() != count) {
+    return Invalid("the residual has {} {}, but must have {} float32", residual.count(),
+                   residual.type_name(), count);
+  }
+  if (residual.read_only() || residual.accelerator() != nullptr || !NeedsNoStaging(residual))
+    return Invalid("the residual must be writable, contiguous, aligned and in host memory");
+  for (const Side* side : {&call.input, &call.output}) {
+    if (FindOverlap(std::array{residual, side->tensors[0]}))
+      return Invalid("the residual overlaps the tensor in memory: give it an array of its own");
+  }
+  return {};
+}
+
+Status ValidateCompression(const Call& call) {
+  const CallOptions& options = *call.options;
+  if (options.compress > Compression::kInt8)
+    return ParseCompression(Name(options.compress)).status();
+  if (call.kind != Collective::kAllReduce && call.kind != Collective::kReduceScatter)
+    return Invalid("compression applies only to all_reduce and reduce_scatter");
+  if (call.subject()->dtype() != DType::kFloat32 || !Adds(call.op)) {
+    return Invalid("only a sum or a mean of float32 can be compressed, not {} with {}",
+                   call.subject()->type_name(), Name(call.op));
+  }
+  if (call.accelerator() != nullptr) {
+    return Invalid("only host memory can be compressed, but the tensor is on {}",
+                   call.accelerator()->name());
+  }
+  if (options.algorithm != Algorithm::kAuto || Subdivided(options))
+    return Invalid("a compressed call has its own algorithm, so none can be forced");
+  return {};
+}
+
 }  // namespace
 
 Status ValidateOptions(const Call& call) {
@@ -165,6 +203,9 @@ Status Validate(const Call& call, int rank, int size) {
       }
     }
   }
+  if (Compressed(*call.options)) PLAIT_RETURN_IF_ERROR(ValidateCompression(call));
+  if (call.options->residual)
+    PLAIT_RETURN_IF_ERROR(ValidateResidual(call, *call.options->residual));
   if (Reduces(call.kind) && !Supports(call.subject()->dtype(), call.op)) {
     return Unsupported(*call.subject(), call.op);
   }

@@ -6,6 +6,33 @@
 #include "base/wording.h"
 
 namespace plait {
+namespace {
+
+std::string EncodeNewcomers(std::span<const Roster::Member> newcomers) {
+  WireWriter writer;
+  for (const Roster::Member& newcomer : newcomers) writer.PutString(newcomer.Encode());
+  return writer.bytes();
+}
+
+std::vector<Roster::Member> DecodeNewcomers(std::string_view bytes) {
+  std::vector<Roster::Member> newcomers;
+  for (WireReader reader(bytes); auto newcomer = Roster::Member::Decode(reader.GetString());)
+    newcomers.push_back(*std::move(newcomer));
+  return newcomers;
+}
+
+void AddNewcomer(Roster& roster, Roster::Member newcomer) {
+  const auto& members = roster.members;
+  const auto neighbour = std::ranges::find(members, newcomer.host_id, &Roster::Member::host_id);
+  newcomer.host = neighbour != members.end()
+                      ? neighbour->host
+                      : std::ranges::max(members, {}, &Roster::Member::host).host + 1;
+  newcomer.task = roster.size();
+  newcomer.global_rank = roster.global_ranks_used++;
+  roster.members.push_back(std::move(newcomer));
+}
+
+}  // namespace
 
 std::uint64_t Agreement::GroupOf(const Notice& notice) {
   return WireReader(notice.body).Get<std::uint64_t>();
@@ -18,7 +45,7 @@ Agreement::Agreement(Overlay& overlay, const Roster& roster, Candidacy own,
       group_(own.group),
       members_(std::move(own.members)),
       rank_(own.rank),
-      next_(std::move(own.next)),
+      intent_(std::move(own.intent)),
       promise_(std::move(promise)),
       votes_(members_.size()) {
   for (int rank = 0; rank < size(); ++rank) rank_of_[members_[rank]] = rank;
@@ -62,7 +89,11 @@ void Agreement::OnNotice(const Notice& notice) {
 void Agreement::Say(Step step, int leader, std::string_view members) {
   WireWriter writer;
   writer.Put(group_).Put(step).Put(leader).PutString(members);
-  if (step == Step::kFollow) writer.PutString(next_.unix_address).PutString(next_.tcp_address);
+  if (step == Step::kFollow) {
+    const auto& [next, newcomers] = intent_;
+    writer.PutString(next.unix_address).PutString(next.tcp_address).Put(newcomers.has_value());
+    if (newcomers) writer.PutString(EncodeNewcomers(*newcomers));
+  }
   overlay_.Announce(Notice::Topic::kAgreement, writer.bytes());
   Note(members_[rank_], writer.bytes());
 }
@@ -73,15 +104,17 @@ void Agreement::Note(int job_rank, std::string_view body) {
   const auto step = reader.Get<Step>();
   const int leader = reader.Get<std::int32_t>();
   const std::string_view members = reader.GetString();
-  Addresses next;
-  if (step == Step::kFollow)
-    next = {std::string(reader.GetString()), std::string(reader.GetString())};
+  Intent intent;
+  if (step == Step::kFollow) {
+    intent.next = {std::string(reader.GetString()), std::string(reader.GetString())};
+    if (reader.Get<bool>()) intent.newcomers = DecodeNewcomers(reader.GetString());
+  }
   if (!reader.Finished() || !rank_of_.contains(job_rank)) return;
   const int origin = rank_of_[job_rank];
-  const bool whole = std::ssize(members) == size();
+  const bool whole = std::ssize(members) >= size();
   if (step == Step::kFollow) {
     votes_[origin].follows = leader;
-    votes_[origin].next = std::move(next);
+    votes_[origin].intent = std::move(intent);
   } else if (step == Step::kAccept) {
     votes_[origin].accepted = leader;
   } else if (step == Step::kPropose && whole && origin > proposer_) {
@@ -107,17 +140,30 @@ void Agreement::Advance() {
   while (DepartureOf(leader) != nullptr) ++leader;
   if (votes_[rank_].follows != leader) Say(Step::kFollow, leader);
   if (leader == rank_ && proposer_ < rank_ && AllWhoRemain(&Vote::follows, leader)) {
-    std::string members = proposal_;
-    for (int rank = 0; proposal_.empty() && rank < size(); ++rank) {
-      members.push_back(DepartureOf(rank) == nullptr ? '\1' : '\0');
-    }
-    Say(Step::kPropose, leader, members);
+    Say(Step::kPropose, leader, proposal_.empty() ? FreshProposal() : proposal_);
   }
   if (proposer_ == leader && votes_[rank_].accepted != leader) Say(Step::kAccept, leader);
   if (leader == rank_ && AllWhoRemain(&Vote::accepted, leader)) {
     Say(Step::kDecide, leader, proposal_);
     Finish(Decided());
   }
+}
+
+// A rank that only shrinks the group is not ready to meet a newcomer.
+std::string Agreement::FreshProposal() const {
+  std::string members;
+  std::vector<Roster::Member> newcomers;
+  bool all_grow = true;
+  for (int rank = 0; rank < size(); ++rank) {
+    members.push_back(DepartureOf(rank) == nullptr ? '\1' : '\0');
+    if (members.back() == 0) continue;
+    const auto& waiting = votes_[rank].intent.newcomers;
+    all_grow &= waiting.has_value();
+    if (waiting) newcomers.insert(newcomers.end(), waiting->begin(), waiting->end());
+  }
+  const std::size_t room = std::min<std::size_t>(kMostNewcomers, kMostRanks - size());
+  newcomers.resize(all_grow ? std::min(newcomers.size(), room) : 0);
+  return members + EncodeNewcomers(newcomers);
 }
 
 Status Agreement::CheckQuorum() const {
@@ -128,7 +174,7 @@ Status Agreement::CheckQuorum() const {
     if (const Departure* departure = DepartureOf(rank); departure == nullptr) {
       has_lowest |= lost.empty();
       ++remaining;
-    } else if (!departure->exited()) {
+    } else if (!departure->exited() || overlay_.MayHaveHeirs(members_[rank])) {
       lost.push_back(rank);
     }
   }
@@ -165,9 +211,16 @@ Result<Survivors> Agreement::Decided() const {
     if (rank == rank_) survivors.rank = roster->size();
     Roster::Member member = roster_.members[members_[rank]];
     member.task = roster->size();
-    member.unix_address = votes_[rank].next.unix_address;
-    member.tcp_address = votes_[rank].next.tcp_address;
+    member.unix_address = votes_[rank].intent.next.unix_address;
+    member.tcp_address = votes_[rank].intent.next.tcp_address;
     roster->members.push_back(std::move(member));
+  }
+  roster->global_ranks_used =
+      std::max(roster_.global_ranks_used,
+               std::ranges::max(roster_.members, {}, &Roster::Member::global_rank).global_rank + 1);
+  for (Roster::Member& newcomer : DecodeNewcomers(std::string_view(decision_).substr(size()))) {
+    AddNewcomer(*roster, std::move(newcomer));
+    ++survivors.newcomers;
   }
   roster->crowded = roster_.crowded;
   roster->threads = roster_.threads;

@@ -1,12 +1,14 @@
-// The agreement of a group's survivors on who they are. It is one round of Paxos over the overlay's
-// notices.
+// The agreement of a group's survivors on the members of its next epoch. It is one round of Paxos
+// over the overlay's notices.
 //
 // The *leader* is the lowest rank that has not departed, so it only ever moves up, and its rank
 // serves as the ballot.
 //
-//   follow   each rank names its leader, and gives the addresses of its next membership
+//   follow   each rank names its leader, and gives the addresses of its next membership. One that
+//            grows the group adds the newcomers that wait at its door
 //   propose  the leader, once all who remain follow it: the latest proposal that it has seen, since
-//            that may have been decided somewhere; or else all who remain
+//            that may have been decided somewhere; or else all who remain, and if they all grow
+//            the group, their newcomers
 //   accept   each rank, if the proposal is its leader's
 //   decide   the leader, once all who remain have accepted
 //
@@ -31,11 +33,22 @@ struct Addresses {
   std::string tcp_address;
 };
 
+// The most newcomers of one epoch, which keeps a notice within a frame.
+inline constexpr std::size_t kMostNewcomers = 512;
+
+// What a rank brings to the next epoch.
+struct Intent {
+  Addresses next;
+  std::optional<std::vector<Roster::Member>> newcomers;  // Null if it only shrinks the group.
+};
+
 struct Survivors {
-  std::shared_ptr<const Roster> roster;  // In their old order, each a task of its own.
+  // In their old order, and then the newcomers. Each is a task of its own.
+  std::shared_ptr<const Roster> roster;
   int rank = 0;
   // Whether a rank was left out that may still be running, and has yet to learn of that.
   bool dropped_any = false;
+  int newcomers = 0;
 };
 
 // A rank's entry into the agreement of one of its groups.
@@ -44,7 +57,7 @@ struct Candidacy {
   std::vector<int> members;  // Their ranks in the job. All other ranks here are the group's.
   int rank = 0;
   std::vector<int> left;  // Those that have closed the group.
-  Addresses next;
+  Intent intent;
 };
 
 // Lives on the scheduler. Until a rank has one, the others wait for it.
@@ -71,7 +84,7 @@ class Agreement {
   struct Vote {
     int follows = -1;
     int accepted = -1;
-    Addresses next;
+    Intent intent;
   };
 
   const Departure* DepartureOf(int rank) const;
@@ -79,6 +92,7 @@ class Agreement {
   void Say(Step step, int leader, std::string_view members = {});
   void Note(int job_rank, std::string_view body);
   void Advance();
+  std::string FreshProposal() const;
   Status CheckQuorum() const;
   bool AllWhoRemain(int Vote::* field, int leader) const;
   void Finish(Result<Survivors> outcome);
@@ -89,13 +103,13 @@ class Agreement {
   const std::uint64_t group_;
   const std::vector<int> members_;
   const int rank_;
-  const Addresses next_;
+  const Intent intent_;
   std::unordered_map<int, int> rank_of_;
   std::map<int, Departure> left_;
   std::optional<Promise<Survivors>> promise_;
   std::vector<Vote> votes_;  // By rank.
   int proposer_ = -1;
-  std::string proposal_;  // A byte for each rank: 1 if it is a member.
+  std::string proposal_;  // A byte for each rank, 1 if it is a member, and then the newcomers.
   std::string decision_;
 };
 

@@ -25,12 +25,14 @@ void Keep(std::optional<Promise<>>& promise, const Status& status) {
 
 Overlay::Overlay(Scheduler& scheduler, Connector& connector, const Roster& roster, int rank,
                  Duration peer_timeout, Listeners listeners)
-    : connector_(connector),
+    : clock_(scheduler),
+      connector_(connector),
       roster_(roster),
       rank_(rank),
       peer_timeout_(peer_timeout),
       tick_(TickFor(peer_timeout)),
       listeners_(std::move(listeners)),
+      last_awake_(scheduler.Now()),
       silent_(roster.size()),
       last_notice_(roster.size()),
       news_(roster.size()),
@@ -216,6 +218,7 @@ void Overlay::Depart(Departure departure, const Neighbour* from) {
   WireWriter frame;
   frame.Put(Frame::kDeparture).Put(rank).Put(departure.how).PutString(departure.detail);
   Flood(frame.bytes(), true, from);
+  if (departure.exited() && departure.how != How::kLeft && OutOfTouch()) unwitnessed_.insert(rank);
   departures_[rank] = departure;
   for (Neighbour& neighbour : neighbours_) {
     // A lost rank keeps its connections, so that it can read its fate if it wakes.
@@ -255,10 +258,33 @@ bool Overlay::Calm() const {
   });
 }
 
+void Overlay::NotePause() {
+  const TimePoint now = clock_.Now();
+  if (now >= paused_counts_until_) paused_ = {};
+  if (const Duration gap = now - std::exchange(last_awake_, now); gap > 2 * tick_) {
+    paused_ += gap;
+    paused_counts_until_ = Later(now, 2 * peer_timeout_);
+  }
+}
+
+// It stays so for a moment, in which the news of the other ranks comes.
+bool Overlay::OutOfTouch() {
+  NotePause();
+  Duration silence{};
+  for (const Neighbour& neighbour : neighbours_) {
+    if (Watched(neighbour)) silence = std::max(silence, neighbour.silence);
+  }
+  if (paused_ + silence < peer_timeout_ - tick_) return false;
+  paused_ = peer_timeout_;
+  paused_counts_until_ = std::max(paused_counts_until_, clock_.Now() + 2 * tick_);
+  return true;
+}
+
 // Silence is counted in ticks, not by the clock: when a whole job is suspended and resumed, the
 // pause is one tick, and nobody is blamed for it.
 void Overlay::Tick() {
   timer_.Start(tick_, [this] { Tick(); });
+  NotePause();
   if (departed(rank_)) return;
   // A rank that hears nobody is most likely the one that is cut off. It keeps its suspicions to
   // itself and gives the others' verdict a head start, in case its network comes back just then.

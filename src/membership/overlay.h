@@ -12,6 +12,7 @@
 #include <list>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -63,6 +64,9 @@ class Overlay {
     const auto found = departures_.find(rank);
     return found == departures_.end() ? nullptr : &found->second;
   }
+  // Whether this rank had been out of touch for a peer's timeout when it learnt of that departure.
+  // The other may then have dropped it, and have passed the job on to newcomers before it exited.
+  bool MayHaveHeirs(int rank) const { return unwitnessed_.contains(rank); }
 
  private:
   struct Neighbour {
@@ -89,10 +93,13 @@ class Overlay {
   void Depart(Departure departure, const Neighbour* from);
   void End(Neighbour& neighbour);
   void CheckHeard();
+  void NotePause();
+  bool OutOfTouch();
   void Tick();
   void ReportSilence(int rank, bool silent);
   void NoteSilence(int witness, int rank, bool silent);
 
+  const Clock& clock_;
   Connector& connector_;
   const Roster& roster_;
   const int rank_;
@@ -102,6 +109,10 @@ class Overlay {
 
   std::list<Neighbour> neighbours_;
   std::map<int, Departure> departures_;
+  std::set<int> unwitnessed_;
+  TimePoint last_awake_;
+  Duration paused_{};  // How long this rank itself has not run, in pauses that count until then.
+  TimePoint paused_counts_until_;
   std::vector<bool> silent_;                // By rank: there has been a warning, and no word since.
   std::vector<std::uint64_t> last_notice_;  // By origin.
   NewsLog news_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,9 @@ enum class LinkKind : std::uint8_t { kInProcess, kShm, kTcp };
 
 struct Roster {
   struct Member {
+    std::string Encode() const;
+    static std::optional<Member> Decode(std::string_view bytes);
+
     std::string host_name;
     int pid = 0;
     int host = 0;  // Equal for members that can share memory.
@@ -21,9 +25,10 @@ struct Roster {
     Transport transport = Transport::kAuto;
     std::string unix_address;
     std::string tcp_address;  // Empty in a job that needs no TCP.
-    int global_rank = 0;      // In the group that the job began with.
+    int global_rank = 0;      // In the group that the job began with, or the next for a newcomer.
     bool ucx = false;         // Its links that would be TCP go over UCX.
     Locality locality;
+    std::string host_id;  // By which a newcomer finds its `host`.
   };
 
   int size() const { return static_cast<int>(members.size()); }
@@ -61,6 +66,7 @@ struct Roster {
   // Goes into the handshake with the secret. It keeps out of a group of survivors a dropped rank
   // that dials a port which the group has taken over.
   std::string epoch;
+  int global_ranks_used = 0;  // Also by those who have gone. It is 0 until the members change.
 };
 
 }  // namespace plait

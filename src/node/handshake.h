@@ -21,7 +21,7 @@
 
 namespace plait {
 
-inline constexpr std::uint32_t kProtocolVersion = 6;
+inline constexpr std::uint32_t kProtocolVersion = 7;
 inline constexpr std::string_view kHandshakeMagic = "plait\r\n\x1a";
 
 enum class Purpose : std::uint8_t {
@@ -32,6 +32,7 @@ enum class Purpose : std::uint8_t {
   kStatus,  // Needs no secret on a Unix socket, which has checked that the user is the same.
   kUcxLink,
   kDrain,  // Asks the acceptor to read its links, since a send has no room in one.
+  kJoin,   // A newcomer at a member's door.
 };
 
 // Among ranks these are ranks. Among workers they are the halves of the dialer's incarnation.

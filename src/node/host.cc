@@ -56,6 +56,10 @@ std::uint64_t HashOfAddresses() {
   return hash.value();
 }
 
+std::string HostIdWith(const std::string& host_id, std::uint64_t hash_of_addresses) {
+  return fmt::format("{}/{:x}", host_id.substr(host_id.find(':') + 1), hash_of_addresses);
+}
+
 std::string NumericHost(const std::string& host) {
   const Result<SocketAddress> address = SocketAddress::Parse(TcpAddress(host, 0));
   return !host.empty() && address.ok() ? address->host() : "";

@@ -17,6 +17,8 @@ std::string HostId();
 bool ListensHere(const std::string& unix_address);
 // It differs between such clones.
 std::uint64_t HashOfAddresses();
+// Both in one, for a process that cannot try: equal only on one host.
+std::string HostIdWith(const std::string& host_id, std::uint64_t hash_of_addresses);
 
 // The address of that host. Empty if it has none.
 std::string NumericHost(const std::string& host);

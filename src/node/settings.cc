@@ -50,6 +50,31 @@ Status ReadTls(Settings& settings) {
 
 }  // namespace
 
+Result<std::vector<std::string>> ParseDoors(std::string_view what, std::string_view list) {
+  constexpr std::size_t kLongestUnixAddress = 100;
+  std::vector<std::string> doors;
+  for (const std::string& word : Split(list, ',')) {
+    std::string_view door = Trim(word);
+    if (door.empty()) continue;
+    if (door.starts_with("unix:") && door.size() <= kLongestUnixAddress) {
+      doors.emplace_back(door);
+      continue;
+    }
+    if (door.starts_with("tcp:")) door.remove_prefix(door.starts_with("tcp://") ? 6 : 4);
+    const std::size_t colon = door.rfind(':');
+    const auto port = colon == std::string_view::npos || colon == 0
+                          ? std::nullopt
+                          : ParseNumber(door.substr(colon + 1), 1, kLastPort);
+    if (!port)
+      return Invalid("{} has \"{}\", which is neither HOST:PORT nor unix:NAME", what, Trim(word));
+    doors.push_back(fmt::format("tcp:{}:{}", door.substr(0, colon), *port));
+  }
+  if (doors.empty() || doors.size() > kMostDoors)
+    return Invalid("{} has {} addresses, but must have from 1 to {}", what, doors.size(),
+                   kMostDoors);
+  return doors;
+}
+
 Result<Settings> Settings::FromEnvironment(std::string_view transport) {
   Settings settings;
   if (!transport.empty() || IsSet("PLAIT_TRANSPORT")) {
@@ -79,6 +104,10 @@ Result<Settings> Settings::FromEnvironment(std::string_view transport) {
   if (IsSet("PLAIT_THREADS")) {
     PLAIT_TRY(settings.threads, WholeVariable("PLAIT_THREADS", 1, Team::kMostThreads));
   }
+  if (IsSet(kJoinVariable)) {
+    PLAIT_TRY(settings.doors, ParseDoors(kJoinVariable, Variable(kJoinVariable)));
+  }
+  settings.respawned = IsSet(kRespawnedVariable) && Variable(kRespawnedVariable) != "0";
   settings.token = Variable("PLAIT_TOKEN");
   settings.trace_folder = Variable("PLAIT_TRACE");
   return settings;

@@ -78,7 +78,7 @@ def test_the_libraries_export_what_is_public_and_what_plaits_own_parts_need():
     classes = re.findall(r"^(?:class|struct) (?:\[\[\w+\]\] )?(\w+) [:{]", headers, re.MULTILINE)
     declared = set(re.findall(r"^\w.* (\w+)\(.*[;,]$", headers, re.MULTILINE))
     public = {*classes, *declared, "internal"}
-    core, rpc = (package / f"lib/libplait_{name}.so.2" for name in ("core", "rpc"))
+    core, rpc = (package / f"lib/libplait_{name}.so.3" for name in ("core", "rpc"))
     parts = [rpc, package / "bin/plait", plait._core.__file__]
     needed = {name.split("::")[0] for part in parts for name in symbols(part, "-u")}
     # Without nvcc, the part that needs these is not built.
@@ -96,4 +96,4 @@ def test_the_libraries_export_what_is_public_and_what_plaits_own_parts_need():
     wanted.remove("Cluster::Own")  # A private template.
     assert len(wanted) > 100
     assert wanted - {name.removeprefix("internal::") for name in exported} == set()
-    assert "[libplait_core.so.2]" in run("readelf", "-d", core).out
+    assert "[libplait_core.so.3]" in run("readelf", "-d", core).out

@@ -65,9 +65,10 @@ void Runtime::Abort(GroupState& group, std::string_view reason) {
   Wake();
 }
 
-Future<Survivors> Runtime::Shrink(const Runtime& heir) {
+Future<Survivors> Runtime::Shrink(const Runtime& heir,
+                                  std::optional<std::vector<Roster::Member>> newcomers) {
   Wake();
-  return executor_->BeginShrinking(*group_, {heir.address_, heir.address_});
+  return executor_->BeginShrinking(*group_, {{heir.address_, heir.address_}, std::move(newcomers)});
 }
 
 void Runtime::Close(GroupState& group, std::string_view reason, bool last) {

@@ -28,10 +28,12 @@ class Runtime {
   void Abort(GroupState& group, std::string_view reason);
   void CloseSubgroup(GroupState& group, std::string_view reason);
   void Abort(std::string_view reason) { Abort(*group_, reason); }
-  Future<Survivors> Shrink(const Runtime& heir);
+  Future<Survivors> Shrink(const Runtime& heir,
+                           std::optional<std::vector<Roster::Member>> newcomers = {});
   // Closes all groups as a process would. Unless it `stays` to answer, its loop then ends.
   void Close(std::string_view reason, bool stays = false);
 
+  const std::string& address() const { return address_; }
   Host& host() { return host_; }
   Executor& executor() { return *executor_; }
   GroupState& group() { return *group_; }

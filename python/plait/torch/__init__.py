@@ -4,14 +4,16 @@ The backend needs no import: `init_process_group("plait")` works once Plait is i
 """
 
 from plait.torch._adapter import build_adapter
+from plait.torch._compression import compression
 from plait.torch._device import device_of
+from plait.torch._elastic import Elastic
 from plait.torch._embedding import Embedding, EmbeddingBags
 from plait.torch._function import function
 from plait.torch._handles import from_handle, to_handle
 from plait.torch._loading import load
+from plait.torch._members import address, grow, join, newcomers, shrink
 from plait.torch._moving import to
 from plait.torch._opening import device
-from plait.torch._shrink import shrink
 from plait.torch._tensors import empty
 from plait_autoload import register, register_rpc
 from plait_autoload.process_group import ProcessGroupPlait
@@ -21,16 +23,22 @@ register()
 register_rpc()
 
 __all__ = [
+    "Elastic",
     "Embedding",
     "EmbeddingBags",
     "ProcessGroupPlait",
+    "address",
     "build_adapter",
+    "compression",
     "device",
     "device_of",
     "empty",
     "from_handle",
     "function",
+    "grow",
+    "join",
     "load",
+    "newcomers",
     "shrink",
     "to",
     "to_handle",

@@ -77,6 +77,12 @@ def ready_made() -> Any:
     return _ready_made.pop() if _ready_made else None
 
 
+def prepare_backend() -> None:
+    _patches.apply()
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        adapter().watch_for_interrupts()
+
+
 def start(
     backend: Any,
     store: dist.Store,
@@ -92,9 +98,7 @@ def start(
 
     `ranks` are those of the default group, if the new one is known to be a part of that.
     """
-    _patches.apply()
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        adapter().watch_for_interrupts()
+    prepare_backend()
     world = None
     if name is None or not dist.is_initialized():
         name, global_rank = "by hand" if name is None else "world", rank

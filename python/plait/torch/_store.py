@@ -1,4 +1,4 @@
-"""PyTorch's store: opening it at start-up, and replacing it if it has gone with rank 0."""
+"""PyTorch's store: opening it at start-up, and replacing it if it has gone or a rank lacks it."""
 
 import contextlib
 import os
@@ -14,6 +14,7 @@ from plait.torch import _patches
 from plait.torch._tcp_store import PATIENCE, opening_stores
 
 _lost = False  # It outlasts a shrink in which another death spoilt the replacing.
+_grown = False  # From then on, the ranks may have begun with different kinds of store.
 _visited: set[tuple[str, int]] = set()
 
 
@@ -46,11 +47,17 @@ def initialize(init_process_group: Callable[[], None]) -> None:
         attempt()
 
 
-def living_store(store: dist.Store, backend: Any, keeper_gone: bool) -> dist.Store:
+def living_store(store: dist.Store | None, backend: Any, keeper_gone: bool) -> dist.Store:
     """A collective. If it fails, so has the group, whose next shrink tries again."""
-    global _lost
+    global _lost, _grown
+    if store is None:
+        store = dist.HashStore()
     base = getattr(store, "_underlying_non_prefix_store", store)
-    if not isinstance(base, dist.TCPStore) or os.getenv("TORCHELASTIC_USE_AGENT_STORE") == "True":
+    _grown |= bool(backend.newcomers)
+    kept_by_a_rank = (
+        isinstance(base, dist.TCPStore) and os.getenv("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    )
+    if not kept_by_a_rank and not _grown:
         return store
     _lost |= keeper_gone
     with contextlib.suppress(RuntimeError):
@@ -88,6 +95,10 @@ def _replace(old: Any, backend: Any) -> dist.Store:
         raise RuntimeError("rank 0 could not open a store")
     if new is None:
         host, digits = bytes(address.tolist()).rstrip(b"\0").decode().rsplit(":", 1)
+        try:  # PyTorch would go on trying to reach a rank that has just died.
+            socket.create_connection((host, int(digits)), PATIENCE.total_seconds()).close()
+        except OSError as error:
+            raise RuntimeError("cannot reach the store of rank 0") from error
         new = dist.TCPStore(host, int(digits), None, False, PATIENCE)
     new.set_timeout(old.timeout)
     return new

@@ -37,6 +37,32 @@ Edges HeapEdges(std::size_t node, std::size_t size, std::size_t arity, RankOf ra
   return edges;
 }
 
+// The edges of a rank in the tree of its host, whose leader is the rank at `top`, counting round.
+Edges InsideEdges(const Hosts& hosts, Location own, std::size_t top) {
+  const std::vector<int>& here = hosts[own.host];
+  top %= here.size();
+  return HeapEdges((own.position + here.size() - top) % here.size(), here.size(), kArityInHost,
+                   [&](std::size_t node) { return here[(top + node) % here.size()]; });
+}
+
+// The edges of the leader of `own_host` in a star of the leaders around the rank at `centre`.
+Edges StarEdges(const Hosts& hosts, std::size_t own_host, Location centre) {
+  const auto leader = [&](std::size_t host) {
+    return hosts[host][centre.position % hosts[host].size()];
+  };
+  if (own_host != centre.host) return {.parent = {leader(centre.host)}};
+  Edges edges;
+  for (std::size_t step = 1; step < hosts.size(); ++step)
+    edges.children.push_back(leader((own_host + step) % hosts.size()));
+  return edges;
+}
+
+std::size_t RailsFor(const Hosts& hosts, std::size_t bytes, std::size_t fields) {
+  const std::size_t largest = std::ranges::max(hosts, {}, &std::vector<int>::size).size();
+  return std::clamp<std::size_t>(bytes / (fields * kSmallestRail), 1,
+                                 std::min(kMostRails, largest));
+}
+
 // A field goes `up` to the rank that finishes it, and `down` from there. `inside` is the tree of
 // this rank's host, and the other two are empty unless it leads that.
 std::vector<Step> FieldSteps(const Edges& inside, const Edges& up, const Edges& down,
@@ -112,13 +138,10 @@ bool HostsFormTrees(std::size_t hosts, std::size_t bytes) {
 Lanes HierarchicalAllReduce(const Hosts& hosts, int rank, std::size_t count,
                             std::size_t element_bytes) {
   const Location own = LocationOf(hosts, rank);
-  const std::vector<int>& here = hosts[own.host];
   const std::size_t size = hosts.size();
   const bool trees = HostsFormTrees(size, count * element_bytes);
   const std::size_t fields = trees ? 2 : size;  // Of each rail.
-  const std::size_t rails = std::clamp<std::size_t>(
-      count * element_bytes / (fields * kSmallestRail), 1,
-      std::min(kMostRails, std::ranges::max(hosts, {}, &std::vector<int>::size).size()));
+  const std::size_t rails = RailsFor(hosts, count * element_bytes, fields);
   const std::size_t field_size = PartSize(count, rails * fields, element_bytes);
   Lanes lanes;
   for (std::size_t field = 0; field * field_size < count; ++field) {
@@ -127,10 +150,7 @@ Lanes HierarchicalAllReduce(const Hosts& hosts, int rank, std::size_t count,
     const auto leader = [&](std::size_t host) {
       return hosts[host % size][rail % hosts[host % size].size()];
     };
-    const std::size_t top = rail % here.size();
-    const Edges inside =
-        HeapEdges((own.position + here.size() - top) % here.size(), here.size(), kArityInHost,
-                  [&](std::size_t node) { return here[(top + node) % here.size()]; });
+    const Edges inside = InsideEdges(hosts, own, rail);
     Edges up;
     Edges down;
     if (inside.parent.empty() && trees) {
@@ -152,11 +172,44 @@ Lanes HierarchicalAllReduce(const Hosts& hosts, int rank, std::size_t count,
   return lanes;
 }
 
+Lanes OneCrossingAllReduce(const Hosts& hosts, int rank, std::size_t count, std::size_t alignment) {
+  const Location own = LocationOf(hosts, rank);
+  const std::size_t rails = RailsFor(hosts, count * sizeof(float), hosts.size());
+  const std::size_t round = rails * hosts.size() * alignment;
+  const std::size_t field_size = (count + round - 1) / round * alignment;
+  Lanes lanes;
+  for (std::size_t field = 0, at = 0; at < count; ++field, at += field_size) {
+    const Location finisher = {field / rails, field % rails};
+    const Edges inside = InsideEdges(hosts, own, finisher.position);
+    const Edges star = inside.parent.empty() ? StarEdges(hosts, own.host, finisher) : Edges();
+    lanes.push_back({std::min(field_size, count - at), at, 0, 0,
+                     FieldSteps(inside, star, star, static_cast<std::uint32_t>(field))});
+  }
+  return lanes;
+}
+
+Lanes OneCrossingReduceScatter(const Hosts& hosts, int rank, std::span<const std::size_t> counts) {
+  const Location own = LocationOf(hosts, rank);
+  Lanes lanes;
+  for (std::size_t host = 0; host < hosts.size(); ++host) {
+    for (std::size_t position = 0; const int owner : hosts[host]) {
+      Edges edges = InsideEdges(hosts, own, position);
+      if (edges.parent.empty()) {
+        const Edges star = StarEdges(hosts, own.host, {host, position});
+        edges.parent = star.parent;
+        edges.children.insert(edges.children.end(), star.children.begin(), star.children.end());
+      }
+      lanes.push_back({counts[owner], 0, owner, owner == rank ? 0 : kNoPart,
+                       ReduceSteps(edges, 2 * static_cast<std::uint32_t>(owner))});
+      ++position;
+    }
+  }
+  return lanes;
+}
+
 std::vector<Step> HierarchicalExchange(const Hosts& hosts, int rank) {
   const Location own = LocationOf(hosts, rank);
-  const std::vector<int>& here = hosts[own.host];
-  const Edges inside = HeapEdges(own.position, here.size(), kArityInHost,
-                                 [&](std::size_t node) { return here[node]; });
+  const Edges inside = InsideEdges(hosts, own, 0);
   if (own.position > 0) return FieldSteps(inside, {}, {}, 0);
   std::vector<Step> steps =
       DoublingAllReduce(static_cast<int>(hosts.size()), static_cast<int>(own.host), 0)[0].steps;

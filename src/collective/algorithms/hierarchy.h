@@ -29,6 +29,13 @@ bool HostsFormTrees(std::size_t hosts, std::size_t bytes);
 Lanes HierarchicalAllReduce(const Hosts& hosts, int rank, std::size_t count,
                             std::size_t element_bytes);
 
+// For compression, which loses a little at each hop between hosts. The leaders of all other hosts
+// send straight to the rank that finishes a field or a part, so each value crosses once on its way
+// there. That takes as few bytes as a ring, but a link to every host. Fields begin at multiples of
+// `alignment`.
+Lanes OneCrossingAllReduce(const Hosts& hosts, int rank, std::size_t count, std::size_t alignment);
+Lanes OneCrossingReduceScatter(const Hosts& hosts, int rank, std::span<const std::size_t> counts);
+
 // For the exchange of signatures: up each host's tree, doubling among the leaders, and down again.
 std::vector<Step> HierarchicalExchange(const Hosts& hosts, int rank);
 

@@ -14,6 +14,7 @@ std::string Print(const Step& step) {
   if (step.sources.empty() && !step.credit) text += " in";
   if (step.final_op) text += " final";
   if (step.rounds) text += " rounded";
+  if (step.compresses) text += " compressed";
   if (!step.targets.empty()) text += fmt::format(" -> {}", fmt::join(step.targets, ","));
   return text + ';';
 }

@@ -41,6 +41,8 @@ struct Step {
   std::uint32_t send_tag = 0;
   // Whether its result is a partial sum of halves that goes to another host. See Partials.
   bool rounds = false;
+  // Whether its targets are all on other hosts, and get its result in the plan's compression.
+  bool compresses = false;
 };
 
 inline constexpr int kNoPart = -1;
@@ -87,6 +89,7 @@ struct Plan {
   // How many pieces of a lane may be under way. It bounds the memory of a call.
   std::size_t window = 1;
   std::optional<Widening> widening;
+  Compression compression = Compression::kNone;
   // Whether partial results lie in scratch memory: if they are wide, or there is no output for
   // them.
   bool in_scratch = false;

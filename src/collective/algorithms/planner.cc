@@ -10,6 +10,7 @@
 #include "collective/algorithms/hierarchy.h"
 #include "collective/algorithms/ring.h"
 #include "collective/algorithms/tree.h"
+#include "tensor/compress.h"
 #include "tensor/reduce.h"
 #include "transport/link.h"
 
@@ -218,6 +219,42 @@ std::size_t ElementBytes(const Task& task, const Plan& plan) {
   return SizeOf(plan.widening ? Widened(task.dtype) : task.dtype);
 }
 
+bool LacksRoom(const Lane& lane) {
+  return lane.steps[0].sources.size() > 1 && lane.output_part == kNoPart;
+}
+
+// A step that sends both ways becomes two, and the second passes on what the first has stored.
+void CompressBetweenHosts(const Task& task, Lane& lane) {
+  const std::vector<int>& host_of = task.topology.host_of;
+  const auto remote = [&](int rank) { return host_of[rank] != host_of[task.rank]; };
+  for (Step& step : std::exchange(lane.steps, {})) {
+    step.compresses = !step.credit && std::ranges::any_of(step.targets, remote);
+    Step inside = {.sources = {kOwnOutput}, .send_tag = step.send_tag};
+    if (step.compresses) {
+      std::ranges::remove_copy_if(step.targets, std::back_inserter(inside.targets), remote);
+      std::erase_if(step.targets, std::not_fn(remote));
+    }
+    lane.steps.push_back(std::move(step));
+    if (!inside.targets.empty()) lane.steps.push_back(std::move(inside));
+  }
+}
+
+Plan CompressedPlan(const Task& task) {
+  const Hosts hosts = task.topology.RanksByHost();
+  Plan plan = {
+      .algorithm = Algorithm::kHierarchical,
+      .lanes = task.kind == Collective::kAllReduce
+                   ? OneCrossingAllReduce(hosts, task.rank, task.largest(), kCompressedBlock)
+                   : OneCrossingReduceScatter(hosts, task.rank, task.inputs),
+      .piece = 256 * kKiB / sizeof(float),
+      .window = 8,
+      .compression = task.options.compress};
+  std::erase_if(plan.lanes, [](const Lane& lane) { return lane.count == 0; });
+  for (Lane& lane : plan.lanes) CompressBetweenHosts(task, lane);
+  plan.in_scratch = std::ranges::any_of(plan.lanes, LacksRoom);
+  return plan;
+}
+
 Plan PlanWithoutRide(const Task& task) {
   const Tuning tuning(task.topology);
   Plan plan = {.algorithm = Select(task), .threads = tuning.threads, .window = tuning.window};
@@ -232,10 +269,7 @@ Plan PlanWithoutRide(const Task& task) {
   plan.piece = piece / ElementBytes(task, plan);
   plan.lanes = LanesFor(task, plan.algorithm);
   RoundBetweenHosts(task, plan);
-  const auto lacks_room = [](const Lane& lane) {
-    return lane.steps[0].sources.size() > 1 && lane.output_part == kNoPart;
-  };
-  plan.in_scratch = plan.widening || std::ranges::any_of(plan.lanes, lacks_room);
+  plan.in_scratch = plan.widening || std::ranges::any_of(plan.lanes, LacksRoom);
   const std::size_t written = std::reduce(task.outputs.begin(), task.outputs.end());
   plan.streams = !Reduces(task.kind) && written * SizeOf(task.dtype) >= kSmallestStreamedOutput;
   return plan;
@@ -305,6 +339,7 @@ std::span<const Algorithm> AlgorithmsFor(Collective kind) {
 Plan MakePlan(const Topology& topology, int rank, const Call& call) {
   if (call.subject() == nullptr || IsTransfer(call.kind)) return {};
   const Task task = Task::Of(topology, rank, call);
+  if (Compressed(task.options) && topology.hosts > 1) return CompressedPlan(task);
   Plan plan = PlanWithoutRide(task);
   if (topology.size == 1) return plan;
   if (topology.all_pairs()) {

@@ -27,7 +27,10 @@ std::string Subject(const std::vector<Party>& parties) {
       return party.statement->signature.*field != parties[0].statement->signature.*field;
     });
   };
-  if (differ(&Signature::kind)) return "the kind of call";
+  const auto polls = [](const Party& party) {
+    return party.statement->signature.root == kPollRoot;
+  };
+  if (differ(&Signature::kind) || std::ranges::any_of(parties, polls)) return "the kind of call";
   std::vector<std::string_view> fields;
   if (differ(&Signature::count)) fields.emplace_back("the length");
   if (differ(&Signature::dtype)) fields.emplace_back("the type");

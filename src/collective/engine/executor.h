@@ -98,7 +98,7 @@ class Executor final : private Receiver {
   void Abort(GroupState& group, std::string_view reason);
   // Ends the group, with the fault that gives reason to shrink it if there is one, and joins
   // the agreement of its survivors.
-  Future<Survivors> BeginShrinking(GroupState& group, Addresses next);
+  Future<Survivors> BeginShrinking(GroupState& group, Intent intent);
   // See Group::failure.
   static Status FailureOf(const GroupState& group);
   // `own` says whether the activity is for this job, or for another that the rank is in.

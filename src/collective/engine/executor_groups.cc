@@ -48,7 +48,7 @@ std::shared_ptr<GroupState> Executor::AddSubgroup(GroupState& parent, const std:
   return group;
 }
 
-Future<Survivors> Executor::BeginShrinking(GroupState& group, Addresses next) {
+Future<Survivors> Executor::BeginShrinking(GroupState& group, Intent intent) {
   group.shrinking_since = clock_.Now();
   RequestShrinking(group, -1, {});
   const Status fault = Blame::ToShrink(group);
@@ -62,7 +62,7 @@ Future<Survivors> Executor::BeginShrinking(GroupState& group, Addresses next) {
       left.push_back(group.rank_of[trouble.rank]);
   }
   return control_.AgreeOnSurvivors(
-      {group.id, group.members, group.rank, std::move(left), std::move(next)});
+      {group.id, group.members, group.rank, std::move(left), std::move(intent)});
 }
 
 bool Executor::DeclineOffers(GroupState& group) {

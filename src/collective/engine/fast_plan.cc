@@ -59,7 +59,8 @@ void Compile(const GroupState& group, const Call& call, FastPlan& fast) {
 bool HasPlainOptions(const Call& call) {
   const CallOptions& options = *call.options;
   return options.key.empty() && options.algorithm == Algorithm::kAuto && !Subdivided(options) &&
-         !options.cancellation && (!options.timeout || *options.timeout > Duration::zero());
+         !Compressed(options) && !options.residual && !options.cancellation &&
+         (!options.timeout || *options.timeout > Duration::zero());
 }
 
 bool IsPlain(const Tensor& tensor) {

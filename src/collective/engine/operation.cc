@@ -83,6 +83,7 @@ void Operation::Prepare(GroupState& group, Stream& stream, const Call& call,
   port_.transfer = 0;
   port_.greets = &stream == &group.ordered && number_ == 0;
   buffers_.reduction = {signature_.dtype, call.op, call.op == ReduceOp::kMean ? group.size() : 1};
+  buffers_.residual = call_.options->residual ? call_.options->residual->data() : nullptr;
   buffers_.mapped = false;
   if (IsTransfer(call.kind)) transfer_.Start(call_, group.mailbox);
 }

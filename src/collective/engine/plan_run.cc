@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "tensor/compress.h"
+
 namespace plait {
 
 void PlanRun::Start(const Plan& plan, const Buffers& buffers, DeviceRun* device) {
@@ -24,6 +26,7 @@ void PlanRun::Start(const Plan& plan, const Buffers& buffers, DeviceRun* device)
       lanes_.back().scratch_at = scratch_bytes;
       scratch_bytes += std::min(lane.count, plan.window * piece) * partial_bytes_;
     }
+    if (std::ranges::any_of(lane.steps, &Step::compresses)) AddSlots(lane, scratch_bytes);
     if (!buffers.strided_inputs.empty() || !buffers.strided_outputs.empty()) {
       scratch_bytes = (scratch_bytes + kLine - 1) / kLine * kLine;
       lanes_.back().packing = Packing(plan, lane, buffers, scratch_bytes);
@@ -82,7 +85,9 @@ std::size_t PlanRun::Messages(std::size_t lane, const Step& step) const {
 bool PlanRun::Fits(const Step& step, const Piece& piece, std::size_t payload_bytes) const {
   if (step.credit) return payload_bytes == 0;
   return payload_bytes == piece.count * element_bytes_ ||
-         (step.sources.size() > 1 && payload_bytes == piece.count * partial_bytes_);
+         (step.sources.size() > 1 && payload_bytes == piece.count * partial_bytes_) ||
+         (plan_->compression != Compression::kNone &&
+          payload_bytes == CompressedBytes(plan_->compression, piece.count));
 }
 
 std::size_t PlanRun::ResultBytes(const Step& step, const Piece& piece) const {
@@ -241,17 +246,21 @@ bool PlanRun::Combine(std::size_t lane, const Step& step, StepState& state, Port
     ++state.combined;
     return true;
   }
+  if (step.compresses && state.combined >= Sent(step, state) + plan_->window) return false;
   const Piece piece = PieceOf(lane, state.combined);
   const std::optional<std::size_t> end = FindSources(step, state, piece);
   if (!end) return false;
   Packing& packing = lanes_[lane].packing;
   packing.Enter(state.combined, piece.count);
-  if (sources_.size() > 1) {
+  if (plan_->compression != Compression::kNone && MergeCompressed(step, state, piece)) {
+    // That is all.
+  } else if (sources_.size() > 1) {
     Merge(step, piece, port.peers->team());
   } else if (!sources_.empty() && sources_[0] != piece.output) {
     Copy(lane, step, piece, *port.peers);
   }
   ReleaseSources(state, *end);
+  if (step.compresses) CompressResult(lane, step, state.combined, piece);
   packing.Store(step, state.combined, piece.count);
   ++state.combined;
   return true;
@@ -307,6 +316,11 @@ bool PlanRun::Send(std::size_t lane, const Step& step, StepState& state, Port& p
                        .lend = Lends(lane, step) && device_ == nullptr && !step.credit,
                        .content = step.targets.size() > 1 ? port.peers->NewContent() : 0,
                        .team = &port.peers->team()};
+  if (step.compresses) {
+    outgoing.payload = scratch_ + SlotOf(lane, number).at;
+    outgoing.header.payload_bytes = static_cast<std::uint32_t>(SlotOf(lane, number).bytes);
+    outgoing.lend = false;
+  }
   for (const int rank : step.targets) {
     if (number >= Messages(lane, step) || port.Send(rank, outgoing))
       ++outflows_[outgoing.cookie].sent;
@@ -341,6 +355,7 @@ void PlanRun::Clear() {
   steps_.clear();
   by_flow_.clear();
   outflows_.clear();
+  slots_.clear();
   error_ = {};
   if (host_scratch_.capacity() > (4 << 20)) host_scratch_ = {};
 }

@@ -45,6 +45,7 @@ class PlanRun {
     std::size_t pieces = 0;
     std::size_t first_step = 0;
     std::optional<std::size_t> scratch_at;
+    std::size_t first_slot = 0;  // Of a window of them, if a step compresses. At most one does.
     Packing packing;
     bool ready = false;
     bool finished = false;
@@ -68,6 +69,11 @@ class PlanRun {
     std::uint32_t lane = 0;
     std::size_t messages = 0;
     std::size_t sent = 0;
+  };
+  // Where a compressed piece lies in scratch memory until it has been sent.
+  struct Slot {
+    std::size_t at = 0;
+    std::size_t bytes = 0;
   };
   struct Piece {
     const std::byte* input;
@@ -103,6 +109,15 @@ class PlanRun {
   bool Send(std::size_t lane, const Step& step, StepState& state, Port& port);
   void MarkReady(std::size_t lane);
 
+  // In plan_run_compressed.cc.
+  void AddSlots(const Lane& lane, std::size_t& scratch_bytes);
+  Slot& SlotOf(std::size_t lane, std::size_t number) {
+    return slots_[lanes_[lane].first_slot + number % plan_->window];
+  }
+  // Does nothing, and returns false, if no source has come compressed.
+  bool MergeCompressed(const Step& step, const StepState& state, const Piece& piece);
+  void CompressResult(std::size_t lane, const Step& step, std::size_t number, const Piece& piece);
+
   // In plan_run_device.cc.
   std::size_t TrackOf(const StepState& state) const { return 1 + (&state - steps_.data()); }
   bool AdvanceOnDevice(std::size_t lane, Port& port);
@@ -124,6 +139,8 @@ class PlanRun {
   Fifo<std::size_t> ready_;
   std::vector<const std::byte*> sources_;
   std::vector<bool> wide_;  // By source, if the plan widens.
+  std::vector<Slot> slots_;
+  std::vector<std::span<const std::byte>> compressed_sources_;
   Scratch host_scratch_;
   std::byte* scratch_ = nullptr;
 

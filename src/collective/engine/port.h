@@ -81,8 +81,9 @@ struct Buffers {
   std::span<std::byte* const> outputs;
   std::span<const StridedPart> strided_inputs;  // By part, as far as there are any.
   std::span<const StridedPart> strided_outputs;
-  bool mapped = false;     // On this rank before the exchange, and on all after it.
-  bool on_device = false;  // On this rank before the exchange, and on any after it.
+  std::byte* residual = nullptr;  // As in CallOptions.
+  bool mapped = false;            // On this rank before the exchange, and on all after it.
+  bool on_device = false;         // On this rank before the exchange, and on any after it.
   Reduction reduction = {DType::kBytes, ReduceOp::kSum};  // With the divisor of the final op.
 };
 

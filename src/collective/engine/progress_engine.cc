@@ -264,9 +264,9 @@ std::shared_ptr<GroupState> ProgressEngine::AddSubgroup(GroupState& parent, cons
   return executor_->AddSubgroup(parent, name, ranks, timeout);
 }
 
-Future<Survivors> ProgressEngine::BeginShrinking(GroupState& group, Addresses next) {
+Future<Survivors> ProgressEngine::BeginShrinking(GroupState& group, Intent intent) {
   const Entry entry(*this);
-  Future<Survivors> survivors = executor_->BeginShrinking(group, std::move(next));
+  Future<Survivors> survivors = executor_->BeginShrinking(group, std::move(intent));
   Leave();
   return survivors;
 }

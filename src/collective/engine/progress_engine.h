@@ -40,7 +40,7 @@ class ProgressEngine final : public Producer,
   void Abort(GroupState& group, std::string_view reason);
   std::shared_ptr<GroupState> AddSubgroup(GroupState& parent, const std::string& name,
                                           std::span<const int> ranks, Duration timeout);
-  Future<Survivors> BeginShrinking(GroupState& group, Addresses next);
+  Future<Survivors> BeginShrinking(GroupState& group, Intent intent);
   Status FailureOf(const GroupState& group);
   // Executor::Report, unless the executor stays busy for longer than `patience`.
   void Report(bool own, Duration patience, Activity& activity);
