@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import peers
 from certificates import Authority
@@ -20,6 +21,7 @@ from launches import (
     print_row,
     print_times,
     rounded,
+    rows_of,
 )
 from remote import contender, timed
 
@@ -90,6 +92,20 @@ def slow_link(launches: int) -> None:
     for kind in COMPRESSIONS:
         pairs = zip(best, times[f"Plait, {kind}"], strict=True)
         print_row(f"the best MPI's time over {kind}", *(f"{a / b:.2f}" for a, b in pairs))
+    print()
+
+
+def compressed_losses(two: Hosts, steps: int, *models: str) -> list[dict[str, Any]]:
+    rank = [sys.executable, str(HERE / "compressed_rank.py"), str(steps), *models]
+    return rows_of(_four_ranks(two, rank))
+
+
+def compressed_training(_: int) -> None:
+    print_head("the final loss, on two hosts of two ranks", "uncompressed", *COMPRESSIONS)
+    with hosts() as two:
+        for row in compressed_losses(two, 1000, "digits", "language"):
+            others = (f"{row[it]:.5g} ({row[it] / row['none'] - 1:+.2%})" for it in COMPRESSIONS)
+            print_row(row["model"], f"{row['none']:.5g}", *others)
     print()
 
 

@@ -13,6 +13,7 @@ import calls
 import chart
 import clusters
 import collectives
+import elastic
 import health
 import models
 import pack
@@ -48,6 +49,9 @@ CASES: dict[str, Callable[[int], None]] = {
     "large_table": tables.large_table,
     "calls": calls.calls,
     "slow": clusters.slow_link,
+    "compressed": clusters.compressed_training,
+    "rejoin": elastic.rejoining,
+    "kills": elastic.many_kills,
     "links": clusters.links,
     "scale": clusters.scale,
 }

@@ -17,8 +17,8 @@ PLAIT = str((ROOT / "packed" / "bin" if PACKED else Path(sys.executable).parent)
 Command = list[str]
 
 
-def output_of(command: Command, code: int = 0) -> list[str]:
-    result = subprocess.run(command, capture_output=True, text=True, timeout=900, check=False)
+def output_of(command: Command, code: int = 0, seconds: float = 900) -> list[str]:
+    result = subprocess.run(command, capture_output=True, text=True, timeout=seconds, check=False)
     if result.returncode != code:
         raise SystemExit(f"{' '.join(command)} failed:\n{result.stdout}{result.stderr}")
     return [line.removeprefix("[rank 0] ") for line in result.stdout.splitlines()]

@@ -133,3 +133,14 @@ def python_with(package: str) -> str:
         subprocess.run([prefix / "bin" / "pip", "install", "-q", package, "numpy"], check=True)
         (prefix / "installed").touch()
     return str(prefix / "bin" / "python")
+
+
+def torchft() -> Path:
+    """A folder for PYTHONPATH, so that it runs on the same PyTorch as Plait."""
+    folder = FOLDER / "torchft"
+    if not (folder / "torchft").exists():
+        pip = [sys.executable, "-m", "pip", "install", "-q", "--target", str(folder)]
+        telemetry = ["opentelemetry-sdk<1.45", "opentelemetry-exporter-otlp-proto-http"]
+        subprocess.run([*pip, *telemetry], check=True)
+        subprocess.run([*pip, "--no-deps", "torchft"], check=True)
+    return folder

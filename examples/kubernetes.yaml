@@ -20,7 +20,7 @@ spec:
   completionMode: Indexed
   completions: 4
   parallelism: 4
-  backoffLimit: 0 # A rank that comes back cannot rejoin the others.
+  backoffLimit: 0 # For a program whose ranks can rejoin, see docs/growing.md.
   template:
     spec:
       subdomain: train

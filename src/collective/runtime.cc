@@ -103,10 +103,12 @@ void Runtime::End(std::string_view reason, bool orderly, const ProgressEngine::L
 }
 
 void Runtime::Succeed(Runtime& old, bool dropped_any) {
+  constexpr std::size_t kMostKept = 8;  // A rank that is away for longer finds no majority.
   const MutexLock old_lock(old.mutex_);
   const MutexLock lock(mutex_);
   predecessors_ = old.predecessors_;
   if (dropped_any) predecessors_.push_back(old.membership_);
+  if (predecessors_.size() > kMostKept) predecessors_.erase(predecessors_.begin());
 }
 
 }  // namespace plait

@@ -135,7 +135,11 @@ def ray_train(backend):
     report(torch.load(file))
 
 
-def torchft(backend):
+def torchft_as_gloo(backend):
+    torchft(backend, by_setting=True)
+
+
+def torchft(backend, by_setting=False):
     import torchft
     from torchft.coordination import LighthouseServer
 
@@ -144,6 +148,10 @@ def torchft(backend):
         lighthouse = LighthouseServer(bind="[::]:29510", min_replicas=2)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     model, group = network(), torchft.ProcessGroupGloo()
+    if backend == "plait" and not by_setting:
+        from plait.torch.torchft import ProcessGroupPlait
+
+        group = ProcessGroupPlait()
     manager = torchft.Manager(
         group,
         model.load_state_dict,
@@ -199,10 +207,12 @@ def torchrec(backend):
     report(result(gathered))
 
 
-SAYS_ONLY_GLOO = [trainer, accelerate, torchft]
+SAYS_ONLY_GLOO = [trainer, accelerate, torchft_as_gloo]
 
 
-@pytest.mark.parametrize("job", [*SAYS_ONLY_GLOO, lightning, deepspeed, ray_train, torchrec])
+@pytest.mark.parametrize(
+    "job", [*SAYS_ONLY_GLOO, lightning, deepspeed, ray_train, torchft, torchrec]
+)
 def test_it_trains_as_on_gloo(job, hosts):
     def prefix(rank):
         own = [f"LOCAL_RANK={rank}", "LOCAL_WORLD_SIZE=2", "TORCHELASTIC_RUN_ID=job"]

@@ -63,13 +63,14 @@ def test_a_split_language_model_writes_what_one_process_does():
     assert "the same text as one process" in outcome.out
 
 
-def test_training_loses_a_rank_and_finishes():
-    outcome = example("survive_a_loss.py", flags=["--keep-going"], ranks=3)
-    assert outcome.out.count("rank 0 (host") == 2, outcome.out + outcome.err
-    assert (
-        float(re.search(r"finished on 2 ranks, with test accuracy ([\d.]+)", outcome.out)[1]) > 90
+def test_training_loses_a_rank_and_gets_it_back():
+    outcome = example("survive_a_loss.py", flags=["--respawn"], ranks=3)
+    assert re.search(r"going on with 2 of 3 ranks, after: .*rank 0 \(host", outcome.err), (
+        outcome.err
     )
-    assert re.fullmatch(r"plait run: rank 0 .* signal 9 \(Killed\)\n", outcome.err)
+    assert re.search(r"plait run: rank 0 .* signal 9 \(Killed\); starting it again", outcome.err)
+    accuracy = re.search(r"finished on 3 ranks, with test accuracy ([\d.]+)", outcome.out)
+    assert (outcome.code, float(accuracy[1]) > 90) == (0, True)
 
 
 def test_the_recommender_loses_a_server_and_learns_as_in_one_process():

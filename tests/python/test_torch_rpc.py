@@ -393,3 +393,79 @@ def test_a_sample_of_pytorchs_own_tests_of_rpc():
     outcome = run(*pytest_, HERE / "rpc_suite.py", "-k", sample)
     assert outcome.code == 0, outcome.out
     assert "skipped" not in outcome.out.splitlines()[-1]
+
+
+def catch_remote_failure():
+    try:
+        rpc.rpc_sync("w0", fail, ("own",))
+    except Particular as error:
+        return error
+
+
+def test_odd_values_are_right_or_refused():
+    def body():
+        if join() == 0:
+            x = torch.ones(3, requires_grad=True)
+            with rpc.autograd.context() as context:
+                loss = (
+                    rpc.rpc_sync("w1", torch.mul, (x, 2)).sgn().sum()
+                )  # Its gradient has no memory.
+                rpc.autograd.backward(context, [loss])
+                assert rpc.autograd.get_gradients(context)[x].tolist() == [0, 0, 0]
+            freed = torch.ones(8)
+            freed.untyped_storage().resize_(4)
+            with pytest.raises(plait.ArgumentError, match="has a storage of 4 bytes"):
+                rpc.rpc_sync("w1", same, (freed,))
+            small = torch.zeros(2, 14000)[:, :8000]
+            sums = [rpc.rpc_async("w1", torch.sum, (small.fill_(n),)) for n in range(100)]
+            assert [it.wait() for it in sums] == [16000 * n for n in range(100)]
+            own = rpc.RRef([x])
+            own.to_here().append(2)
+            assert len(own.local_value()) == 1
+            assert own.to_here()[0] is x
+            passed_on = rpc.rpc_sync("w1", catch_remote_failure)
+            assert isinstance(passed_on, Particular)
+            assert passed_on.code == 7
+        rpc.shutdown()
+
+    succeed(2, body)
+
+
+begun = threading.Event()
+
+
+def multiply_forever():
+    begun.set()
+    square = torch.ones(100, 100)
+    while True:
+        square @ square
+
+
+def finish_when_the_program_has_ended():
+    begun.set()
+    threading.main_thread().join()
+    return "done"
+
+
+@pytest.mark.parametrize("shuts_down", [False, True])
+def test_a_program_ends_cleanly_while_it_runs_calls(shuts_down):
+    def body(shuts_down):
+        if join() == 1:
+            begun.wait()
+        else:
+            with pytest.raises(plait.PeerError):
+                rpc.rpc_sync("w1", multiply_forever)
+        if shuts_down:
+            rpc.shutdown(graceful=False)
+
+    assert [it.err for it in succeed(2, body, shuts_down)] == ["", ""]
+
+
+def test_a_program_that_forgets_shutdown_still_answers_a_call_that_is_about_to_end():
+    def body():
+        if join() == 1:
+            begun.wait()
+        else:
+            assert rpc.rpc_sync("w1", finish_when_the_program_has_ended) == "done"
+
+    succeed(2, body)

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import plait
-from jobs import launch, listening_addresses, succeed, wait_until
+from jobs import die, launch, listening_addresses, succeed, wait_until
 from plait.torch import rpc
 from plait.torch.rpc import autograd
 from rpc_jobs import becomes_empty, join, keep, kept, same, sleep_forever
@@ -36,7 +36,7 @@ def test_a_lost_worker_fails_its_calls_and_references_by_name_and_others_go_on(l
             theirs.to_here()
             waiting = rpc.rpc_async("w0", sleep_forever, (torch.ones(10_000_000),))
             for wait in (
-                lambda: rpc.rpc_sync("w0", globals()[fault]),
+                lambda: rpc.rpc_sync("w0", die if fault == "die" else freeze),
                 waiting.wait,
                 theirs.to_here,
                 lambda: theirs.rpc_sync().sum(),

@@ -1,5 +1,6 @@
 """This worker: it makes calls, and runs those of the others on a pool of threads."""
 
+import ctypes
 import functools
 import itertools
 import logging
@@ -34,6 +35,7 @@ _GRACE = 1.0  # Seconds for running calls when it closes.
 Key = tuple[int, int]  # Of a reference: its creator, and its number there.
 
 log = logging.getLogger("plait")
+_stragglers: list[threading.Thread] = []  # They still run calls of an agent that has closed.
 
 
 class Agent:
@@ -268,7 +270,8 @@ class Agent:
             words = "Overloaded torch operator invoked from Python failed to match any schema"
             error = ArgumentError(f"{words}: {error}")
         failure = Failure.of(error, where if func is None else f"by {name_of(func)} {where}")
-        print(failure.text, file=sys.stderr)  # Nobody may ever ask for the result.
+        if not (self.closed and type(error) is SystemExit):
+            print(failure.text, file=sys.stderr)  # Nobody may ever ask for the result.
         return failure
 
     def _finish(
@@ -301,12 +304,12 @@ class Agent:
         with torch.enable_grad():
             self._finish(number, result, created, context, devices)
 
-    def close(self, reason: str) -> None:
+    def close(self, reason: str, hurried: bool) -> None:
         """A call that has just told the main thread to stop should still get its response."""
         if self.closed:
             return
         own = threading.current_thread()
-        give_up = time.monotonic() + (0 if reason else _GRACE)
+        give_up = time.monotonic() + (0 if hurried else _GRACE)
         try:
             while self.native.counts()[1] > (own in self._threads) and time.monotonic() < give_up:
                 time.sleep(0.001)
@@ -315,15 +318,29 @@ class Agent:
             self.native.close(reason)
         for call in list(self._futures):
             self.settle(call, 0)
-        # A thread that is inside PyTorch when the interpreter ends would abort the process.
-        give_up = time.monotonic() + _GRACE
-        for worker in self._threads:
-            if worker is not own:
-                worker.join(max(give_up - time.monotonic(), 0))
+        _join(self._threads)
+        _stragglers.extend(it for it in self._threads if it.is_alive())
         self._loans.clear()
         self.values.clear()
         while self.on_close:
             self.on_close.pop()()
+
+
+def _join(threads: list[threading.Thread]) -> None:
+    give_up = time.monotonic() + _GRACE
+    for worker in threads:
+        if worker is not threading.current_thread():
+            worker.join(max(give_up - time.monotonic(), 0))
+
+
+def stop_stragglers() -> None:
+    """A thread that comes out of PyTorch while the interpreter ends would abort the process."""
+    for worker in _stragglers:
+        if worker.is_alive() and worker.ident is not None:
+            ident, error = ctypes.c_ulong(worker.ident), ctypes.py_object(SystemExit)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, error)
+    _join(_stragglers)
+    _stragglers.clear()
 
 
 def checked_seconds(name: str, given: Any) -> float:

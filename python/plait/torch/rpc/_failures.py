@@ -66,8 +66,12 @@ def _construct(kind: Any, text: str) -> Exception:
         if text in str(error):
             return error
     # Its constructor wants other arguments. PyTorch then raises a RuntimeError, so this is both.
-    text = f"Original exception on remote side was {kind.__qualname__}: {text}"
-    members = {"__str__": lambda _: text, "__module__": kind.__module__}
+    given, text = text, f"Original exception on remote side was {kind.__qualname__}: {text}"
+    members = {
+        "__str__": lambda _: text,
+        "__reduce__": lambda self: (_construct, (kind, given), vars(self)),
+        "__module__": kind.__module__,
+    }
     with contextlib.suppress(Exception):
         both: Any = type(kind.__name__, (kind, RuntimeError), members)
         bare: Exception = both.__new__(both)

@@ -156,6 +156,27 @@ def _script_module(saved: bytes) -> Any:
     return _jit.load(io.BytesIO(saved))
 
 
+def local_copy(value: Any) -> Any:
+    """What a worker would get if it sent `value` to itself, but with the very same tensors."""
+    shared: list[Any] = []
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, part: Any) -> int | None:
+            if not isinstance(part, Tensor | Travelling | torch.jit.ScriptModule):
+                return None
+            shared.append(part)
+            return len(shared) - 1
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, index: Any) -> Any:
+            return shared[index]
+
+    if isinstance(value, Tensor):
+        return value
+    Pickler(data := io.BytesIO(), 5).dump(value)
+    return Unpickler(io.BytesIO(data.getvalue())).load()
+
+
 _spare: list[Packer] = []
 
 

@@ -11,7 +11,7 @@ from plait.torch.rpc import _state, autograd
 from plait.torch.rpc._agent import ANNOUNCED, CREATES, OWN, Agent
 from plait.torch.rpc._failures import Failure
 from plait.torch.rpc._futures import Future
-from plait.torch.rpc._pickling import Packer, Travelling, attached_reference
+from plait.torch.rpc._pickling import Packer, Travelling, attached_reference, local_copy
 from plait.torch.rpc._workers import WorkerInfo
 from plait.torch.rpc.constants import UNSET_RPC_TIMEOUT
 
@@ -108,9 +108,9 @@ class RRef(Travelling, Generic[T]):
         return creation is None or self.is_owner() or (creation.done() and not creation._error)
 
     def to_here(self, timeout: float = UNSET_RPC_TIMEOUT) -> T:
-        """Waits for the value. The owner gets the value itself, and others a copy."""
+        """Waits for the value. Gives a copy, which on the owner has the very same tensors."""
         value: T = (
-            self._local(timeout, "to_here")
+            local_copy(self._local(timeout, "to_here"))
             if self._owner == self._agent.peer
             else self._ask(_itself, (), timeout, "to_here")
         )

@@ -10,6 +10,9 @@ from typing import Any
 
 import torch
 
+from plait._core import LARGE_BUFFER
+from plait._errors import ArgumentError
+
 # The index of its span, its type, shape and strides, and its offset in the span.
 Layout = tuple[int, str, tuple[int, ...], tuple[int, ...], int]
 
@@ -25,12 +28,26 @@ def _extent(tensor: torch.Tensor) -> int:
     return (last + 1) * tensor.itemsize
 
 
+def _needs_copy(tensor: torch.Tensor, extent: int) -> bool:
+    if tensor._is_zerotensor():  # It has no memory.
+        return True
+    held = tensor.untyped_storage().nbytes()
+    if held < tensor.storage_offset() * tensor.itemsize + extent:
+        raise ArgumentError(
+            f"a tensor of shape {tuple(tensor.shape)} has a storage of {held} bytes"
+        )
+    # A small tensor must not be lent, since the program may change it at once.
+    return extent > _CHEAPER_THAN_A_COPY and (
+        extent >= 2 * tensor.nbytes or tensor.nbytes < LARGE_BUFFER <= extent
+    )
+
+
 def flatten(tensors: list[torch.Tensor]) -> tuple[list[Layout], list[int]]:
     """Gives the layouts, and the address and size of each span. It puts copies into `tensors`."""
     pieces = []
     for index, tensor in enumerate(tensors):
         size = _extent(tensor)
-        if size > _CHEAPER_THAN_A_COPY and size >= 2 * tensor.nbytes:
+        if size and _needs_copy(tensor, size):
             tensor = tensors[index] = tensor.clone()
             size = tensor.nbytes
         pieces.append((_NAMES[tensor.dtype], tensor.data_ptr(), size, index))

@@ -20,7 +20,7 @@ from plait.torch.rpc import (
     _state,
     autograd,
 )
-from plait.torch.rpc._agent import ANNOUNCED, checked_seconds
+from plait.torch.rpc._agent import ANNOUNCED, checked_seconds, stop_stragglers
 from plait.torch.rpc._context import Contexts
 from plait.torch.rpc._futures import Future
 from plait.torch.rpc._rref import RRef
@@ -96,7 +96,12 @@ def _prepare_process() -> None:
     _profiling.extend_legacy_profiler()
     ddp: Any = sys.modules["torch.nn.parallel.distributed"]  # It looks into results that are RRefs.
     ddp.RRef, ddp.RPC_AVAILABLE = RRef, True
-    _exit.on_exit(lambda reason: _close(reason or "its program ended without shutdown"))
+    _exit.on_exit(_end_with_program)
+
+
+def _end_with_program(reason: str) -> None:
+    _close(reason, "its program ended without shutdown")
+    stop_stragglers()
 
 
 def shutdown(graceful: bool = True, timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -> None:
@@ -114,10 +119,10 @@ def shutdown(graceful: bool = True, timeout: float = DEFAULT_SHUTDOWN_TIMEOUT) -
         _close(_exit.reason_in_flight())
 
 
-def _close(reason: str) -> None:
+def _close(reason: str, otherwise: str = "") -> None:
     if (agent := _state.agent) is not None:
         try:
-            agent.close(reason)
+            agent.close(reason or otherwise, bool(reason))
         finally:
             _state.agent = None
 
