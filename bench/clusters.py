@@ -79,6 +79,7 @@ def slow_link(launches: int) -> None:
         }
         times = by_turns("a slow link", contenders, launches)
     columns = list(map(name_size, SIZES))
+    compressed = {kind: times.pop(f"Plait, {kind}") for kind in COMPRESSIONS}
     print_times("two hosts of two ranks, 1 Gbit/s (µs)", columns, times)
     print_head("Plait", *columns)
     own = times["Plait"]
@@ -88,10 +89,13 @@ def slow_link(launches: int) -> None:
     )
     shares = (8e6 * size / time / BITS_A_SECOND for size, time in zip(SIZES, own, strict=True))
     print_row("share of the link's rate", *(f"{share:.0%}" for share in shares))
+    print()
     best = list(map(min, times[mpi.title], times["Open MPI with HAN"]))
-    for kind in COMPRESSIONS:
-        pairs = zip(best, times[f"Plait, {kind}"], strict=True)
-        print_row(f"the best MPI's time over {kind}", *(f"{a / b:.2f}" for a, b in pairs))
+    print_head("compressed (µs)", *columns)
+    for kind, figures in compressed.items():
+        print_row(kind, *map(rounded, figures))
+        ratios = (f"**{a / b:.2f}**" for a, b in zip(best, figures, strict=True))
+        print_row("**the better MPI's time over that**", *ratios)
     print()
 
 

@@ -65,12 +65,12 @@ class Record:
 
 
 def _on_torchft(rank: Command) -> None:
-    """With the shortest waits at which its ranks, on two cores, still keep their quorum."""
+    """Its lighthouse looks every 10 ms, and takes a rank for dead after 100 ms and not 5 s."""
     env = {**os.environ, "PYTHONPATH": str(peers.torchft()), "OMP_NUM_THREADS": "1"}
     env |= {"TORCHFT_LIGHTHOUSE": f"http://{LIGHTHOUSE}", "GLOO_SOCKET_IFNAME": "lo"}
     serve = (
         "import time; from torchft.coordination import LighthouseServer;"
-        f"it = LighthouseServer({LIGHTHOUSE!r}, 3, 10, 10, 100); print(flush=True); time.sleep(900)"
+        f"it = LighthouseServer({LIGHTHOUSE!r}, 3, 5000, 10, 100); print(flush=True); time.sleep(900)"
     )
     quiet: dict[str, Any] = {"env": env, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([sys.executable, "-c", serve], stdout=subprocess.PIPE, **quiet) as keeper:

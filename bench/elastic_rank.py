@@ -88,7 +88,7 @@ def on_torchft(network: nn.Module, optimizer: torch.optim.Optimizer, steps: int)
 
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     manager = torchft.Manager(
-        torchft.ProcessGroupGloo(timedelta(seconds=2)),
+        torchft.ProcessGroupGloo(timedelta(seconds=0.5)),
         load,
         lambda: copy.deepcopy((network.state_dict(), optimizer.state_dict())),
         min_replica_size=RANKS - 1,
