@@ -42,7 +42,8 @@ class Record:
         for kill in self.kills:
             survivors = [it for it in self.processes if it[0].began < kill < it[-1].applied - 0.1]
             nexts = (next(s for s in it if s.applied > kill and s.size < 4) for it in survivors)
-            times.append(1000 * (max(step.applied for step in nexts) - kill))
+            if survivors:  # It may have come as the job ended.
+                times.append(1000 * (max(step.applied for step in nexts) - kill))
         return times
 
     def pauses(self) -> list[float]:

@@ -121,7 +121,7 @@ class Job {
     if (options_.ranks > 1) setenv("OMP_NUM_THREADS", "1", 0);
     unsetenv("TORCHELASTIC_USE_AGENT_STORE");
     unsetenv(kRespawnedVariable);
-    if (options_.respawn) setenv(kJoinVariable, Doors().c_str(), 1);
+    if (options_.respawn) setenv(kJoinVariable, JoinAddresses().c_str(), 1);
     for (int rank = 0; rank < options_.ranks; ++rank) {
       ranks_.emplace_back();
       PLAIT_RETURN_IF_ERROR(Spawn(rank, ranks_.back().member));
@@ -154,11 +154,11 @@ class Job {
   }
 
  private:
-  std::string Doors() const {
-    std::string doors;
-    for (std::size_t door = 0; door < std::min<std::size_t>(options_.ranks, kMostDoors); ++door)
-      doors += fmt::format("{}unix:{}-{}", door == 0 ? "" : ",", report_name_, door);
-    return doors;
+  std::string JoinAddresses() const {
+    std::string addresses;
+    for (std::size_t i = 0; i < std::min<std::size_t>(options_.ranks, kMostJoinAddresses); ++i)
+      addresses += fmt::format("{}unix:{}-{}", i == 0 ? "" : ",", report_name_, i);
+    return addresses;
   }
 
   Status Spawn(int rank, Process& process) {

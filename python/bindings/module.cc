@@ -218,12 +218,12 @@ std::vector<Group> StartUp(handle devices, handle timeout) {
 
 Group JoinJob(handle address, handle timeout) {
   Arguments in;
-  const std::string_view doors = address.is_none() ? "" : in.Text("the address", address);
+  const std::string_view addresses = address.is_none() ? "" : in.Text("the address", address);
   const InitOptions options = {.timeout = in.Seconds("the timeout", timeout),
                                .interrupted = Joining::GroupInterrupted};
   Check(in.error());
   const Joining joining;
-  return Checked(Unlocked([&] { return Join(doors, options); }));
+  return Checked(Unlocked([&] { return Join(addresses, options); }));
 }
 
 double ReadSeconds(const char* what, handle time) {

@@ -47,13 +47,13 @@ Result<Intent> IntentOf(Member& old, Reach reach, Membership& next) {
   const GroupState& group = old.group();
   const Settings& settings = old.runtime().settings();
   const Roster::Member& own = old.runtime().bootstrap().roster->members[group.members[group.rank]];
-  const std::shared_ptr<Door> door = old.door();
+  const std::shared_ptr<JoinListener> listener = old.listener();
   PLAIT_TRY(const std::string host,
-            HostFor(reach, TcpHostOf(own), door ? door->tcp_host() : "", settings));
+            HostFor(reach, TcpHostOf(own), listener ? listener->tcp_host() : "", settings));
   Intent intent;
   PLAIT_TRY(intent.next, ListenAnew(next, host, settings));
   if (reach != Reach::kNowhere)
-    intent.newcomers = door ? door->Newcomers(reach) : std::vector<Roster::Member>();
+    intent.newcomers = listener ? listener->Newcomers(reach) : std::vector<Roster::Member>();
   return intent;
 }
 
@@ -69,15 +69,15 @@ Result<std::shared_ptr<Group::Impl>> Replace(Member& old, Reach reach, const Cal
     old.WithMembership([&](Membership& membership) { membership.GiveUpAgreeing(group.id, why); });
   }
   PLAIT_TRY(const Survivors survivors, agreement.Wait());
-  const std::shared_ptr<Door> door = old.door();
-  if (door) door->BeginEpoch(group.name, survivors);
+  const std::shared_ptr<JoinListener> listener = old.listener();
+  if (listener) listener->BeginEpoch(group.name, survivors);
   InitOptions inherited = old.runtime().options();
   inherited.name = group.name;
   inherited.timeout = group.timeout;
   PLAIT_TRY(std::shared_ptr<Group::Impl> heir,
             EnterEpoch(runtime, survivors, old.runtime().settings(), inherited,
                        bootstrap.cores_suffice, bootstrap.threads));
-  heir->SetDoor(door);
+  heir->SetListener(listener);
   runtime->Succeed(old.runtime(), survivors.dropped_any);
   old.CloseAfterShrinking();
   GreetEpoch(*heir, [&](const Future<>& greeted) { return Await(greeted, old, options, start); });
@@ -108,8 +108,8 @@ Result<std::shared_ptr<Group::Impl>> ShrinkMember(Member& old, const CallOptions
 Result<std::shared_ptr<Group::Impl>> GrowMember(Member& old, const CallOptions& options) {
   const auto context = [&] { return fmt::format("growing group \"{}\" failed", old.group().name); };
   std::array widest = {static_cast<std::uint8_t>(Reach::kNowhere)};
-  if (const std::shared_ptr<Door> door = old.door())
-    widest[0] = static_cast<std::uint8_t>(door->wanted());
+  if (const std::shared_ptr<JoinListener> listener = old.listener())
+    widest[0] = static_cast<std::uint8_t>(listener->wanted());
   const CallOptions limits = {.timeout = options.timeout, .cancellation = options.cancellation};
   const Tensor tensor = Tensor::Of(widest);
   const Calls calls = {old.group().rank, old.group().size(), limits};

@@ -203,8 +203,8 @@ std::vector<int> Group::newcomers() const {
 
 Result<std::string> Group::address() const {
   if (impl_->runtime().inherited()) return Inherited(impl_->group());
-  PLAIT_TRY(const std::shared_ptr<Door> door, impl_->OpenDoor(false));
-  PLAIT_TRY(const std::string address, door->address());
+  PLAIT_TRY(const std::shared_ptr<JoinListener> listener, impl_->OpenListener(false));
+  PLAIT_TRY(const std::string address, listener->address());
   return address.starts_with("tcp:") ? address.substr(4) : address;
 }
 

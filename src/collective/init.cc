@@ -72,7 +72,7 @@ Result<Settings> SettingsFor(int devices, const InitOptions& options) {
   return settings;
 }
 
-// PLAIT_JOIN speaks only of a process's first group, or a second would knock at the first's doors.
+// PLAIT_JOIN speaks only of a process's first group, or a second would join the first.
 std::atomic<bool>& InListedJob() {
   struct Flag {
     std::atomic<bool> set{false};  // Publishes nothing.
@@ -84,8 +84,8 @@ Status StartUp(std::vector<std::shared_ptr<Group::Impl>>& members, int devices,
                const InitOptions& options) {
   const Result<Settings> settings = SettingsFor(devices, options);
   if (!settings.ok()) return settings.status();
-  const bool listed = !settings->doors.empty() && (!options.store || options.whole_job);
-  if (listed) PLAIT_RETURN_IF_ERROR(CheckGuarded(settings->doors, *settings));
+  const bool listed = !settings->join_addresses.empty() && (!options.store || options.whole_job);
+  if (listed) PLAIT_RETURN_IF_ERROR(CheckGuarded(settings->join_addresses, *settings));
   Patience patience = {Later(SystemClock().Now(), options.timeout), options.interrupted,
                        options.timeout};
   // Rank 0 keeps the store open until the barrier below, when all have read it.
@@ -117,9 +117,9 @@ Status StartUp(std::vector<std::shared_ptr<Group::Impl>>& members, int devices,
   futures.clear();
   for (const auto& member : members) futures.push_back(member->Greet());
   PLAIT_RETURN_IF_ERROR(AwaitAll(futures, patience));
-  // Only now, when no rank of this start-up can take the door for that of an earlier one.
+  // Only now, when no rank of this start-up can take this one for a member of an earlier job.
   if (listed && !InListedJob().exchange(true, std::memory_order_relaxed)) {
-    PLAIT_RETURN_IF_ERROR(members[0]->OpenDoor(true).status());
+    PLAIT_RETURN_IF_ERROR(members[0]->OpenListener(true).status());
     ReportAdmission();
   }
   Log(LogLevel::kInfo, "{} joined group \"{}\" of {}. To look inside, {}",
@@ -131,12 +131,12 @@ Status StartUp(std::vector<std::shared_ptr<Group::Impl>>& members, int devices,
 Result<std::optional<Group>> Enter(std::string_view address, bool insist,
                                    const InitOptions& options) {
   PLAIT_TRY(const Settings settings, SettingsFor(1, options));
-  PLAIT_TRY(const std::vector<std::string> doors,
-            address.empty() ? settings.doors : ParseDoors("the address", address));
-  if (doors.empty())
+  PLAIT_TRY(const std::vector<std::string> addresses,
+            address.empty() ? settings.join_addresses : ParseJoinAddresses("the address", address));
+  if (addresses.empty())
     return Invalid("it needs a member's address, and {} is not set", kJoinVariable);
   PLAIT_TRY(std::shared_ptr<Group::Impl> member,
-            JoinAt(doors, insist || settings.respawned, settings, options));
+            JoinAt(addresses, insist || settings.respawned, settings, options));
   if (!member) return std::optional<Group>();
   InListedJob().store(true, std::memory_order_relaxed);
   return std::optional(Group(std::move(member)));

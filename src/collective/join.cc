@@ -9,35 +9,35 @@
 #include "base/wording.h"
 #include "bootstrap/launcher_report.h"
 #include "collective/epoch.h"
-#include "membership/applicant.h"
+#include "membership/join_client.h"
 #include "node/host.h"
 #include "transport/socket_address.h"
 
 namespace plait {
 namespace {
 
-// For when those who had the doors have just gone, and others have yet to take them.
-constexpr Duration kTimeToFindDoor = std::chrono::seconds(5);
-constexpr Duration kBetweenKnocks = std::chrono::milliseconds(50);
+// For when those who had the addresses have just gone, and others have yet to take them.
+constexpr Duration kTimeToFindMember = std::chrono::seconds(5);
+constexpr Duration kBetweenDials = std::chrono::milliseconds(50);
 
 class Newcomer {
  public:
   Newcomer(std::shared_ptr<Node> node, const Settings& settings, const InitOptions& options)
       : node_(std::move(node)), settings_(settings), options_(options) {}
 
-  // Null if it is worth knocking again. Then `setback` says what has happened.
-  Result<std::shared_ptr<Group::Impl>> Visit(std::span<const std::string> doors) {
-    const std::vector<std::string> resolved = Resolve(doors);
+  // Null if it is worth trying again. Then `setback` says what has happened.
+  Result<std::shared_ptr<Group::Impl>> TryOnce(std::span<const std::string> addresses) {
+    const std::vector<std::string> resolved = Resolve(addresses);
     if (resolved.empty()) return std::shared_ptr<Group::Impl>();
-    const auto applicant = node_->Make<Applicant>(node_->platform(), DoorTerms(settings_));
-    const Result<Applicant::Answer> answer = OnNode([&] { return applicant->Knock(resolved); });
+    const auto client = node_->Make<JoinClient>(node_->platform(), JoinTerms(settings_));
+    const Result<JoinClient::Answer> answer = OnNode([&] { return client->Dial(resolved); });
     if (!answer.ok()) return Setback(answer.status());
-    member_ = answer->welcome.member;
+    member_ = answer->offer.member;
 
     PLAIT_TRY(const std::shared_ptr<Runtime> runtime, Runtime::Create());
-    PLAIT_TRY(const Card card, ListenFor(*answer, runtime->membership()));
+    PLAIT_TRY(const JoinRequest request, ListenFor(*answer, runtime->membership()));
     Log(LogLevel::kInfo, "waiting at {} to be admitted", member_);
-    const Result<Applicant::Admission> admission = OnNode([&] { return applicant->Apply(card); });
+    const Result<JoinClient::Admission> admission = OnNode([&] { return client->Apply(request); });
     last_answer_ = SystemClock().Now();
     if (!admission.ok()) return Setback(admission.status());
     return Enter(runtime, *admission);
@@ -67,10 +67,10 @@ class Newcomer {
 
  private:
   // The node's thread must not wait for a name.
-  std::vector<std::string> Resolve(std::span<const std::string> doors) {
+  std::vector<std::string> Resolve(std::span<const std::string> addresses) {
     std::vector<std::string> resolved;
-    for (const std::string& door : doors) {
-      const Result<SocketAddress> address = SocketAddress::Parse(door);
+    for (const std::string& given : addresses) {
+      const Result<SocketAddress> address = SocketAddress::Parse(given);
       address.ok() ? resolved.push_back(address->ToString()) : void(setback_ = address.status());
     }
     return resolved;
@@ -96,45 +96,45 @@ class Newcomer {
     return future.value().Wait();
   }
 
-  Result<Card> ListenFor(const Applicant::Answer& answer, Membership& membership) const {
-    const Welcome& welcome = answer.welcome;
-    if (welcome.tls != (settings_.tls != nullptr)) {
+  Result<JoinRequest> ListenFor(const JoinClient::Answer& answer, Membership& membership) const {
+    const JoinOffer& offer = answer.offer;
+    if (offer.tls != (settings_.tls != nullptr)) {
       return Status(
           Code::kMismatch,
           fmt::format("{} TLS and {} does not: set PLAIT_TLS_CA and the rest on all or on none",
-                      welcome.tls ? "the job uses" : "this process uses",
-                      welcome.tls ? "this process" : "the job"));
+                      offer.tls ? "the job uses" : "this process uses",
+                      offer.tls ? "this process" : "the job"));
     }
-    const bool by_unix = answer.door.starts_with("unix:");
-    const std::string host_id = by_unix ? welcome.host_id : HostIdWith(HostId(), HashOfAddresses());
+    const bool by_unix = answer.address.starts_with("unix:");
+    const std::string host_id = by_unix ? offer.host_id : HostIdWith(HostId(), HashOfAddresses());
     const bool ucx = settings_.transport == Transport::kUcx;
-    const Reach needed = host_id != welcome.host_id                      ? Reach::kOutward
+    const Reach needed = host_id != offer.host_id                        ? Reach::kOutward
                          : ucx || settings_.transport == Transport::kTcp ? Reach::kLoopback
                                                                          : Reach::kUnix;
-    const Reach reach = std::max(needed, welcome.reach);
+    const Reach reach = std::max(needed, offer.reach);
     if (reach == Reach::kOutward && settings_.transport == Transport::kShm)
       return Invalid("this process has PLAIT_TRANSPORT=shm, but with it the job spans hosts");
-    PLAIT_TRY(const SocketAddress door, SocketAddress::Parse(answer.door));
-    const bool spans = welcome.reach == Reach::kOutward;
+    PLAIT_TRY(const SocketAddress dialled, SocketAddress::Parse(answer.address));
+    const bool spans = offer.reach == Reach::kOutward;
     PLAIT_TRY(const std::string host,
-              HostFor(reach, "", spans || by_unix ? welcome.tcp_host : door.host(), settings_));
+              HostFor(reach, "", spans || by_unix ? offer.tcp_host : dialled.host(), settings_));
     PLAIT_TRY(const Addresses own, ListenAnew(membership, host, settings_));
     // As at start-up, UCX takes all links only on a single host.
     const Transport transport = !ucx                       ? settings_.transport
                                 : reach == Reach::kOutward ? Transport::kAuto
                                                            : Transport::kTcp;
-    return Card{{.host_name = HostName(),
-                 .pid = getpid(),
-                 .transport = transport,
-                 .unix_address = own.unix_address,
-                 .tcp_address = own.tcp_address,
-                 .ucx = ucx,
-                 .host_id = host_id},
-                reach};
+    return JoinRequest{{.host_name = HostName(),
+                        .pid = getpid(),
+                        .transport = transport,
+                        .unix_address = own.unix_address,
+                        .tcp_address = own.tcp_address,
+                        .ucx = ucx,
+                        .host_id = host_id},
+                       reach};
   }
 
   Result<std::shared_ptr<Group::Impl>> Enter(const std::shared_ptr<Runtime>& runtime,
-                                             const Applicant::Admission& admission) {
+                                             const JoinClient::Admission& admission) {
     const Roster& roster = *admission.survivors.roster;
     InitOptions options = options_;
     options.name = admission.group;
@@ -142,7 +142,8 @@ class Newcomer {
               EnterEpoch(runtime, admission.survivors, settings_, options, !roster.crowded,
                          settings_.threads > 0 ? settings_.threads : roster.threads));
     ReportAdmission();
-    if (!settings_.doors.empty()) PLAIT_RETURN_IF_ERROR(member->OpenDoor(true).status());
+    if (!settings_.join_addresses.empty())
+      PLAIT_RETURN_IF_ERROR(member->OpenListener(true).status());
     start_ = SystemClock().Now();
     warned_ = true;  // The call warns for itself.
     GreetEpoch(*member, [this](const Future<>& greeted) { return Await(greeted); });
@@ -161,21 +162,21 @@ class Newcomer {
 
 }  // namespace
 
-Result<std::shared_ptr<Group::Impl>> JoinAt(std::span<const std::string> doors, bool insist,
+Result<std::shared_ptr<Group::Impl>> JoinAt(std::span<const std::string> addresses, bool insist,
                                             const Settings& settings, const InitOptions& options) {
-  PLAIT_RETURN_IF_ERROR(CheckGuarded(doors, settings));
+  PLAIT_RETURN_IF_ERROR(CheckGuarded(addresses, settings));
   PLAIT_TRY(std::shared_ptr<Node> node, Node::OfThisProcess());
   for (Newcomer newcomer(std::move(node), settings, options);;) {
-    PLAIT_TRY(std::shared_ptr<Group::Impl> member, newcomer.Visit(doors));
+    PLAIT_TRY(std::shared_ptr<Group::Impl> member, newcomer.TryOnce(addresses));
     if (member || (!insist && !newcomer.answered())) return member;
-    if (newcomer.unanswered_for() >= kTimeToFindDoor) {
+    if (newcomer.unanswered_for() >= kTimeToFindMember) {
       return Status(
           Code::kUnavailable,
           fmt::format("no member answers{}, so the job may have ended: {}",
                       newcomer.answered() ? " any more" : "", newcomer.setback().message()));
     }
     PLAIT_RETURN_IF_ERROR(newcomer.CheckPatience());
-    std::this_thread::sleep_for(std::min(newcomer.unanswered_for(), kBetweenKnocks));
+    std::this_thread::sleep_for(std::min(newcomer.unanswered_for(), kBetweenDials));
   }
 }
 

@@ -7,9 +7,9 @@
 
 namespace plait {
 
-// Waits at one of `doors` until the members admit this process. If none answers at first, it gives
-// null, unless it must `insist`.
-Result<std::shared_ptr<Group::Impl>> JoinAt(std::span<const std::string> doors, bool insist,
+// Waits at one of `addresses` until the members admit this process. If none answers at first, it
+// gives null, unless it must `insist`.
+Result<std::shared_ptr<Group::Impl>> JoinAt(std::span<const std::string> addresses, bool insist,
                                             const Settings& settings, const InitOptions& options);
 
 }  // namespace plait

@@ -58,26 +58,27 @@ Status Member::shrink_abort() {
   return shrink_abort_;
 }
 
-std::shared_ptr<Door> Member::door() {
+std::shared_ptr<JoinListener> Member::listener() {
   const MutexLock lock(mutex_);
-  return door_;
+  return listener_;
 }
 
 // The old one goes outside the lock, since it waits for the node.
-void Member::SetDoor(std::shared_ptr<Door> door) {
+void Member::SetListener(std::shared_ptr<JoinListener> listener) {
   const MutexLock lock(mutex_);
-  door_.swap(door);
+  listener_.swap(listener);
 }
 
-Result<std::shared_ptr<Door>> Member::OpenDoor(bool listed) {
+Result<std::shared_ptr<JoinListener>> Member::OpenListener(bool listed) {
   const MutexLock lock(mutex_);
-  if (closing_ || (shrinking_ && !door_))
+  if (closing_ || (shrinking_ && !listener_))
     return Status(Code::kFailedPrecondition, fmt::format("group \"{}\" is closed", group_->name));
-  if (!door_) {
-    PLAIT_TRY(door_, Door::Create(runtime_->settings(), listed, *runtime_->bootstrap().roster,
-                                  group_->members[group_->rank]));
+  if (!listener_) {
+    PLAIT_TRY(listener_,
+              JoinListener::Create(runtime_->settings(), listed, *runtime_->bootstrap().roster,
+                                   group_->members[group_->rank]));
   }
-  return door_;
+  return listener_;
 }
 
 bool Member::Hurried() {
@@ -106,7 +107,7 @@ void Member::End(std::string_view reason, Ending ending, bool await_callbacks) {
     lock.unlock();
     return AwaitEnd(ending);
   }
-  SetDoor(nullptr);
+  SetListener(nullptr);
   reason = reason.substr(0, kLongestReason);
   const bool orderly = ending == Ending::kOrderly;
   const Duration peer_timeout = runtime_->settings().peer_timeout;

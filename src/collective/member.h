@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "base/mutex.h"
-#include "collective/door.h"
+#include "collective/join_listener.h"
 #include "collective/runtime.h"
 
 namespace plait {
@@ -41,10 +41,10 @@ class Member {
   Status shrink_abort();
 
   // Null if it has none. It passes to the member of the next epoch.
-  std::shared_ptr<Door> door();
-  void SetDoor(std::shared_ptr<Door> door);
-  // Makes one if there is none. See Door::Create.
-  Result<std::shared_ptr<Door>> OpenDoor(bool listed);
+  std::shared_ptr<JoinListener> listener();
+  void SetListener(std::shared_ptr<JoinListener> listener);
+  // Makes one if there is none. See JoinListener::Create.
+  Result<std::shared_ptr<JoinListener>> OpenListener(bool listed);
   // How many of the last ranks are new.
   std::atomic<int>& newcomers() { return newcomers_; }
 
@@ -74,7 +74,7 @@ class Member {
   bool closing_ PLAIT_GUARDED_BY(mutex_) = false;
   bool shrinking_ PLAIT_GUARDED_BY(mutex_) = false;
   Status shrink_abort_ PLAIT_GUARDED_BY(mutex_);
-  std::shared_ptr<Door> door_ PLAIT_GUARDED_BY(mutex_);
+  std::shared_ptr<JoinListener> listener_ PLAIT_GUARDED_BY(mutex_);
 };
 
 struct Group::Impl : Member {

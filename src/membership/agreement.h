@@ -5,7 +5,7 @@
 // serves as the ballot.
 //
 //   follow   each rank names its leader, and gives the addresses of its next membership. One that
-//            grows the group adds the newcomers that wait at its door
+//            grows the group adds the newcomers that wait at it
 //   propose  the leader, once all who remain follow it: the latest proposal that it has seen, since
 //            that may have been decided somewhere; or else all who remain, and if they all grow
 //            the group, their newcomers

@@ -32,7 +32,7 @@ enum class Purpose : std::uint8_t {
   kStatus,  // Needs no secret on a Unix socket, which has checked that the user is the same.
   kUcxLink,
   kDrain,  // Asks the acceptor to read its links, since a send has no room in one.
-  kJoin,   // A newcomer at a member's door.
+  kJoin,   // A newcomer asks a member to be admitted.
 };
 
 // Among ranks these are ranks. Among workers they are the halves of the dialer's incarnation.

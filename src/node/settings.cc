@@ -50,29 +50,29 @@ Status ReadTls(Settings& settings) {
 
 }  // namespace
 
-Result<std::vector<std::string>> ParseDoors(std::string_view what, std::string_view list) {
+Result<std::vector<std::string>> ParseJoinAddresses(std::string_view what, std::string_view list) {
   constexpr std::size_t kLongestUnixAddress = 100;
-  std::vector<std::string> doors;
+  std::vector<std::string> addresses;
   for (const std::string& word : Split(list, ',')) {
-    std::string_view door = Trim(word);
-    if (door.empty()) continue;
-    if (door.starts_with("unix:") && door.size() <= kLongestUnixAddress) {
-      doors.emplace_back(door);
+    std::string_view address = Trim(word);
+    if (address.empty()) continue;
+    if (address.starts_with("unix:") && address.size() <= kLongestUnixAddress) {
+      addresses.emplace_back(address);
       continue;
     }
-    if (door.starts_with("tcp:")) door.remove_prefix(door.starts_with("tcp://") ? 6 : 4);
-    const std::size_t colon = door.rfind(':');
+    if (address.starts_with("tcp:")) address.remove_prefix(address.starts_with("tcp://") ? 6 : 4);
+    const std::size_t colon = address.rfind(':');
     const auto port = colon == std::string_view::npos || colon == 0
                           ? std::nullopt
-                          : ParseNumber(door.substr(colon + 1), 1, kLastPort);
+                          : ParseNumber(address.substr(colon + 1), 1, kLastPort);
     if (!port)
       return Invalid("{} has \"{}\", which is neither HOST:PORT nor unix:NAME", what, Trim(word));
-    doors.push_back(fmt::format("tcp:{}:{}", door.substr(0, colon), *port));
+    addresses.push_back(fmt::format("tcp:{}:{}", address.substr(0, colon), *port));
   }
-  if (doors.empty() || doors.size() > kMostDoors)
-    return Invalid("{} has {} addresses, but must have from 1 to {}", what, doors.size(),
-                   kMostDoors);
-  return doors;
+  if (addresses.empty() || addresses.size() > kMostJoinAddresses)
+    return Invalid("{} has {} addresses, but must have from 1 to {}", what, addresses.size(),
+                   kMostJoinAddresses);
+  return addresses;
 }
 
 Result<Settings> Settings::FromEnvironment(std::string_view transport) {
@@ -105,7 +105,7 @@ Result<Settings> Settings::FromEnvironment(std::string_view transport) {
     PLAIT_TRY(settings.threads, WholeVariable("PLAIT_THREADS", 1, Team::kMostThreads));
   }
   if (IsSet(kJoinVariable)) {
-    PLAIT_TRY(settings.doors, ParseDoors(kJoinVariable, Variable(kJoinVariable)));
+    PLAIT_TRY(settings.join_addresses, ParseJoinAddresses(kJoinVariable, Variable(kJoinVariable)));
   }
   settings.respawned = IsSet(kRespawnedVariable) && Variable(kRespawnedVariable) != "0";
   settings.token = Variable("PLAIT_TOKEN");

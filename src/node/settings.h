@@ -29,17 +29,17 @@ struct Settings {
   Duration peer_timeout = std::chrono::seconds(60);
   Duration stall_warning = std::chrono::seconds(30);
   LogLevel log_level = LogLevel::kWarning;
-  std::shared_ptr<const Tls> tls;  // For all that goes over TCP, if it is set.
-  std::vector<std::string> doors;  // PLAIT_JOIN.
-  bool respawned = false;          // The job is under way, and this process can only join it.
+  std::shared_ptr<const Tls> tls;           // For all that goes over TCP, if it is set.
+  std::vector<std::string> join_addresses;  // PLAIT_JOIN.
+  bool respawned = false;  // The job is under way, and this process can only join it.
 };
 
 inline constexpr const char* kJoinVariable = "PLAIT_JOIN";
 inline constexpr const char* kRespawnedVariable = "PLAIT_RESPAWNED";
-inline constexpr std::size_t kMostDoors = 64;
+inline constexpr std::size_t kMostJoinAddresses = 64;
 
 // A list like "a:29400, unix:NAME", as addresses of a Network. `what` is for errors.
-Result<std::vector<std::string>> ParseDoors(std::string_view what, std::string_view list);
+Result<std::vector<std::string>> ParseJoinAddresses(std::string_view what, std::string_view list);
 
 inline constexpr int kMostRanks = 1 << 16;
 

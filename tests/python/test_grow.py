@@ -92,7 +92,7 @@ def test_a_job_on_one_host_takes_newcomers_from_another(hosts):
         assert "shm link to rank" in newcomer.err
 
 
-def test_without_a_token_the_door_is_for_this_host_and_user_alone():
+def test_without_a_token_the_address_is_for_this_host_and_user_alone():
     def body():
         with plait.init() as world:
             assert world.address.startswith("unix:")
@@ -180,7 +180,7 @@ def test_joining_again_and_again_leaves_nothing_behind(link):
                         world.barrier()
                     world = world.shrink()
                     held.add(resources()[0])
-                assert max(held) - min(held) <= 3  # The newcomer may be at the door again.
+                assert max(held) - min(held) <= 3  # The newcomer may have dialled again.
         assert resources() == before
 
     succeed(2, body, env=link)

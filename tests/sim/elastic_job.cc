@@ -44,24 +44,24 @@ void ElasticJob::Then(Rank& rank, const Future<T>& future, Next next) {
 
 ElasticJob::Rank& ElasticJob::AddNewcomer(std::string token) {
   Rank& rank = ranks_.emplace_back(world_, static_cast<int>(ranks_.size()));
-  rank.process.main().Post([this, &rank, token = std::move(token)] { Knock(rank, token); });
+  rank.process.main().Post([this, &rank, token = std::move(token)] { Dial(rank, token); });
   return rank;
 }
 
-void ElasticJob::Knock(Rank& rank, const std::string& token) {
+void ElasticJob::Dial(Rank& rank, const std::string& token) {
   const auto again = [this, &rank, token](Duration pause) {
-    rank.applicant.reset();
-    rank.process.main().After(pause, [this, &rank, token] { Knock(rank, token); });
+    rank.client.reset();
+    rank.process.main().After(pause, [this, &rank, token] { Dial(rank, token); });
   };
-  Applicant& applicant =
-      rank.applicant.emplace(PlatformOf(rank.process), Handshake::Terms{token, kPeerTimeout});
-  Then(rank, applicant.Knock(doors_),
-       [this, &rank, &applicant, again](const Result<Applicant::Answer>& answer) {
+  JoinClient& client =
+      rank.client.emplace(PlatformOf(rank.process), Handshake::Terms{token, kPeerTimeout});
+  Then(rank, client.Dial(addresses_),
+       [this, &rank, &client, again](const Result<JoinClient::Answer>& answer) {
          if (answer.status().code() == Code::kMismatch) return void(rank.failure = answer.status());
          if (!answer.ok()) return again(std::chrono::seconds(2));
          Runtime& node = rank.process.AddNode();
-         Then(rank, applicant.Apply({EntryOf(rank.id, node), Reach::kOutward}),
-              [this, &rank, &node, again](const Result<Applicant::Admission>& admission) {
+         Then(rank, client.Apply({EntryOf(rank.id, node), Reach::kOutward}),
+              [this, &rank, &node, again](const Result<JoinClient::Admission>& admission) {
                 if (admission.ok()) return Enter(rank, node, admission->survivors);
                 node.Close("");
                 again({});
@@ -81,13 +81,13 @@ void ElasticJob::Enter(Rank& rank, Runtime& node, const Survivors& survivors) {
   Record("the epoch " + survivors.roster->epoch, *survivors.roster);
   if (survivors.roster->members[survivors.rank].pid != rank.id)
     violation_ = "a rank has another's place";
-  const Welcome welcome = {.reach = Reach::kOutward};
-  rank.applicant.reset();
-  if (rank.lobby) {
-    rank.lobby->BeginEpoch("world", survivors, welcome);
+  const JoinOffer offer = {.reach = Reach::kOutward};
+  rank.client.reset();
+  if (rank.service) {
+    rank.service->BeginEpoch("world", survivors, offer);
   } else {
-    rank.lobby.emplace(PlatformOf(rank.process), Handshake::Terms{"token", kPeerTimeout}, welcome);
-    (void)rank.lobby->Listen(doors_.emplace_back(fmt::format("sim:{}.door", rank.id)));
+    rank.service.emplace(PlatformOf(rank.process), Handshake::Terms{"token", kPeerTimeout}, offer);
+    (void)rank.service->Listen(addresses_.emplace_back(fmt::format("sim:{}.join", rank.id)));
   }
   (void)node.Connect(survivors.roster, survivors.rank);
   if (rank.node != nullptr) rank.node->Close("it has shrunk the group", survivors.dropped_any);
@@ -113,7 +113,7 @@ void ElasticJob::Step(Rank& rank) {
 }
 
 void ElasticJob::Poll(Rank& rank) {
-  rank.wanted = {static_cast<std::uint8_t>(rank.lobby.value().wanted())};
+  rank.wanted = {static_cast<std::uint8_t>(rank.service.value().wanted())};
   const Tensor x = Tensor::Of(rank.wanted);
   const CallOptions options;
   const Calls calls = {rank.node->group().rank, rank.roster->size(), options};
@@ -125,12 +125,12 @@ void ElasticJob::Poll(Rank& rank) {
 void ElasticJob::Agree(Rank& rank, bool grows) {
   Runtime& heir = rank.process.AddNode();
   std::optional<std::vector<Roster::Member>> newcomers;
-  if (grows) newcomers = rank.lobby.value().Newcomers(Reach::kOutward);
+  if (grows) newcomers = rank.service.value().Newcomers(Reach::kOutward);
   Then(rank, rank.node->Shrink(heir, newcomers),
        [this, &rank, &heir, grows](const Result<Survivors>& survivors) {
          if (!survivors.ok()) {
            rank.failure = survivors.status();
-           rank.lobby.reset();
+           rank.service.reset();
            rank.node->Close(rank.failure.message());
            return heir.Close("");
          }

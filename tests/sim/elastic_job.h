@@ -1,12 +1,12 @@
 // A simulated job whose ranks sum in steps, shrink after a failure, and grow between steps. It does
-// for the real Lobby, Applicant and Agreement what epoch.cc and join.cc do in a process.
+// for the real JoinService, JoinClient and Agreement what epoch.cc and join.cc do in a process.
 #pragma once
 
 #include <deque>
 #include <map>
 
-#include "membership/applicant.h"
-#include "membership/lobby.h"
+#include "membership/join_client.h"
+#include "membership/join_service.h"
 #include "sim/cluster.h"
 
 namespace plait::sim {
@@ -19,8 +19,8 @@ class ElasticJob {
 
     const int id;  // It serves as the pid.
     Process process;
-    std::optional<Lobby> lobby;
-    std::optional<Applicant> applicant;
+    std::optional<JoinService> service;
+    std::optional<JoinClient> client;
     Runtime* node = nullptr;  // Null until it is a member.
     std::shared_ptr<const Roster> roster;
     std::array<int, 1> sum = {};
@@ -32,7 +32,7 @@ class ElasticJob {
   ElasticJob(std::uint64_t seed, int size);
   ~ElasticJob();
 
-  // It knocks at the doors of all who have been members so far.
+  // It dials the addresses of all who have been members so far.
   Rank& AddNewcomer(std::string token = "token");
 
   World& world() { return world_; }
@@ -49,7 +49,7 @@ class ElasticJob {
  private:
   template <typename T, typename Next>
   void Then(Rank& rank, const Future<T>& future, Next next);
-  void Knock(Rank& rank, const std::string& token);
+  void Dial(Rank& rank, const std::string& token);
   void Enter(Rank& rank, Runtime& node, const Survivors& survivors);
   void Step(Rank& rank);
   void Poll(Rank& rank);
@@ -58,7 +58,7 @@ class ElasticJob {
 
   World world_;
   std::deque<Rank> ranks_;
-  std::vector<std::string> doors_;
+  std::vector<std::string> addresses_;
   std::map<std::string, std::string> known_;
   std::string violation_;
 };

@@ -1,4 +1,4 @@
-#include "membership/admission.h"
+#include "membership/join_messages.h"
 
 #include "base/team.h"
 #include "base/wire.h"
@@ -10,47 +10,47 @@ bool IsReach(Reach reach) { return reach >= Reach::kUnix && reach <= Reach::kOut
 
 }  // namespace
 
-std::string Welcome::Encode() const {
+std::string JoinOffer::Encode() const {
   WireWriter writer;
-  writer.Put(DoorFrame::kWelcome).PutString(member).PutString(host_id).PutString(tcp_host);
+  writer.Put(JoinFrame::kOffer).PutString(member).PutString(host_id).PutString(tcp_host);
   return writer.Put(reach).Put(tls).bytes();
 }
 
-std::optional<Welcome> Welcome::Decode(std::string_view frame) {
+std::optional<JoinOffer> JoinOffer::Decode(std::string_view frame) {
   WireReader reader(frame);
-  const bool typed = reader.Get<DoorFrame>() == DoorFrame::kWelcome;
-  Welcome it;
+  const bool typed = reader.Get<JoinFrame>() == JoinFrame::kOffer;
+  JoinOffer it;
   for (std::string* text : {&it.member, &it.host_id, &it.tcp_host}) *text = reader.GetString();
   it.reach = reader.Get<Reach>();
   it.tls = reader.Get<bool>();
   return typed && reader.Finished() && IsReach(it.reach) ? std::optional(it) : std::nullopt;
 }
 
-std::string Card::Encode() const {
-  return WireWriter().Put(DoorFrame::kCard).PutString(member.Encode()).Put(reach).bytes();
+std::string JoinRequest::Encode() const {
+  return WireWriter().Put(JoinFrame::kRequest).PutString(member.Encode()).Put(reach).bytes();
 }
 
-std::optional<Card> Card::Decode(std::string_view frame) {
+std::optional<JoinRequest> JoinRequest::Decode(std::string_view frame) {
   WireReader reader(frame);
-  const bool typed = reader.Get<DoorFrame>() == DoorFrame::kCard;
+  const bool typed = reader.Get<JoinFrame>() == JoinFrame::kRequest;
   const std::optional<Roster::Member> member = Roster::Member::Decode(reader.GetString());
   const auto reach = reader.Get<Reach>();
   if (!typed || !member || !reader.Finished() || !IsReach(reach)) return std::nullopt;
-  return Card{*member, reach};
+  return JoinRequest{*member, reach};
 }
 
-std::string Ticket::Encode() const {
+std::string JoinGrant::Encode() const {
   WireWriter writer;
-  writer.Put(DoorFrame::kTicket).PutString(group).PutString(roster.secret).PutString(roster.epoch);
+  writer.Put(JoinFrame::kGrant).PutString(group).PutString(roster.secret).PutString(roster.epoch);
   for (const int number : {roster.threads, roster.global_ranks_used, rank, newcomers})
     writer.Put(number);
   return writer.Put(roster.crowded).bytes();
 }
 
-std::optional<Ticket> Ticket::Decode(std::string_view frame) {
+std::optional<JoinGrant> JoinGrant::Decode(std::string_view frame) {
   WireReader reader(frame);
-  const bool typed = reader.Get<DoorFrame>() == DoorFrame::kTicket;
-  Ticket it;
+  const bool typed = reader.Get<JoinFrame>() == JoinFrame::kGrant;
+  JoinGrant it;
   Roster& roster = it.roster;
   for (std::string* text : {&it.group, &roster.secret, &roster.epoch}) *text = reader.GetString();
   for (int* number : {&roster.threads, &roster.global_ranks_used, &it.rank, &it.newcomers})

@@ -1,52 +1,52 @@
-// A newcomer's one visit to a member's door. See admission.h.
+// A newcomer's side of one request to join. See join_messages.h.
 #pragma once
 
 #include <list>
 #include <span>
 
-#include "membership/admission.h"
 #include "membership/agreement.h"
+#include "membership/join_messages.h"
 #include "node/connector.h"
 #include "node/frame_socket.h"
 
 namespace plait {
 
 // Lives on the scheduler. Destroying it hangs up.
-class Applicant {
+class JoinClient {
  public:
   struct Answer {
-    std::string door;
-    Welcome welcome;
+    std::string address;
+    JoinOffer offer;
   };
   struct Admission {
     std::string group;
     Survivors survivors;
   };
 
-  // `terms` are as for a Lobby.
-  Applicant(Platform platform, Handshake::Terms terms);
+  // `terms` are as for a JoinService.
+  JoinClient(Platform platform, Handshake::Terms terms);
 
-  // Knocks at all doors at once, and stays at the first that answers. If none does, the error is
+  // Dials all addresses at once, and stays at the first that answers. If none does, the error is
   // kMismatch if any has refused the handshake, and otherwise kUnavailable.
-  Future<Answer> Knock(std::span<const std::string> doors);
+  Future<Answer> Dial(std::span<const std::string> addresses);
   // Once after that. With kUnavailable the member has hung up or fallen silent.
-  Future<Admission> Apply(const Card& card);
+  Future<Admission> Apply(const JoinRequest& request);
 
  private:
-  struct Visit {
-    std::string door;
+  struct Attempt {
+    std::string address;
     std::unique_ptr<FrameSocket> frames;
   };
 
-  void OnFrame(Visit& visit, std::string_view frame);
-  void OnTicket(Visit& visit, Ticket ticket);
-  void End(Visit& visit, const Status& why);
+  void OnFrame(Attempt& attempt, std::string_view frame);
+  void OnGrant(Attempt& attempt, JoinGrant grant);
+  void End(Attempt& attempt, const Status& why);
   void Tick();
 
   const Handshake::Terms terms_;
   Connector connector_;
-  std::list<Visit> visits_;
-  Visit* chosen_ = nullptr;
+  std::list<Attempt> attempts_;
+  Attempt* chosen_ = nullptr;
   std::size_t unanswered_ = 0;
   Status refusal_;
   std::optional<Promise<Answer>> answer_;

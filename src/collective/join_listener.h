@@ -1,10 +1,10 @@
-// A rank's door for newcomers: its Lobby, and the addresses at which that listens.
+// A rank's JoinService, and the addresses at which that listens for newcomers.
 #pragma once
 
 #include <memory>
 
 #include "base/mutex.h"
-#include "membership/lobby.h"
+#include "membership/join_service.h"
 
 namespace plait {
 
@@ -15,35 +15,35 @@ std::string TcpHostOf(const Roster::Member& member);
 Result<std::string> HostFor(Reach reach, const std::string& present, const std::string& toward,
                             const Settings& settings);
 
-Handshake::Terms DoorTerms(const Settings& settings);
-// Whoever gets in at a door is a member, so one on TCP needs a token or TLS.
-Status CheckGuarded(std::span<const std::string> doors, const Settings& settings);
+Handshake::Terms JoinTerms(const Settings& settings);
+// Whoever joins is a member, so an address on TCP needs a token or TLS.
+Status CheckGuarded(std::span<const std::string> addresses, const Settings& settings);
 
 // Thread-safe. In a forked child it is never destroyed.
-class Door {
+class JoinListener {
  public:
   // With `listed`, it takes an address of PLAIT_JOIN, as soon as one is free.
-  static Result<std::shared_ptr<Door>> Create(const Settings& settings, bool listed,
-                                              const Roster& roster, int rank);
+  static Result<std::shared_ptr<JoinListener>> Create(const Settings& settings, bool listed,
+                                                      const Roster& roster, int rank);
 
   // Opens one if there is none.
   Result<std::string> address();
   // The numeric host of that, if it is open and on TCP.
   std::string tcp_host();
 
-  // See Lobby.
-  Reach wanted() const { return lobby_->wanted(); }
+  // See JoinService.
+  Reach wanted() const { return service_->wanted(); }
   std::vector<Roster::Member> Newcomers(Reach reach) const;
   void BeginEpoch(const std::string& group, const Survivors& survivors);
 
  private:
-  Door(std::shared_ptr<Node> node, Settings settings, bool listed, const Welcome& welcome);
+  JoinListener(std::shared_ptr<Node> node, Settings settings, bool listed, const JoinOffer& offer);
   Result<std::string> Listen(std::string_view address) const;
   void TakeListedAddress() PLAIT_REQUIRES(mutex_);
 
   const std::shared_ptr<Node> node_;
   const Settings settings_;
-  const Resident<Lobby> lobby_;
+  const Resident<JoinService> service_;
   Mutex mutex_;
   bool seeking_ PLAIT_GUARDED_BY(mutex_);
   std::string own_host_ PLAIT_GUARDED_BY(mutex_);  // As in the roster.
