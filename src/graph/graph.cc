@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "base/wording.h"
+#include "kernels/aten.h"
 #include "kernels/op.h"
 #include "rendezvous/table.h"
 
@@ -186,7 +187,8 @@ class Precedence {
 }  // namespace
 
 std::string_view NameOf(const Node& node) {
-  if (node.kind == Kind::kOp || node.kind == Kind::kCollective) return node.op;
+  if (node.kind == Kind::kOp || node.kind == Kind::kCollective)
+    return kernels::LabelOf(node.op, node.attributes);
   const auto kind = static_cast<std::size_t>(node.kind);
   return kind < kArities.size() ? kArities.at(kind).name : "unknown";
 }

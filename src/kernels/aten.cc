@@ -136,6 +136,11 @@ Status Aten(Invocation& call) {
 
 }  // namespace
 
+std::string_view LabelOf(std::string_view op, const Attributes& attributes) {
+  const auto* label = op == "aten" ? std::get_if<std::string>(attributes.Find("label")) : nullptr;
+  return label != nullptr ? *label : op;
+}
+
 std::string Python() {
   if (IsSet("PLAIT_PYTHON")) return std::string(Variable("PLAIT_PYTHON"));
   const MutexLock lock(TheShared().naming);
@@ -150,7 +155,7 @@ void SetPython(std::string path) {
 void ExpectCuda() { TheShared().expects_cuda.store(true, std::memory_order_relaxed); }
 
 void AddAten(Registry& registry) {
-  Op op = MakeOp("aten", 0, nullptr, Aten, {"call", "outputs", "consumes"});
+  Op op = MakeOp("aten", 0, nullptr, Aten, {"call", "outputs", "consumes", "label"});
   op.signature.most_inputs = kMostInputs;
   op.signature.outputs = {OutputType::Always(DType::kUInt8)};
   op.on_storages = true;

@@ -7,8 +7,15 @@
 #pragma once
 
 #include <string>
+#include <string_view>
+
+#include "plait/attributes.h"
 
 namespace plait::kernels {
+
+// What errors and timelines call an op: one of PyTorch's by its "label", like "addmm in
+// encoder.fc".
+std::string_view LabelOf(std::string_view op, const Attributes& attributes);
 
 // The interpreter to ask: PLAIT_PYTHON, else the one that was set here, else python3.
 std::string Python();

@@ -14,7 +14,7 @@ PlacePtr Numbered(int index) {
 // Gives it contents for all of its bytes.
 Remote& Materialised(const at::Tensor& tensor) {
   Remote& remote = Remote::Checked(tensor);
-  remote.CheckLoaded();
+  remote.PrepareRead();
   if (!remote.contents) Flat(tensor.storage().nbytes()).View(tensor.storage()).zero_();
   return remote;
 }
@@ -43,13 +43,13 @@ Graph::Graph(const std::string& name, const std::vector<int>& homes, bool draws,
     values.push_back(builder.Argument({DType::kUInt8}, site));
   }
   std::vector<PlacePtr> places(values.size());
-  for (const auto& [call, inputs, outputs, device, file, line] : nodes) {
+  for (const auto& [call, label, inputs, outputs, device, file, line] : nodes) {
     const PlacePtr place = Numbered(device);
     Terms terms;
     for (const int input : inputs) terms.emplace_back(values.at(input));
-    Symbols made =
-        builder.AddMany("aten", terms, {{"call", call}, {"outputs", std::int64_t{outputs}}},
-                        {place->options.device}, {Intern(file), line});
+    Symbols made = builder.AddMany(
+        "aten", terms, {{"call", call}, {"outputs", std::int64_t{outputs}}, {"label", label}},
+        {place->options.device}, {Intern(file), line});
     if (!builder.status().ok()) Raise(builder.status());
     values.insert(values.end(), made.begin(), made.end());
     places.resize(values.size(), place);

@@ -11,8 +11,8 @@ namespace plait::remote {
 // slots. If the graph draws, its second argument and its first result are the generator's state.
 class Graph {
  public:
-  // Its call, its inputs, how many outputs it has, its device, and its file and line.
-  using Node = std::tuple<std::string, std::vector<int>, int, int, std::string, int>;
+  // Its call and label, its inputs, how many outputs it has, its device, and its file and line.
+  using Node = std::tuple<std::string, std::string, std::vector<int>, int, int, std::string, int>;
 
   // `homes` has for each tensor argument the device that it is a weight for, or -1. There is a
   // replica of it there for as long as it is not written to.

@@ -9,6 +9,7 @@
 
 #include "function.h"
 #include "kernels.h"
+#include "python.h"
 #include "random.h"
 #include "traits.h"
 #include "transfer.h"
@@ -27,8 +28,21 @@ py::bytes Signature(const std::vector<at::Tensor>& tensors) {
   return key.bytes();
 }
 
+// Waits until these have been computed, and raises the first one's error.
+void Check(const std::vector<at::Tensor>& tensors) {
+  std::vector<Future<>> computed;
+  for (const at::Tensor& tensor : tensors) {
+    const Remote* remote = Remote::Of(tensor);
+    if (remote != nullptr && remote->contents) computed.push_back(remote->contents->handle.Ready());
+  }
+  for (const Future<>& future : computed) Wait(future);
+}
+
 void BindStorages(py::module_& module) {
   module.def("anchor", [](const at::Tensor& tensor) { Remote::Checked(tensor).anchored = true; });
+  module.def("let_recover",
+             [](const at::Tensor& tensor) { Remote::Checked(tensor).recovers = true; });
+  module.def("check", Check);
   module.def("mark_unloaded",
              [](const at::Tensor& tensor) { Remote::Checked(tensor).unloaded = true; });
   module.def("is_unloaded",

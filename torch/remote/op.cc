@@ -113,7 +113,7 @@ class Issue {
       return uses_.push_back({std::move(tensor), nullptr, false, true});
     }
     const bool overwritten = written && traits_.overwrites;
-    if (!overwritten) remote->CheckLoaded();
+    if (!overwritten) remote->PrepareRead();
     if (remote->place != place_ && !written && 2 * tensor.nbytes() < tensor.storage().nbytes()) {
       tensor = tensor.clone();  // So that the rest of its storage need not travel.
       remote = Remote::Of(tensor);
@@ -145,7 +145,7 @@ class Issue {
       call.Put<std::uint64_t>(remote != nullptr ? tensor.storage().nbytes() : 0);
       outputs += written ? 1 : 0;
       // An op that is waited for leaves the old contents whole, in case it fails.
-      if (written && held && forecast_ && remote->contents.use_count() == 1) {
+      if (written && held && forecast_ && remote->contents.use_count() == 1 && !remote->recovers) {
         consumed.push_back(static_cast<std::int64_t>(inputs.size()));
       }
       if (!held) continue;
@@ -162,6 +162,7 @@ class Issue {
     Attributes attributes;
     attributes.Add("call", std::move(call.bytes()));
     attributes.Add("outputs", static_cast<std::int64_t>(outputs));
+    attributes.Add("label", Label(op_.operator_name().name));
     if (!consumed.empty()) attributes.Add("consumes", std::move(consumed));
     return place_->cluster.RunMany("aten", inputs, attributes, place_->options, site_);
   }

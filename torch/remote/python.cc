@@ -55,6 +55,28 @@ void RaiseIfInterrupted() {
   if (raised) Raise({Code::kCancelled, "interrupted"});
 }
 
+// A layer's forward is a few frames from its ops. An optimizer's are in no module, however far up.
+std::string Label(std::string_view op) {
+  constexpr int kMostFrames = 12;
+  std::string label(op.substr(op.rfind(':') + 1));
+  if (Py_IsInitialized() == 0 || PyGILState_GetThisThreadState() == nullptr) return label;
+  const py::gil_scoped_acquire gil;
+  static const py::handle names =
+      py::object(py::module_::import("plait.torch._names").attr("suffix_of")).release();
+  static const py::handle call =
+      py::object(py::module_::import("torch.nn").attr("Module").attr("_call_impl").attr("__code__"))
+          .release();
+  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  for (int depth = 0; frame && depth < kMostFrames; ++depth) {
+    auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
+    if (py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)))
+            .is(call))
+      return label + std::string(py::bytes(names(frame.attr("f_locals")["self"])));
+    frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
+  }
+  return label;
+}
+
 Site UserSite() {
   if (Py_IsInitialized() == 0 || PyGILState_GetThisThreadState() == nullptr) return {};
   const py::gil_scoped_acquire gil;

@@ -15,6 +15,8 @@ void RaiseIfInterrupted();
 
 // The innermost line of Python that is neither PyTorch's nor Plait's.
 Site UserSite();
+// For an op like "aten::addmm" that is being issued: "addmm in encoder.fc".
+std::string Label(std::string_view op);
 // A name that lasts as long as the process. Needs the GIL.
 const char* Intern(std::string_view file);
 

@@ -61,6 +61,12 @@ Remote& Remote::Checked(const at::Tensor& tensor) {
 
 void Remote::Hold(Handle handle) {
   static std::atomic<std::uint64_t> writes{0};  // Publishes nothing.
+  if (recovers && contents) {
+    earlier.push_back(contents);
+    const auto good = [](const auto& it) { return it->handle.ready() && !Failed(it->handle); };
+    const auto last = std::ranges::find_if(earlier.rbegin(), earlier.rend(), good);
+    if (last != earlier.rend()) earlier.erase(earlier.begin(), std::prev(last.base()));
+  }
   contents = std::make_shared<Contents>(Contents{std::move(handle)});
   age = writes.fetch_add(1, std::memory_order_relaxed);
   unloaded = false;
@@ -75,7 +81,13 @@ void Remote::HoldFrom(const PlacePtr& source, Handle handle, Site site) {
   Hold(source == place ? std::move(handle) : place->cluster.Copy(handle, place->options, site));
 }
 
-void Remote::CheckLoaded() const {
+void Remote::Recover() {
+  for (; !earlier.empty() && contents && Failed(contents->handle); earlier.pop_back())
+    contents = earlier.back();
+}
+
+void Remote::PrepareRead() {
+  Recover();
   if (!unloaded) return;
   Raise({Code::kFailedPrecondition,
          "a tensor that was built on the meta device has no values: use plait.torch.load"});

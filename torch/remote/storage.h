@@ -31,13 +31,19 @@ struct Remote {
   Handle At(const PlacePtr& target, Site site) const;
   // Takes bytes that may be elsewhere.
   void HoldFrom(const PlacePtr& source, Handle handle, Site site);
-  void CheckLoaded() const;
+  // Throws if it is `unloaded`.
+  void PrepareRead();
+  // If it `recovers`, and its latest write is known to have failed, it takes what it had before.
+  void Recover();
 
   PlacePtr place;
   std::shared_ptr<Contents> contents;  // Null until it is first written.
   std::uint64_t age = 0;               // Higher if that was later.
   bool anchored = false;               // It is a weight, which ops come to.
   bool unloaded = false;               // It came from the meta device, and has had no values since.
+  // It is a small buffer, which a forward pass may write, and which must outlast one that fails.
+  bool recovers = false;
+  std::vector<std::shared_ptr<Contents>> earlier;  // Then these, from the last known to be good.
 };
 
 // Nothing reaches the worker until the tensor is written.

@@ -15,6 +15,7 @@ bool Plain(const at::Tensor& tensor) {
 
 // A tensor whose storage is just its elements, and has been written.
 at::Tensor Whole(const at::Tensor& tensor) {
+  Remote::Checked(tensor).Recover();
   return Remote::Checked(tensor).contents && Fills(tensor) && Plain(tensor) ? tensor
                                                                             : tensor.clone();
 }

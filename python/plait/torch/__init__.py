@@ -14,6 +14,8 @@ from plait.torch._loading import load
 from plait.torch._members import address, grow, join, newcomers, shrink
 from plait.torch._moving import to
 from plait.torch._opening import device
+from plait.torch._pipelining import pipelined_backward
+from plait.torch._pretrained import from_pretrained
 from plait.torch._tensors import empty
 from plait_autoload import register, register_rpc
 from plait_autoload.process_group import ProcessGroupPlait
@@ -34,11 +36,13 @@ __all__ = [
     "device_of",
     "empty",
     "from_handle",
+    "from_pretrained",
     "function",
     "grow",
     "join",
     "load",
     "newcomers",
+    "pipelined_backward",
     "shrink",
     "to",
     "to_handle",

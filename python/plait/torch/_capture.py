@@ -54,7 +54,7 @@ class _Reverse:
         self._tangents = backward.tangents
         self._gradients = [_Look.of(view, slots) if view else None for view in backward.gradients]
         wanted = [look.value for look in self._gradients if look]
-        self._plan = Plan(f"{name}.backward", backward.steps, wanted, slots)
+        self._plan = Plan(f"{name}.backward", backward.steps, wanted, slots, True)
         self._fill = slots.filler(trace.sources, trace.symbols)
         self.fits = compiled(trace.guard(), len(trace.sources))
         tangents = set(self._tangents.values())
@@ -114,7 +114,9 @@ class Capture:
             self._fixed[n] = None
         self._derived = {n: self._derived[n] for n in trace.derived}  # Each after its base.
         looks = (*self._made.values(), *self._writes.values())
-        self._plan = Plan(name, trace.steps, [*(it.value for it in looks), *self._saved], slots)
+        self._plan = Plan(
+            name, trace.steps, [*(it.value for it in looks), *self._saved], slots, False
+        )
         self._fill = slots.filler(trace.sources, trace.symbols)
         self.fits = compiled(trace.guard(), len(trace.sources))
         self.differentiable = [n in trace.ends for n in self._made]

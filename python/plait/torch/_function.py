@@ -11,6 +11,27 @@ from plait.torch import _stages
 _Module = TypeVar("_Module", bound=nn.Module)
 
 
+class _Forward:
+    """To the class it is the module's own, whose signature libraries read.
+
+    It can be replaced, as Accelerate does for autocast, and the module that shares all other
+    attributes keeps its own.
+    """
+
+    def __init__(self, of_class: Any, of_object: Any) -> None:
+        self._of_class = of_class
+        self._partitioned = self._of_object = of_object
+
+    def __get__(self, module: object, kind: object = None) -> Any:
+        return self._of_class if module is None else self._of_object
+
+    def __set__(self, module: object, forward: Any) -> None:
+        self._of_object = forward
+
+    def __delete__(self, module: object) -> None:
+        self._of_object = self._partitioned
+
+
 def function(module: _Module, devices: _stages.Devices = None) -> _Module:
     """Spreads a module over workers, and gives one that runs as a single partitioned call.
 
@@ -38,7 +59,7 @@ def function(module: _Module, devices: _stages.Devices = None) -> _Module:
     cls = type(module)
     members = {
         "__module__": cls.__module__,
-        "forward": property(lambda _: forward),
+        "forward": _Forward(cls.forward, forward),
         "traces": property(lambda _: partitioned.traces),
         "explain": lambda _, /, *args, **kwargs: partitioned.explain(args, kwargs),
         # A copy is an ordinary module again.

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 import types
 import warnings
 from typing import Any
@@ -10,7 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from plait.torch import _autocast, _device, _inductor, _random, _results, _sparse
+from plait.torch import (
+    _autocast,
+    _device,
+    _inductor,
+    _optimizers,
+    _random,
+    _results,
+    _sparse,
+    _transformers,
+)
 
 _library = torch.library.Library("aten", "IMPL")
 
@@ -130,14 +138,6 @@ def _adapt_chunked_loss() -> None:
     options._adjust = as_on_cpu
 
 
-def adapt_transformers() -> None:
-    """On `train()` and `eval()` it picks kernels by a model's device, and refuses a new kind."""
-    module: Any = sys.modules.get("transformers.integrations.hub_kernels")
-    original = getattr(module, "get_device_type", None)
-    if original is not None and original.__module__ != __name__:
-        module.get_device_type = lambda *given: original(*given).replace(_device.NAME, "cpu")
-
-
 def register(native: Any) -> None:
     torch.utils.rename_privateuse1_backend(_device.NAME)
     torch._register_device_module(_device.NAME, _device_module(native))
@@ -155,6 +155,8 @@ def register(native: Any) -> None:
     _sparse.register(_library)
     _autocast.register()
     _random.register(native)
+    _optimizers.register()
+    _transformers.register()
     _guard_storages()
     _adapt_chunked_loss()
     # A file that holds remote tensors opens anywhere, with no cluster and no Plait.

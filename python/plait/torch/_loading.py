@@ -4,15 +4,18 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
+from plait import _core
 from plait._errors import ArgumentError, Error
 from plait.torch import _device, _stages
 from plait.torch._checkpoint import Stored, catalogue, quantization, untied
+from plait.torch._moving import move_weight, own_weights
 from plait.torch._scales import find_scales
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -40,19 +43,83 @@ def _renamed(module: nn.Module, stored: dict[str, Stored]) -> dict[str, Stored]:
     return {names[key]: entry for key, entry in stored.items()} | stored
 
 
-def _match(module: nn.Module, path: Path) -> tuple[dict[Tensor, list[Stored]], dict[str, Stored]]:
+def _restore_ties(module: nn.Module) -> None:
+    """`init_empty_weights` replaces each parameter as it is assigned, which undoes a model's ties."""
+    for target, source in getattr(module, "all_tied_weights_keys", {}).items():
+        owner, _, name = target.rpartition(".")
+        if module.get_parameter(target).is_meta:
+            setattr(module.get_submodule(owner), name, module.get_parameter(source))
+
+
+def _keys_for(module: nn.Module, name: str, stored: dict[str, Stored]) -> list[str]:
+    """Transformers saves a model with or without the prefix that its head gives it."""
+    prefix = f"{getattr(module, 'base_model_prefix', '')}."
+    return [key for key in (name, name.removeprefix(prefix), prefix + name) if key in stored]
+
+
+def absent_parts(module: nn.Module, path: Path) -> list[str]:
+    """The submodules for whose own parameters the files have nothing."""
+    _restore_ties(module)
+    stored = _renamed(module, catalogue(path))
+    named = module.named_parameters(remove_duplicate=False)
+    found = {weight for name, weight in named if _keys_for(module, name, stored)}
+    owned = ((name, set(part.parameters(recurse=False))) for name, part in module.named_modules())
+    return [name for name, own in owned if own and own.isdisjoint(found)]
+
+
+def _new_parts(module: nn.Module, names: Sequence[str] | str) -> list[nn.Module]:
+    known = dict(module.named_modules(remove_duplicate=False))
+    parts: list[nn.Module] = []
+    for name in [names] if isinstance(names, str) else names:
+        if name not in known:
+            hint = _core.suggest(str(name), list(known))
+            raise ArgumentError(f'{type(module).__name__} has no submodule "{name}"{hint}')
+        parts += known[name].modules()
+    fresh = {weight for part in parts for weight in own_weights(part)}
+    for name, part in known.items():
+        if part not in parts and not fresh.isdisjoint(own_weights(part)):
+            raise ArgumentError(f"a new submodule is tied to {name}: build it without the tie")
+    return parts
+
+
+def _initialize(module: nn.Module, part: nn.Module, device: torch.device) -> None:
+    """One that was built with values keeps them. The others get theirs here, as when it is built."""
+    hollow = [weight for weight in own_weights(part) if _is_hollow(weight)]
+    for weight in hollow:
+        move_weight(weight, device)  # It cannot go from the meta device straight to the CPU.
+        weight.data = torch.full(
+            weight.shape,
+            torch.nan if weight.is_floating_point() else 0,
+            dtype=weight.dtype,
+            device="cpu",
+        )
+    if hollow and hasattr(part, "reset_parameters"):
+        part.reset_parameters()  # type: ignore[operator]
+    if hollow and hasattr(module, "_init_weights"):
+        module._init_weights(part)  # type: ignore[operator]
+    if any(weight.isnan().any() for weight in hollow):
+        raise ArgumentError(f"{type(part).__name__} cannot initialize itself: build it with values")
+    for weight in hollow:
+        move_weight(weight, device)
+
+
+def _match(
+    module: nn.Module, path: Path, fresh: set[Tensor]
+) -> tuple[dict[Tensor, list[Stored]], dict[str, Stored]]:
     """What is stored for each weight, under each of its names, and what is left over."""
     unused = catalogue(path)
     stored = _renamed(module, dict(unused))
-    # Transformers saves a model with or without the prefix that its head gives it.
-    prefix = f"{getattr(module, 'base_model_prefix', '')}."
     weights = [
         *module.named_parameters(remove_duplicate=False),
         *module.named_buffers(remove_duplicate=False),
     ]
+    for name, _ in (it for it in weights if it[1] in fresh):
+        for key in _keys_for(module, name, stored):
+            unused.pop(stored[key].key, None)
+    weights = [it for it in weights if it[1] not in fresh]
     found: dict[Tensor, list[Stored]] = {}
     for name, weight in weights:
-        keys = [key for key in (name, name.removeprefix(prefix), prefix + name) if key in stored]
+        keys = _keys_for(module, name, stored)
         if not keys:
             continue
         entry = stored[keys[0]]
@@ -71,7 +138,7 @@ def _match(module: nn.Module, path: Path) -> tuple[dict[Tensor, list[Stored]], d
     saved = module.state_dict(keep_vars=True)
     if missing := [name for name, w in weights if w not in found and name in saved]:
         instead = f". It has {_some(sorted(unused))}" if unused else ""
-        raise ArgumentError(f"{path} lacks {_some(missing)}{instead}")
+        raise ArgumentError(f"{path} lacks {_some(missing)}{instead}. Name a new head in `new`")
     if hollow := [name for name, w in weights if w not in found and _is_hollow(w)]:
         raise ArgumentError(
             f"the buffers {_some(hollow)} are never saved, and were built on the meta device. "
@@ -96,6 +163,7 @@ def load(
     path: str | os.PathLike[str],
     devices: _stages.Devices = None,
     *,
+    new: Sequence[str] | str = (),
     progress: bool = True,
 ) -> _Module:
     """Fills a module, which may be on the meta device, from safetensors, one tensor at a time.
@@ -104,16 +172,23 @@ def load(
     Names and shapes are checked before anything is changed, and a warning names what else the files
     hold. Each weight keeps the type that the module gave it. One that is stored as float8 or int8
     is multiplied by its scales; other quantized forms are refused.
+
+    `new` names submodules, like a new head, that are initialized and not loaded.
     """
     try:
         import safetensors  # noqa: F401
         from tqdm.auto import tqdm
     except ImportError as error:
         raise Error(f'{error.name} is missing: run pip install "plait[models]"') from None
+    _restore_ties(module)
     assigned = _stages.assign(module, devices)
-    found, unused = _match(module, Path(path))
+    parts = _new_parts(module, new)
+    found, unused = _match(module, Path(path), {it for part in parts for it in own_weights(part)})
     scales = find_scales(found, unused, quantization(Path(path)))
     _report(module, Path(path), unused.keys() - {scale.stored.key for scale in scales.values()})
+    for part in parts:
+        if part in assigned:
+            _initialize(module, part, assigned[part])
     _stages.settle(assigned)
     total = sum(weight.nbytes for weight in found)
     with tqdm(total=total, desc="loading", unit="B", unit_scale=True, disable=not progress) as bar:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from plait._errors import ArgumentError
-from plait.torch import _device, _opening
+from plait.torch import _device, _names, _opening
 
 _Movable = TypeVar("_Movable", Tensor, nn.Module)
+_LARGEST_RECOVERED = 1 << 20  # Each write to a buffer that outlasts failures is a copy.
 
 
 def own_weights(module: nn.Module) -> Iterator[Tensor]:
@@ -38,6 +39,8 @@ def move_weight(weight: Tensor, device: torch.device) -> None:
         if weight.is_leaf and weight.grad is not None:
             weight.grad.data = _moved(weight.grad, device)
     native.anchor(weight)
+    if not isinstance(weight, nn.Parameter) and weight.nbytes <= _LARGEST_RECOVERED:
+        native.let_recover(weight)
 
 
 def to(what: _Movable, device: str | torch.device) -> _Movable:
@@ -51,6 +54,7 @@ def to(what: _Movable, device: str | torch.device) -> _Movable:
         raise ArgumentError(f"only a tensor or a module can be moved, not {type(what).__name__}")
     target = _opening.device(device)
     if isinstance(what, nn.Module):
+        _names.remember(what)
         for module in what.modules():
             for weight in own_weights(module):
                 move_weight(weight, target)

@@ -9,7 +9,7 @@ from plait import _core, _scope
 from plait._cluster import Cluster, current_cluster
 from plait._errors import ArgumentError, Error
 from plait._handle import tensor
-from plait.torch import _device, _integration
+from plait.torch import _device, _integration, _transformers
 from plait.torch._adapter import load_remote
 
 _lock = threading.RLock()  # Guards changes of `_device.compiled` and `_device.places`.
@@ -54,7 +54,7 @@ def device_in(cluster: Cluster, full_name: str) -> torch.device:
     place = (cluster, full_name)
     module = native()
     with _lock:
-        _integration.adapt_transformers()
+        _transformers.adapt()
         index = next((index for index, known in _device.places.items() if known == place), None)
         if index is None:
             free = [

@@ -17,43 +17,50 @@ class Filled(NamedTuple):
     packed: bytes
 
 
-def _needed(steps: Sequence[Step], wanted: Iterable[Value]) -> list[Step]:
+def _needed(steps: Sequence[Step], wanted: Iterable[Value], replays: bool) -> list[Step]:
     """A random op stays even if nothing uses it, since the numbers of later ones depend on it."""
     live = set(wanted)
     kept = []
     for step in reversed(steps):
-        if step.is_check or step.state or not live.isdisjoint(step.outputs):
+        if step.is_check or (step.state and not replays) or not live.isdisjoint(step.outputs):
             kept.append(step)
-            live.update(step.reads)
+            live.update(step.reads, [step.state] if step.state else [])
     return kept[::-1]
 
 
 class Plan:
-    """It computes those of `wanted` that the steps make, from `needs`."""
+    """It computes those of `wanted` that the steps make, from `needs`.
 
-    def __init__(self, name: str, steps: Sequence[Step], wanted: Iterable[Value], slots: Slots):
+    If it `replays`, its random ops draw from states that were saved, and leave the generator alone.
+    """
+
+    def __init__(
+        self, name: str, steps: Sequence[Step], wanted: Iterable[Value], slots: Slots, replays: bool
+    ) -> None:
         wanted = list(dict.fromkeys(wanted))
-        steps = _needed(steps, wanted)
+        steps = _needed(steps, wanted, replays)
         made = {value for step in steps for value in step.outputs}
 
         # A weight is an argument once for each device that uses it.
         def use(value: Value, step: Step) -> tuple[Value, int]:
             return value, step.device.index if value.is_weight else -1
 
-        uses = (use(value, step) for step in steps for value in step.reads if value not in made)
+        uses = [use(value, step) for step in steps for value in step.reads if value not in made]
+        uses += [(it.state, -1) for it in steps if replays and it.state and it.state not in made]
         self._arguments = list(dict.fromkeys(uses))
         self._results = [value for value in wanted if value in made]
         self._results += [step.outputs[0] for step in steps if step.is_check]
         self._sizes = [slots.size(value.nbytes) for value in self._results]
         self.needs = [value for value, _ in self._arguments] + [v for v in wanted if v not in made]
 
-        drawing = [step for step in steps if step.state]
+        drawing = [step for step in steps if step.state and not replays]
         order: list[tuple[Any, int]] = [(None, -1), *((s.state, -1) for s in drawing[:1])]
         order += [*self._arguments, *((value, -1) for step in steps for value in step.outputs)]
         numbers = {key: n for n, key in enumerate(order)}
         nodes = [
             (
                 encode(step, slots),
+                step.op.overloadpacket.__name__.encode() + step.site.suffix,
                 [
                     *(numbers[use(value, step)] for value in step.reads),
                     *([numbers[step.state, -1]] if step.state else []),
@@ -61,8 +68,8 @@ class Plan:
                 ],
                 len(step.outputs),
                 step.device.index,
-                step.site[0].encode(errors="surrogateescape"),
-                step.site[1],
+                step.site.file.encode(errors="surrogateescape"),
+                step.site.line,
             )
             for step in steps
         ]

@@ -11,6 +11,7 @@ from torch import Tensor
 from plait.torch import _device
 
 _WAITS = "_plait_local_draws_wait"
+_MARK = "_plait_mark"
 
 
 class _Default(torch.Generator):
@@ -28,6 +29,8 @@ class _Default(torch.Generator):
         state = super().get_state()
         if native.local_draws_wait():
             setattr(state, _WAITS, True)
+        if recorder := getattr(_device.this_thread, "recorder", None):
+            setattr(state, _MARK, recorder.mark())
         return state
 
     def clone_state(self) -> torch.Generator:
@@ -36,6 +39,10 @@ class _Default(torch.Generator):
         return super().clone_state()
 
     def set_state(self, state: Tensor) -> torch.Generator:
+        recorder = getattr(_device.this_thread, "recorder", None)
+        if recorder and recorder.in_backward and hasattr(state, _MARK):
+            recorder.state = getattr(state, _MARK).state
+            return self
         super().set_state(state)
         if self._is_shared():
             _device.native().drop_state()
@@ -60,6 +67,16 @@ def follow_seed() -> None:
     """The next random op on a worker takes over the local generator's state."""
     _device.this_thread.seeded = True
     _device.native().drop_state()
+
+
+@contextlib.contextmanager
+def recorded_by(recorder: Any) -> Iterator[None]:
+    """A checkpoint then saves and restores the state of the graph's generator."""
+    _device.this_thread.recorder = recorder
+    try:
+        yield
+    finally:
+        _device.this_thread.recorder = None
 
 
 @contextlib.contextmanager

@@ -20,7 +20,13 @@ from plait.torch import _autocast, _device
 from plait.torch._observer import Unrepeatable, profiled
 
 Size = int | torch.SymInt
-Site = tuple[str, int]
+_STATE_BYTES = torch.Generator().get_state().nbytes
+
+
+class Site(NamedTuple):
+    file: str
+    line: int
+    suffix: bytes  # As in _names.py.
 
 
 class UncapturableError(Exception):
@@ -56,6 +62,13 @@ class Value:
 class View:
     value: Value
     layout: Layout
+
+
+@dataclass(eq=False)
+class Mark:
+    """The generator's state at one point, to which a checkpoint goes back. None if nothing draws."""
+
+    state: Value | None
 
 
 @dataclass(eq=False)
@@ -106,7 +119,10 @@ class Recorder(TorchDispatchMode):
         self.scopes: list[torch.device] = []  # Of the submodules that are running.
         self.constants: dict[Value, Tensor] = {}  # Real tensors that are no weights or arguments.
         self.literals: set[int] = set()  # Those that the module made itself, by their ids.
-        self.state = Value(None, 0)  # Of the generator.
+        self.parts: list[bytes] = []  # The suffixes of all submodules that are running.
+        # Of the generator. In the backward pass there is one only while a checkpoint runs again.
+        self.state: Value | None = Value(None, 0)
+        self._early_marks: list[Mark] = []  # From before the first draw.
         self.in_backward = False
         self.failed: Any = None  # The latest op that raised.
         self._latest = first
@@ -129,6 +145,21 @@ class Recorder(TorchDispatchMode):
             raise UncapturableError("a tensor comes from another capture")
         return View(self.current[storage_of(fake)], layout)
 
+    def mark(self) -> Mark:
+        if self.state is None or self.state.device is not None:
+            return Mark(self.state)
+        self._early_marks.append(mark := Mark(None))
+        return mark
+
+    def _settle_marks(self) -> None:
+        """Only what an op has made can be saved, so an op that draws nothing passes the state on."""
+        if marks := self._early_marks:
+            self._early_marks = []
+            with self:
+                torch.rand(0, device="cpu")
+            for mark in marks:
+                mark.state = self.state
+
     def _constant(self, real: Tensor) -> Tensor:
         if isinstance(real, FakeTensor):
             return real
@@ -143,12 +174,12 @@ class Recorder(TorchDispatchMode):
         frame: Any = sys._getframe()
         while frame.f_back and frame.f_code.co_filename.startswith(self._own_folders):
             frame = frame.f_back
-        return frame.f_code.co_filename, frame.f_lineno
+        return Site(frame.f_code.co_filename, frame.f_lineno, self.parts[-1] if self.parts else b"")
 
     def _place(self, inputs: list[Value]) -> tuple[torch.device, Site]:
         """In its submodule; else with its weights or its latest input. Gradients follow."""
         node = torch._C._current_autograd_node() if self.in_backward else None
-        if node is not None and node._sequence_nr() in self._origins:
+        if node is not None and not self.parts and node._sequence_nr() in self._origins:
             return self._origins[node._sequence_nr()]
         placed = [value for value in inputs if value.device is not None]
         best = max(placed, key=lambda value: (value.is_weight, value.age), default=None)
@@ -225,10 +256,11 @@ class Recorder(TorchDispatchMode):
                 step.reads[old] = True
                 step.outputs.append(self.hold(written[old], step.device))
         if traits.draws and active:
-            if self.in_backward:
+            if self.state is None:
                 raise Unrepeatable("its backward pass draws random numbers")
-            step.state, self.state = self.state, Value(step.device, 0)
-            step.outputs.append(self.state)
+            self._settle_marks()
+            step.state, self.state = self.state, (left := Value(step.device, _STATE_BYTES))
+            step.outputs.append(left)
 
         def fresh(x: Tensor) -> Tensor:
             x = x.clone() if storage_of(x) in self.current else x

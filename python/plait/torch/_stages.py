@@ -10,7 +10,7 @@ from torch import nn
 from plait import _core
 from plait._cluster import current_cluster
 from plait._errors import ArgumentError
-from plait.torch import _device, _opening
+from plait.torch import _device, _names, _opening
 from plait.torch._moving import move_weight, own_weights
 
 Devices = Mapping[str, str | torch.device] | str | torch.device | None
@@ -93,6 +93,7 @@ def assign(module: nn.Module, devices: Devices) -> dict[nn.Module, torch.device]
     if not isinstance(module, nn.Module):
         raise ArgumentError(f"it takes a torch.nn.Module, not {type(module).__name__}")
     named = _named(module, devices)
+    _names.remember(module)
     inherited: dict[str, torch.device | None] = {}
     assigned: dict[nn.Module, torch.device] = {}
     latest = next(iter(named.values()), None)

@@ -14,7 +14,16 @@ from torch.fx.experimental import symbolic_shapes
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from plait._errors import Error, TraceError
-from plait.torch import _attributes, _autocast, _device, _opening, _results, _structure
+from plait.torch import (
+    _attributes,
+    _autocast,
+    _device,
+    _names,
+    _opening,
+    _random,
+    _results,
+    _structure,
+)
 from plait.torch._observer import Observer, Unrepeatable, holds_fake
 from plait.torch._recorder import Layout, Recorder, Step, UncapturableError, Value, View, storage_of
 
@@ -80,17 +89,21 @@ def _own_saved_tensors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _scoped(assigned: Mapping[nn.Module, torch.device], scopes: list[torch.device]) -> Any:
-    def leave(*_: object) -> None:
-        scopes.pop()
+def _scoped(root: nn.Module, assigned: Mapping[nn.Module, torch.device], recorder: Recorder) -> Any:
+    def enter(part: nn.Module, _: object) -> None:
+        recorder.parts.append(_names.suffix_of(part))
+        recorder.scopes += [assigned[part]] if part in assigned else []
+
+    def leave(part: nn.Module, *_: object) -> None:
+        recorder.parts.pop()
+        if part in assigned:
+            recorder.scopes.pop()
 
     with contextlib.ExitStack() as hooks:
-        for part in assigned:
-            enter = part.register_forward_pre_hook(
-                lambda part, _: scopes.append(assigned[part]), prepend=True
-            )
-            hooks.enter_context(enter)
-            hooks.enter_context(part.register_forward_hook(leave, always_call=True))
+        for part in root.modules():
+            if not isinstance(part, torch.jit.ScriptModule):  # It takes no hooks.
+                hooks.enter_context(part.register_forward_pre_hook(enter, prepend=True))
+                hooks.enter_context(part.register_forward_hook(leave, always_call=True))
         yield
 
 
@@ -145,6 +158,7 @@ class Trace:
         self._sizes: dict[torch.Size, list[Any]] = {}
         self._on_gpus = any(map(_device.is_gpu, assigned.values()))
         self.recorder = Recorder(next(iter(assigned.values()), None) or _opening.device(""))
+        self._assigned = assigned
         self.module, self.observer, self._sizes_vary = module, observer, sizes_vary
         self._mode = fake_tensor.FakeTensorMode(
             shape_env=self.shapes, allow_non_fake_inputs=True, allow_fallback_kernels=False
@@ -160,7 +174,7 @@ class Trace:
             self.recorder.scopes += [assigned[module]] if module in assigned else []
             with (
                 _attributes.with_fakes(module, self._fakes),
-                _scoped(assigned, self.recorder.scopes),
+                _scoped(module, assigned, self.recorder),
             ):
                 _device.this_thread.seeded = False
                 with self.recorder, observer.observing():
@@ -182,6 +196,7 @@ class Trace:
             torch.inference_mode(False),
             torch.set_grad_enabled(grad),
             _device.quietly(),
+            _random.recorded_by(self.recorder),
             enable_python_dispatcher(),
             _as_when_compiling(),
             _own_saved_tensors(),
@@ -282,12 +297,17 @@ class Trace:
     def differentiate(self, ends: Sequence[int], autocast: torch.dtype | None) -> Backward:
         """The backward pass from these results."""
         recorder, watch = self.recorder, self.observer.reach.watch
-        recorder.in_backward = True
+        torch.clear_autocast_cache()  # A checkpoint casts its weights again, as it would later.
+        recorder.in_backward, recorder.state = True, None
         recorder.current, recorder.steps = dict(self._after_forward), []
         results = [self.results[n] for n in ends]
         starts = [x for x in self.inputs if x.requires_grad]
         # A checkpoint runs parts of the module again.
-        with self._faking(True), _attributes.with_fakes(self.module, self._fakes):
+        with (
+            self._faking(True),
+            _attributes.with_fakes(self.module, self._fakes),
+            _scoped(self.module, self._assigned, recorder),
+        ):
             tangents = [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in results]
             values = {n: recorder.hold(x, None) for n, x in zip(ends, tangents, strict=True)}
             cast = torch.autocast("cpu", autocast, autocast is not None)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "kernels/aten.h"
 #include "kernels/rules.h"
 #include "remote/client/client.h"
 
@@ -224,7 +225,8 @@ Refs Client::Run(std::string_view name, Operands inputs, const Attributes& attri
       inputs[i] = UploadTo(*device, std::get<Value>(std::move(inputs[i])), how);
     }
   }
-  const OpPtr op = tracker_.Make(std::string(name), how.site, device.ok() ? *device : -1);
+  const OpPtr op = tracker_.Make(std::string(kernels::LabelOf(name, attributes)), how.site,
+                                 device.ok() ? *device : -1);
   op->has_effect = has_effect;
   if (!poison.ok() || !mistake.ok()) {
     const Result<std::size_t> count = kind.CountOutputs(attributes);
@@ -235,7 +237,8 @@ Refs Client::Run(std::string_view name, Operands inputs, const Attributes& attri
   Queue& queue = QueueAt(*device);
   const bool draws = !kind.on_shared_state && (inputs.empty() || kind.kernel == nullptr);
   Item item = ItemOn(*device);
-  auto& run = item.body.emplace<RunOp>(RunOp{op->name, {}, attributes, draws ? NextSeed() : 0});
+  auto& run =
+      item.body.emplace<RunOp>(RunOp{std::string(name), {}, attributes, draws ? NextSeed() : 0});
   std::size_t bytes = 0;
   run.inputs.reserve(inputs.size());
   for (const Operand& input : inputs) run.inputs.push_back(InputFor(op, input, bytes));

@@ -1,5 +1,7 @@
 #include "remote/protocol/messages.h"
 
+#include "kernels/aten.h"
+
 namespace plait::eager {
 
 std::string_view NameOf(const Item& item) {
@@ -7,7 +9,7 @@ std::string_view NameOf(const Item& item) {
       "release",  "cancel", "op",   "upload", "fetch", "send",     "receive",
       "register", "call",   "wait", "report", "view",  "malformed"};
   const auto* run = std::get_if<RunOp>(&item.body);
-  return run != nullptr ? std::string_view(run->op) : kKinds.at(item.body.index());
+  return run != nullptr ? kernels::LabelOf(run->op, run->attributes) : kKinds.at(item.body.index());
 }
 
 Status Violation(std::string_view what) {
