@@ -14,13 +14,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import peers
-from launches import HERE, PLAIT, Command, by_turns, output_of, print_head, print_row, print_times
+from collectives import python_ranks
+from launches import (
+    HERE,
+    PLAIT,
+    Command,
+    by_turns,
+    output_of,
+    print_head,
+    print_row,
+    print_times,
+    rounded,
+)
 
 LIGHTHOUSE = "127.0.0.1:29510"
 
 
 class Step(NamedTuple):
     number: int
+    rank: int
     size: int
     began: float
     applied: float
@@ -37,7 +49,7 @@ class Record:
     ends: list[dict[str, Any]]
 
     def recoveries(self) -> list[float]:
-        """For each kill, the milliseconds until the slowest survivor had applied a step without it."""
+        """For each kill, the milliseconds until the slowest survivor had applied a step."""
         times = []
         for kill in self.kills:
             survivors = [it for it in self.processes if it[0].began < kill < it[-1].applied - 0.1]
@@ -58,8 +70,8 @@ class Record:
     def growth(self, of: str) -> int:
         """The most by which a process's median had risen, from its first steps to its last."""
         rises = [0]
-        for steps in self.processes:
-            held = [getattr(step, of) for step in steps if step.size == 4]
+        for steps, keeps_store in itertools.product(self.processes, (False, True)):
+            held = [getattr(it, of) for it in steps if it.size == 4 and (it.rank == 0) == keeps_store]
             if len(held) >= 40:
                 rises.append(statistics.median_low(held[-20:]) - statistics.median_low(held[:20]))
         return max(rises)
@@ -123,6 +135,23 @@ def rejoining(launches: int) -> None:
     print_times(
         "4 ranks (ms)", ["from a kill to the next step", "the pause to admit a rank"], times
     )
+
+
+def idle_growing(launches: int) -> None:
+    jobs = {
+        f"{ranks} ranks, {link}": [
+            "env",
+            f"PLAIT_TRANSPORT={link}",
+            "PLAIT_IFNAME=lo",
+            *python_ranks(ranks, "grow_rank.py"),
+        ]
+        for ranks in (2, 4)
+        for link in ("shm", "tcp")
+    }
+    print_head("with nobody waiting (µs)", "`grow()`", "an all-reduce of 8 B")
+    for name, figures in by_turns("growing", jobs, launches).items():
+        print_row(name, *map(rounded, figures))
+    print()
 
 
 def many_kills(_: int) -> None:

@@ -1,7 +1,7 @@
 """One rank that trains on the digits while ranks kill themselves, on Plait or on torchft.
 
-Its arguments are the system, a folder, the count of kills, the fewest ranks among which one may die,
-and the count of steps. It writes a line to the folder after each step, and a summary at the end.
+Its arguments are the system, a folder, the count of kills, the fewest ranks among which one may
+die, and the count of steps. It writes a line after each step, and a summary at the end.
 """
 
 import copy
@@ -131,7 +131,7 @@ def main(system: str, folder: Path, kills: int, fewest: int, steps: int) -> None
             pages = int(Path("/proc/self/statm").read_text().split()[1])
             if size < RANKS:
                 time.sleep(0.5)  # Or the job would be over before the rank is back.
-            print(json.dumps([step, size, began, ended, time.monotonic(), *held, pages]), file=log)
+            print(json.dumps([step, rank, size, began, ended, time.monotonic(), *held, pages]), file=log)
 
     guesses = network(images[TRAINING_IMAGES:]).argmax(dim=1)
     moments = (it["momentum_buffer"] for it in optimizer.state.values())

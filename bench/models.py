@@ -2,7 +2,17 @@
 
 import sys
 
-from launches import HERE, Command, by_turns, print_head, print_row, print_times, rounded, rows_of
+from launches import (
+    HERE,
+    PLAIT,
+    Command,
+    by_turns,
+    print_head,
+    print_row,
+    print_times,
+    rounded,
+    rows_of,
+)
 from remote import contender, timed, torch_rpc
 
 WAYS = ["one process", "partitioned module", "remote tensors"]
@@ -39,6 +49,21 @@ def model(launches: int) -> None:
                 ", ".join(shares) if number else "",
             )
         print()
+
+
+def pipeline(launches: int) -> None:
+    script = [sys.executable, str(HERE / "pipeline_work.py")]
+    ranks = ["chrt", "--batch", "0", PLAIT, "run", "-n", "2", "--", *script]
+    ways = {
+        "Plait": [*script, "plait"],
+        **{f"Gloo, {it}": [*ranks, it] for it in ("GPipe", "1F1B")},
+    }
+    runs = {name: ["env", "OMP_NUM_THREADS=1", *command] for name, command in ways.items()}
+    print_times(
+        "distilgpt2 in two stages",
+        ["a step (ms)"],
+        by_turns("a pipeline", runs, launches, _figures),
+    )
 
 
 def chain(launches: int) -> None:

@@ -277,13 +277,27 @@ class Job {
     }
   }
 
+  void KillDropped(pid_t pid) const {
+    for (int number = 0; const Rank& rank : ranks_) {
+      if (rank.member.running && rank.member.pid == getsid(pid)) {
+        Say(fmt::format("the others have dropped rank {}, which was silent; killing it", number));
+        kill(-rank.member.pid, SIGKILL);
+      }
+      ++number;
+    }
+  }
+
   void TakeReports() {
-    for (char text[16] = {}; read(reports_.get(), text, sizeof text - 1) > 0;
+    for (char text[32] = {}; read(reports_.get(), text, sizeof text - 1) > 0;
          std::ranges::fill(text, '\0')) {
       char* mark = nullptr;
       const auto number = static_cast<std::size_t>(std::strtoul(text, &mark, 10));
       if (number >= ranks_.size()) continue;
       Rank& rank = ranks_[number];
+      if (*mark == kDroppedMark) {
+        if (options_.respawn) KillDropped(static_cast<pid_t>(std::strtol(mark + 1, nullptr, 10)));
+        continue;
+      }
       if (*mark != kAdmittedMark) {
         (rank.newcomer ? *rank.newcomer : rank.member).blames_another = true;
         continue;

@@ -27,7 +27,8 @@ void AddRun(CLI::App& run, LaunchOptions& options) {
       ->transform(Whole(1, kMostLocalRanks));
   run.add_flag("--keep-going", options.keep_going, "Leave the other ranks running when one fails");
   CLI::Option* respawn = run.add_flag("--respawn", options.respawn,
-                                      "Start a rank that has failed again, to join the others");
+                                      "Start a rank that has failed again, to join the others")
+                             ->disable_flag_override();
   run.add_option("--max-respawns", options.most_respawns,
                  "Of one rank in a row, until it lasts a minute (default: 10)")
       ->transform(Whole(1))

@@ -83,7 +83,9 @@ void Arguments::ReadSubdivisions(nb::handle subdivisions) {
 
 void Arguments::ReadCompression(nb::handle compress, nb::handle residual) {
   if (!compress.is_none()) options_.compress = Take(ParseCompression(Text("compress", compress)));
-  if (!residual.is_none()) options_.residual = Array(residual, Use::kWritten);
+  if (residual.is_none()) return;
+  const Result<Tensor> view = ViewArray(residual, Use::kWritten);
+  options_.residual = Take(view.ok() ? view : view.status().WithContext("the residual"));
 }
 
 Tensor Arguments::Array(nb::handle array, Use use) { return Take(ViewArray(array, use)); }

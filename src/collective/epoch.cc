@@ -6,6 +6,7 @@
 #include "base/cores.h"
 #include "base/log.h"
 #include "base/try.h"
+#include "bootstrap/launcher_report.h"
 #include "collective/calls.h"
 
 namespace plait {
@@ -78,7 +79,12 @@ Result<std::shared_ptr<Group::Impl>> Replace(Member& old, Reach reach, const Cal
             EnterEpoch(runtime, survivors, old.runtime().settings(), inherited,
                        bootstrap.cores_suffice, bootstrap.threads));
   heir->SetListener(listener);
-  runtime->Succeed(old.runtime(), survivors.dropped_any);
+  runtime->Succeed(old.runtime(), !survivors.dropped.empty());
+  const auto& members = bootstrap.roster->members;
+  for (const int rank : survivors.dropped) {
+    if (survivors.rank == 0 && members[rank].host == members[group.members[group.rank]].host)
+      ReportDropped(members[rank].pid);
+  }
   old.CloseAfterShrinking();
   GreetEpoch(*heir, [&](const Future<>& greeted) { return Await(greeted, old, options, start); });
   return heir;

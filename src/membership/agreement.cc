@@ -206,7 +206,7 @@ Result<Survivors> Agreement::Decided() const {
   Survivors survivors = {roster};
   for (int rank = 0; rank < size(); ++rank) {
     const Departure* departure = DepartureOf(rank);
-    survivors.dropped_any |= departure != nullptr && !departure->exited();
+    if (departure != nullptr && !departure->exited()) survivors.dropped.push_back(members_[rank]);
     if (decision_[rank] == 0) continue;
     if (rank == rank_) survivors.rank = roster->size();
     Roster::Member member = roster_.members[members_[rank]];

@@ -46,8 +46,9 @@ struct Survivors {
   // In their old order, and then the newcomers. Each is a task of its own.
   std::shared_ptr<const Roster> roster;
   int rank = 0;
-  // Whether a rank was left out that may still be running, and has yet to learn of that.
-  bool dropped_any = false;
+  // The ranks of the old job that were left out, may still be running, and have yet to learn of
+  // that.
+  std::vector<int> dropped;
   int newcomers = 0;
 };
 

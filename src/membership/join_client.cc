@@ -68,7 +68,7 @@ void JoinClient::OnGrant(Attempt& attempt, JoinGrant grant) {
   roster->members = std::move(entries_);
   roster->secret.insert(0, terms_.secret);
   std::exchange(admission_, std::nullopt)
-      ->Set(Admission{std::move(grant.group), {roster, grant.rank, false, grant.newcomers}});
+      ->Set(Admission{std::move(grant.group), {roster, grant.rank, {}, grant.newcomers}});
 }
 
 void JoinClient::End(Attempt& attempt, const Status& why) {

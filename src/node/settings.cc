@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
+#include <climits>
 
 #include "base/team.h"
 #include "base/try.h"
@@ -53,7 +55,10 @@ Status ReadTls(Settings& settings) {
 Result<std::vector<std::string>> ParseJoinAddresses(std::string_view what, std::string_view list) {
   constexpr std::size_t kLongestUnixAddress = 100;
   std::vector<std::string> addresses;
-  for (const std::string& word : Split(list, ',')) {
+  std::string commas(list);
+  std::ranges::replace_if(
+      commas, [](unsigned char it) { return it == ';' || std::isspace(it) != 0; }, ',');
+  for (const std::string& word : Split(commas, ',')) {
     std::string_view address = Trim(word);
     if (address.empty()) continue;
     if (address.starts_with("unix:") && address.size() <= kLongestUnixAddress) {
@@ -107,7 +112,10 @@ Result<Settings> Settings::FromEnvironment(std::string_view transport) {
   if (IsSet(kJoinVariable)) {
     PLAIT_TRY(settings.join_addresses, ParseJoinAddresses(kJoinVariable, Variable(kJoinVariable)));
   }
-  settings.respawned = IsSet(kRespawnedVariable) && Variable(kRespawnedVariable) != "0";
+  if (IsSet(kRespawnedVariable)) {
+    PLAIT_TRY(const int respawns, WholeVariable(kRespawnedVariable, 0, INT_MAX));
+    settings.respawned = respawns > 0;
+  }
   settings.token = Variable("PLAIT_TOKEN");
   settings.trace_folder = Variable("PLAIT_TRACE");
   return settings;

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import plait
 import plait.torch
+from plait.torch._tracing import is_for_symbols
 
 ENTRIES = [
     op for op in op_db if torch.float32 in op.dtypes and not op.name.startswith("jiterator")
@@ -72,6 +73,13 @@ def outcome(call, sample, device):
     )
 
 
+def is_refusal(error):
+    """Plait's own words, and not a failure somewhere in PyTorch that Plait has let happen."""
+    if isinstance(error, plait.TraceError):
+        return error.__cause__ is None or not is_for_symbols(error)
+    return "remote tensor" in str(error)
+
+
 def verdict(entry, device, samples=None, partitioned=False):
     """ "agrees", "refused" or "wrong", and the reason."""
     torch.manual_seed(0)
@@ -85,7 +93,7 @@ def verdict(entry, device, samples=None, partitioned=False):
             call = plait.torch.function(Applied(entry), device) if partitioned else entry
             actual = outcome(call, sample, device)
         except (RuntimeError, TypeError) as error:
-            return "refused", f"{type(error).__name__}: {error}"
+            return "refused" if is_refusal(error) else "wrong", f"{type(error).__name__}: {error}"
         if entry.name.startswith(UNINITIALISED):
             actual, expected = tree_map_only(torch.Tensor, torch.zeros_like, (actual, expected))
         try:

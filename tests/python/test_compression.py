@@ -1,4 +1,4 @@
-"""Compressed calls on real hosts. Their bounds are tested in the simulator's compression_test.cc."""
+"""Compressed calls on real hosts. Their bounds are in the simulator's compression_test.cc."""
 
 import numpy as np
 import pytest
@@ -75,6 +75,10 @@ def test_the_hook_sends_later_what_it_has_lost(hosts):
                 model(x).backward()
                 gradients.append(network.dense.weight.grad[0].double())
                 assert network.sparse.weight.grad.to_dense()[1].tolist() == [1, 1]
+            for factor in ([torch.inf, 1, 1e9, 1][dist.get_rank()], 1):  # The first overflows.
+                model.zero_grad()
+                model(factor * x).backward()
+            assert network.dense.weight.grad.abs().max() < 2
             assert gradients[0][1] == 0
             torch.testing.assert_close(sum(gradients), 65 * x.double(), rtol=0.3, atol=0)
 

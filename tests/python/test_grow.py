@@ -200,7 +200,7 @@ def test_ranks_that_are_started_again_by_hand_find_the_job_on_any_host(hosts):
             world = grow_to(world, 3)
             assert world.global_ranks == [1, 2, 3]
 
-    env = {**TWO_HOSTS, "PLAIT_JOIN": " a:5000, tcp://b:5000,b:5001 ,nowhere:1,"}
+    env = {**TWO_HOSTS, "PLAIT_JOIN": " nowhere:1 a:5000, tcp://b:5000;b:5001 ,"}
     table = "192.0.2.1 a\n192.0.2.2 b"
     succeed(
         3,
@@ -277,3 +277,15 @@ def test_a_newcomer_does_not_outlast_the_job(tmp_path):
         wait_until(Path("back").exists)
 
     assert respawning(tmp_path, 2, body).code == 128 + signal.SIGKILL
+
+
+def test_a_frozen_rank_is_replaced(tmp_path, monkeypatch):
+    def body():
+        with plait.init() as world:
+            if world.global_ranks[world.rank] == 1:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            assert grow_to(world, 2).global_ranks == [0, 2]
+
+    monkeypatch.setenv("PLAIT_PEER_TIMEOUT", "2")
+    outcome = respawning(tmp_path, 2, body)
+    assert (outcome.code, "have dropped rank 1" in outcome.err) == (0, True), outcome.err

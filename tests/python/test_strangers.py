@@ -14,7 +14,7 @@ from jobs import listening_addresses, open_sockets, succeed, wait_until
 MAGIC = b"plait\r\n\x1a"
 
 
-def hello(version=6, purpose=0):
+def hello(version=7, purpose=0):
     return MAGIC + struct.pack("<IBii", version, purpose, 1, 0) + bytes(16)
 
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 import plait.torch
-from jobs import PLAIT, die, run, script_for, succeed, wait_until
+from jobs import PLAIT, die, launch, run, script_for, succeed, wait_until
 
 
 def respawning(tmp_path, ranks, body, *flags):
@@ -104,7 +104,11 @@ def test_each_sample_counts_once_in_each_epoch_while_ranks_come_and_go(tmp_path)
         for epoch in model.epochs(4, optimizer, scheduler):
             loader.sampler.set_epoch(epoch)
             plain, whole = list(loader), not plait.torch.newcomers() and epoch == 0
-            for number, batch in enumerate(model.batches(loader)):
+            for batch in model.batches(loader):
+                with model.attempt():
+                    dist.all_gather_object(numbers := [0] * dist.get_world_size(), model.batch)
+                    assert set(numbers) == {model.batch}
+                number = model.batch
                 assert not whole or batch.equal(plain[number])
                 if epoch == 1 and number == 5 and dist.get_rank() == 1 and once("death"):
                     die()
@@ -178,11 +182,14 @@ def test_what_would_train_apart_or_for_ever_is_refused():
         assert torch.autograd.backward is plain
 
         def disagree():
-            for _ in model.steps(1, optimizer):
-                with model.attempt():
-                    dist.all_reduce(torch.ones(1 + dist.get_rank()))
+            for _ in model.epochs(2, optimizer):
+                for step in model.steps(5):
+                    loss_at(model, step).backward()
+                    optimizer.step()
+                    if step == dist.get_rank():
+                        break
 
-        with pytest.raises(plait.MismatchError, match="disagree on the length"):
+        with pytest.raises(plait.MismatchError, match=r"(?s)disagree.*`batch` or `updates`"):
             disagree()
 
     succeed(2, body)
@@ -220,5 +227,65 @@ def test_a_step_that_only_some_ranks_have_applied_is_applied_on_all():
             optimizer.step()
             scheduler.step()
         torch.testing.assert_close(network.state_dict(), alone.state_dict(), rtol=0, atol=1e-9)
+
+    succeed(2, body)
+
+
+def test_an_evaluation_that_loses_a_rank_comes_again():
+    def body():
+        network, optimizer, _ = trainee()
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+        dist.init_process_group("plait")
+        model, saved = plait.torch.Elastic(network), []
+        for epoch in model.epochs(3, optimizer, plateau):
+            for step in model.steps(5):
+                optimizer.zero_grad()
+                loss_at(model, step).backward()
+                optimizer.step()
+                if model.batch == 2:
+                    break
+            if epoch == 1 and os.environ["RANK"] == "0":
+                die()
+            error = torch.tensor(9.0 - epoch if dist.get_rank() == 0 else 99.0)
+            with model.attempt():
+                dist.broadcast(error, 0)
+            plateau.step(error)
+            saved += [epoch] * (dist.get_rank() == 0)
+        assert (model.updates, optimizer.param_groups[0]["lr"], plateau.best) == (9, 0.01, 7)
+        assert saved == ([1, 2] if os.environ["RANK"] == "1" else [])
+
+    succeed(3, body, wait_for=[1, 2])
+
+
+@pytest.mark.parametrize("all_break", [True, False])
+def test_a_break_in_a_step_that_fails_leaves_a_whole_group_or_an_error(all_break):
+    def body(all_break):
+        network, optimizer, _ = trainee()
+        dist.init_process_group("plait")
+        model, rank = plait.torch.Elastic(network), dist.get_rank()
+        for step in model.steps(9, optimizer):
+            if step == 2 and rank == 0:
+                die()
+            loss_at(model, step).backward()
+            optimizer.step()
+            if step == 2 and (all_break or rank == 1):
+                break
+        print(dist.get_rank(), dist.get_world_size())
+
+    first, second = launch(3, body, all_break, wait_for=[1, 2])
+    assert (first.out, second.out) == ("0 2\n", "1 2\n" * all_break), first.err + second.err
+    assert all_break or "MismatchError: rank 0 has broken out of the loop" in second.err
+
+
+def test_after_an_epoch_all_ranks_have_the_buffers_of_rank_0():
+    def body():
+        network = nn.BatchNorm1d(1, momentum=1)
+        dist.init_process_group("plait")
+        model = plait.torch.Elastic(network)
+        for _ in model.epochs(1, optimizer := torch.optim.SGD(network.parameters())):
+            for _ in model.steps(1):
+                model(torch.full((2, 1), 5.0 + dist.get_rank())).sum().backward()
+                optimizer.step()
+            assert network.running_mean == 5
 
     succeed(2, body)

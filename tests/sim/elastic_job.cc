@@ -90,7 +90,7 @@ void ElasticJob::Enter(Rank& rank, Runtime& node, const Survivors& survivors) {
     (void)rank.service->Listen(addresses_.emplace_back(fmt::format("sim:{}.join", rank.id)));
   }
   (void)node.Connect(survivors.roster, survivors.rank);
-  if (rank.node != nullptr) rank.node->Close("it has shrunk the group", survivors.dropped_any);
+  if (rank.node != nullptr) rank.node->Close("it has shrunk the group", !survivors.dropped.empty());
   rank.node = &node;
   rank.roster = survivors.roster;
   rank.summed_at = TimePoint::min();

@@ -47,7 +47,7 @@ void Recovery::Shrink(Process& process, int rank, Runtime& old) {
                                fmt::join(course.members, " "), fmt::join(known, " "));
     }
     (void)heir.Connect(survivors->roster, survivors->rank);
-    old.Close("it has shrunk the group", survivors->dropped_any);
+    old.Close("it has shrunk the group", !survivors->dropped.empty());
     Sum(process, rank, heir);
   };
   old.Shrink(heir).OnReady([&process, go_on](const Result<Survivors>& survivors) {

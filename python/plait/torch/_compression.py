@@ -17,8 +17,14 @@ class CompressionState:
     def __init__(self, kind: str, group: dist.ProcessGroup | None) -> None:
         self.kind = kind
         self.group = group
+        # Then a GradScaler skips the step and lowers its scale, so what that step lost must go too.
+        self.overflowed = False
         self._made_for: weakref.ref[Any] | None = None
         self._residuals: dict[int, tuple[list[int], torch.Tensor]] = {}
+
+    def begin_step(self) -> None:
+        if self.overflowed:
+            self.overflowed, self._residuals = False, {}
 
     def residual(self, group: Any, bucket: dist.GradBucket) -> torch.Tensor:
         """It starts anew if the ranks change, and when DDP rearranges its buckets."""
@@ -39,6 +45,8 @@ def compression_hook(
 ) -> torch.futures.Future[torch.Tensor]:
     group: Any = state.group or dist.group.WORLD
     gradients = bucket.buffer()
+    if bucket.index() == 0:
+        state.begin_step()
     if gradients.is_sparse:
         values, work = gradients, group.allreduce([gradients.div_(group.size())])
     else:
@@ -48,6 +56,8 @@ def compression_hook(
 
     def finish(summed: torch.futures.Future[Any]) -> torch.Tensor:
         result: torch.Tensor = summed.value()[0]
+        if not (result._values() if result.is_sparse else result).sum().isfinite():
+            state.overflowed = True
         return result if values is gradients else gradients.copy_(result)
 
     future: torch.futures.Future[torch.Tensor] = work.get_future().then(finish)

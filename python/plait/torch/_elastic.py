@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -12,13 +13,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from plait._errors import ArgumentError
+from plait._errors import ArgumentError, MismatchError
 from plait.torch._members import grow, newcomers, plait_backend, shrink
 from plait.torch._resharding import batches_from
 from plait.torch._training_state import Position, TrainingState
 
 _Item = TypeVar("_Item")
 _MOST_FRUITLESS = 3  # Recoveries in a row that find no rank missing.
+_NOT_BEGUN, _END = -1, 2**62  # The offsets before and after an epoch's loop of batches.
 
 log = logging.getLogger("plait")
 
@@ -48,10 +50,20 @@ class Elastic(nn.Module):
                 "an Elastic model trains only inside its steps() or batches(). Elsewhere call it "
                 "after eval() or under no_grad()"
             )
-        if run.in_step and run.failure is None:
+        if run.state is not None and run.failure is None:
             with self.attempt():
                 return run.parallel(*arguments, **options)
         return self.module(*arguments, **options)
+
+    @property
+    def batch(self) -> int:
+        """The number of this batch in its epoch, on all ranks alike, unlike `enumerate`'s."""
+        return self._run.number
+
+    @property
+    def updates(self) -> int:
+        """How many steps the optimizer has applied in the loop, on all ranks alike."""
+        return self._run.updates
 
     def steps(self, count: int, *state: Any) -> Iterator[int]:
         """Counts up to `count`, and gives a step again if it has failed.
@@ -70,7 +82,7 @@ class Elastic(nn.Module):
         with run.training(state) as kept:
             while run.epoch < count:
                 yield run.epoch
-                run.epoch = max(run.epoch + 1, kept.position.epoch)
+                run.end_epoch(kept)
 
     def batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
         """Gives this rank's batches of the epoch, from a loader with a DistributedSampler.
@@ -104,12 +116,13 @@ class _Run:
         self.state: TrainingState | None = None
         self.epoch = 0
         self._iterated = -1  # The last epoch that has had its loop.
+        self.number = 0
         self.in_step = False
         self.parallel: Any = None
         self.hook: tuple[Any, Callable[..., Any]] | None = None
         self.failure: RuntimeError | None = None
         self._new = dist.get_rank() in newcomers()
-        self._updates = 0
+        self.updates = 0
         self._fruitless = 0
 
     @contextlib.contextmanager
@@ -126,7 +139,7 @@ class _Run:
     def training(self, others: tuple[Any, ...]) -> Iterator[TrainingState]:
         if self.state is not None:
             raise ArgumentError("this model's loop is running already")
-        state = TrainingState(self._module, others, Position(-1 if self._new else 0, 0, 0))
+        state = TrainingState(self._module, others, Position(-1 if self._new else 0, 0, _NOT_BEGUN))
         plain = torch.autograd.backward
 
         # A generator cannot catch what its loop's body raises.
@@ -143,7 +156,24 @@ class _Run:
             torch.autograd.backward, self.state = backward, state
             self._settle(state)
             self._new, self.epoch, self._iterated = False, state.position.epoch, -1
-            yield state
+            try:
+                yield state
+            except GeneratorExit:
+                if self.failure is not None:  # What follows the loop needs a rank 0.
+                    self._settle(state, leaving=True)
+                raise
+
+    def end_epoch(self, state: TrainingState) -> None:
+        """If the group has failed since its last batch, the rest of the epoch comes again."""
+        if self.failure is None:
+            with self.attempt():
+                dist.barrier()
+        if self.failure is None:
+            self.epoch += 1
+            state.commit(Position(self.updates, self.epoch, _NOT_BEGUN))
+        else:
+            self._settle(state)
+            self.epoch, self._iterated = state.position.epoch, -1
 
     def _end(self) -> None:
         self.state = None
@@ -153,7 +183,7 @@ class _Run:
         if any(callable(it) for it in (*arguments[1:], *options.values())):
             raise ArgumentError("an optimizer's closure cannot be undone: call backward() first")
         if self.failure is None:
-            self._updates += 1
+            self.updates += 1
         else:
             optimizer.zero_grad(set_to_none=True)  # It skips what has no gradient.
 
@@ -163,47 +193,63 @@ class _Run:
         if state is None or self._iterated == self.epoch:
             raise ArgumentError("each of a model's epochs() takes one loop of batches() or steps()")
         self._iterated = self.epoch
-        if state.position.epoch < self.epoch:
-            state.commit(Position(self._updates, self.epoch, 0))
-        elif state.position[1:] != (0, 0):
-            state.roll_back()  # Another rank's state has the effects of what this one just ran.
+        if state.position.offset != _NOT_BEGUN:
+            state.roll_back()  # The commit has the effects of the code that has just run again.
         else:
-            state.commit(state.position)
-        if self.failure is not None:
-            self._settle(state)
-        while state.position.epoch == self.epoch:
+            state.commit(state.position._replace(offset=0))
+        while True:
+            if self.failure is not None:
+                self._settle(state)
+            self.number = state.position.number
             for offset, item in items(state.position.offset):
                 self.in_step = True
                 try:
                     yield item
+                except GeneratorExit:
+                    if self.failure is None or self.updates > state.position.updates:
+                        state.commit(Position(self.updates, self.epoch, _END))
+                    raise
                 finally:
                     self.in_step = False
+                self.number += 1
                 if not self._end_step(state, offset):
                     break
             else:
-                return
-            self._settle(state)
+                state.commit(Position(self.updates, self.epoch, _END))
+                if self._share_buffers():
+                    return
+
+    def _share_buffers(self) -> bool:
+        """DDP does that in its next call, but a rank may evaluate alone, or through `module`."""
+        if self.parallel.will_sync_module_buffers():
+            with self.attempt():
+                self.parallel._sync_buffers()
+                self.parallel.require_forward_param_sync = False
+        return self.failure is None
 
     def _end_step(self, state: TrainingState, offset: int) -> bool:
         """Returns whether the group is the same and well."""
         world = dist.group.WORLD
-        if self._updates > state.position.updates:
-            state.commit(Position(self._updates, self.epoch, offset))
+        if self.updates > state.position.updates:
+            state.commit(Position(self.updates, self.epoch, offset, self.number))
             if self.failure is None:
                 self._fruitless = 0
                 with self.attempt():
                     grow()
-        return self.failure is None and dist.group.WORLD is world
+        if self.failure is None and dist.group.WORLD is not world:
+            self._settle(state)
+            return False
+        return self.failure is None
 
-    def _settle(self, state: TrainingState) -> None:
+    def _settle(self, state: TrainingState, leaving: bool = False) -> None:
         """Returns with a group in which all ranks have one state."""
         while True:
             self._unwrap()
             if self.failure is not None:
                 self._shrink(self.failure)
             with self.attempt():
-                state.equalize()
-                self._updates = state.position.updates
+                state.equalize(leaving)
+                self.updates = state.position.updates
                 for optimizer in state.optimizers:
                     optimizer.zero_grad(set_to_none=True)
                 self.parallel = DistributedDataParallel(
@@ -215,12 +261,20 @@ class _Run:
 
     def _shrink(self, cause: RuntimeError) -> None:
         self.failure, size = None, dist.get_world_size()
+        # Out of a backward pass, PyTorch keeps only the message, and wraps it in more.
+        found = re.search(r"[^:\n]*on group .*?(?=\n\n|\nAt:|\Z)", str(cause), re.DOTALL)
+        words = found[0].strip() if found else str(cause)
+        if isinstance(cause, MismatchError) or " disagree" in words:
+            raise MismatchError(
+                f"{words}\nIf a counter decides on a call or a break, use the model's `batch` or "
+                "`updates`: a newcomer's own counters begin anew"
+            ) from cause
         if self._fruitless == _MOST_FRUITLESS:
             raise cause
         left = shrink().size()
         self._fruitless = self._fruitless + 1 if left == size else 0
         if dist.get_rank() == 0:
-            log.warning("plait: going on with %d of %d ranks, after: %s", left, size, cause)
+            log.warning("plait: going on with %d of %d ranks, after: %s", left, size, words)
 
     def _unwrap(self) -> None:
         if self.parallel is not None:

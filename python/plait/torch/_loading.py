@@ -44,7 +44,7 @@ def _renamed(module: nn.Module, stored: dict[str, Stored]) -> dict[str, Stored]:
 
 
 def _restore_ties(module: nn.Module) -> None:
-    """`init_empty_weights` replaces each parameter as it is assigned, which undoes a model's ties."""
+    """`init_empty_weights` replaces each parameter as it is assigned, which undoes ties."""
     for target, source in getattr(module, "all_tied_weights_keys", {}).items():
         owner, _, name = target.rpartition(".")
         if module.get_parameter(target).is_meta:
@@ -83,7 +83,7 @@ def _new_parts(module: nn.Module, names: Sequence[str] | str) -> list[nn.Module]
 
 
 def _initialize(module: nn.Module, part: nn.Module, device: torch.device) -> None:
-    """One that was built with values keeps them. The others get theirs here, as when it is built."""
+    """One that was built with values keeps them. The others get theirs in this process."""
     hollow = [weight for weight in own_weights(part) if _is_hollow(weight)]
     for weight in hollow:
         move_weight(weight, device)  # It cannot go from the meta device straight to the CPU.

@@ -48,7 +48,7 @@ def from_pretrained(
 ) -> Any:
     """Gives a model of Transformers, split over the workers and in eval() mode.
 
-    `name` is a folder or a model on the Hugging Face Hub. This process holds one tensor at a time.
+    `name` is a folder or a model on the Hugging Face Hub. The client holds one tensor at a time.
     `model_class` is like `AutoModelForCausalLM`, and by default the class that was saved. `settings`
     change the configuration, like `num_labels=3`. A head that the files lack is initialized, with a
     warning; `new` names others, as for `load`. With `partitioned`, it is as `function` gives it.
@@ -57,7 +57,7 @@ def from_pretrained(
         import accelerate
         import transformers
     except ImportError as error:
-        raise Error(f"{error.name} is missing: run pip install transformers accelerate") from None
+        raise Error(f'{error.name} is missing: run pip install "plait[models]"') from None
     folder = _folder_of(name, revision)
     config, unknown = transformers.AutoConfig.from_pretrained(
         folder, return_unused_kwargs=True, **settings

@@ -66,7 +66,7 @@ class View:
 
 @dataclass(eq=False)
 class Mark:
-    """The generator's state at one point, to which a checkpoint goes back. None if nothing draws."""
+    """The generator's state to which a checkpoint goes back. None if nothing draws."""
 
     state: Value | None
 
@@ -152,7 +152,7 @@ class Recorder(TorchDispatchMode):
         return mark
 
     def _settle_marks(self) -> None:
-        """Only what an op has made can be saved, so an op that draws nothing passes the state on."""
+        """Only what an op has made can be saved, so an empty draw passes the state on."""
         if marks := self._early_marks:
             self._early_marks = []
             with self:

@@ -21,6 +21,7 @@ class Position(NamedTuple):
     updates: int  # Steps of the optimizers. It is -1 on a newcomer that has no state yet.
     epoch: int
     offset: int  # Steps or samples, in that epoch.
+    number: int = 0  # Of the next step or batch, in that epoch.
 
 
 class TrainingState:
@@ -56,36 +57,43 @@ class TrainingState:
         for extra, state in zip(self._extras, states, strict=True):
             extra.load_state_dict(state)
 
-    def equalize(self) -> None:
+    def equalize(self, leaving: bool) -> None:
         """A collective that brings all ranks to the last commit of the one that is furthest.
 
-        If it fails, each rank has either that state or its own.
+        If it fails, each rank has either that state or its own. `leaving` says that this rank has
+        broken out of the loop.
         """
         self.roll_back()
-        table = torch.zeros(dist.get_world_size(), 4, dtype=torch.int64, device="cpu")
-        table[dist.get_rank()] = torch.tensor((self._loop, *self.position), device="cpu")
+        table = torch.zeros(dist.get_world_size(), 6, dtype=torch.int64, device="cpu")
+        table[dist.get_rank()] = torch.tensor((self._loop, leaving, *self.position), device="cpu")
         dist.all_reduce(table)
         if (latest := int(table[:, 0].max())) > self._loop:
             raise MismatchError(
                 f"the job is in its training loop number {latest}, but this rank is in number "
                 f"{self._loop}: put all steps into one loop of steps() or epochs()"
             )
-        positions = [Position(*row) for row in table[:, 1:].tolist()]
+        positions = [Position(*row) for row in table[:, 2:].tolist()]
         if int(table[:, 0].min()) < latest:
             dist.barrier()  # It fails, since those ranks leave.
         furthest = max(positions)
         if furthest.updates < 0:
             raise PeerError("every rank that had the model has gone, and only newcomers are left")
-        if furthest.updates > 0 and furthest == min(positions):
-            return
         source = positions.index(furthest)
-        if dist.get_rank() == source:
+        if furthest.updates > 0 and furthest == min(positions):
+            # They may have fed a scheduler with different results of a call that failed.
+            dist.broadcast_object_list(kept := [self._kept], source, device=torch.device("cpu"))
+            self._kept = kept[0]
+            self.roll_back()
+        elif dist.get_rank() == source:
             _give([holder.state_dict() for holder in self._holders], source)
-        elif self.position == furthest and furthest.updates > 0:
-            _take(source, keep=False)
         else:
-            self._load(_take(source, keep=True), source)
+            self._load(_take(source), source)
             self.commit(furthest)
+        if not leaving and (left := table[:, 1].nonzero().flatten().tolist()):
+            raise MismatchError(
+                f"rank {left[0]} has broken out of the loop after a failure, and this rank has not",
+                left,
+            )
 
     def _load(self, states: list[Any], source: int) -> None:
         try:
@@ -112,11 +120,11 @@ def _give(state: Any, source: int) -> None:
         dist.broadcast(tensor.detach().cpu(), source)
 
 
-def _take(source: int, keep: bool) -> Any:
+def _take(source: int) -> Any:
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, kind: Any) -> Any:
             dist.broadcast(tensor := torch.empty(kind[0], dtype=kind[1], device="cpu"), source)
-            return tensor if keep else None
+            return tensor
 
     dist.broadcast_object_list(outline := [b""], source, device=torch.device("cpu"))
     return Unpickler(io.BytesIO(outline[0])).load()

@@ -25,6 +25,11 @@ _A_YEAR = 365 * 86400.0
 _latest_store: list[dist.Store] = []
 
 
+def _check_rank(rank: int) -> None:
+    if not 0 <= rank < MOST_RANKS:
+        raise ArgumentError(f"rank is {rank}, but must be from 0 to {MOST_RANKS - 1}")
+
+
 def join(name: str, rank: int, size: int | None, options: TensorPipeRpcBackendOptions) -> Agent:
     """Without a `size`, workers come and go."""
     for variable in ("PLAIT_AS_RPC", "PLAIT_RPC_INSECURE"):
@@ -35,11 +40,12 @@ def join(name: str, rank: int, size: int | None, options: TensorPipeRpcBackendOp
     patience = min(checked_seconds("init_timeout", options.init_timeout) or _A_YEAR, _A_YEAR)
     deadline = time.monotonic() + patience
     rendezvous = sys.modules["torch.distributed.rendezvous"]._rendezvous_helper
+    if rank != -1:  # Otherwise the environment has it.
+        _check_rank(rank)
     with opening_stores():
         found = rendezvous(options.init_method, rank, size, timeout=timedelta(seconds=patience))
         base, rank, given_size = next(found)
-    if not 0 <= rank < MOST_RANKS:
-        raise ArgumentError(f"rank is {rank}, but must be from 0 to {MOST_RANKS - 1}")
+    _check_rank(rank)
     size = given_size if size else 0
     host = base.host if isinstance(base, dist.TCPStore) else ""
     insecure = setting.is_on("PLAIT_RPC_INSECURE")
