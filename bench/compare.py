@@ -45,6 +45,7 @@ CASES: dict[str, Callable[[int], None]] = {
     "devices": remote.devices,
     "chain": models.chain,
     "model": models.model,
+    "first": models.first_call,
     "pipeline": models.pipeline,
     "tables": tables.steps,
     "large_table": tables.large_table,

@@ -71,7 +71,9 @@ class Record:
         """The most by which a process's median had risen, from its first steps to its last."""
         rises = [0]
         for steps, keeps_store in itertools.product(self.processes, (False, True)):
-            held = [getattr(it, of) for it in steps if it.size == 4 and (it.rank == 0) == keeps_store]
+            held = [
+                getattr(it, of) for it in steps if it.size == 4 and (it.rank == 0) == keeps_store
+            ]
             if len(held) >= 40:
                 rises.append(statistics.median_low(held[-20:]) - statistics.median_low(held[:20]))
         return max(rises)

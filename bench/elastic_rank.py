@@ -131,7 +131,10 @@ def main(system: str, folder: Path, kills: int, fewest: int, steps: int) -> None
             pages = int(Path("/proc/self/statm").read_text().split()[1])
             if size < RANKS:
                 time.sleep(0.5)  # Or the job would be over before the rank is back.
-            print(json.dumps([step, rank, size, began, ended, time.monotonic(), *held, pages]), file=log)
+            print(
+                json.dumps([step, rank, size, began, ended, time.monotonic(), *held, pages]),
+                file=log,
+            )
 
     guesses = network(images[TRAINING_IMAGES:]).argmax(dim=1)
     moments = (it["momentum_buffer"] for it in optimizer.state.values())

@@ -82,7 +82,7 @@ def main() -> None:
     growth = [[memory(pid, "VmHWM") - was for pid, was in own.items()] for own in idle]
     streams = by_turns(stream, 3)
     generate(fast, 3)  # This captures it.
-    for way, took in enumerate(by_turns(generate, 1)):
+    for way, took in enumerate(by_turns(generate, 3)):
         times = [passes[way], streams[way] / STREAM, GENERATED / took * 1e3]
         print(json.dumps({"figures": [*times, *(growth[way] or [0, 0])]}))
 

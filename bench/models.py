@@ -51,6 +51,15 @@ def model(launches: int) -> None:
         print()
 
 
+def first_call(launches: int) -> None:
+    command = ["env", "OMP_NUM_THREADS=1", sys.executable, str(HERE / "first_call.py")]
+    [found] = by_turns("the first call", {"Plait": command}, launches, _figures).values()
+    print_head("distilgpt2 (ms)", "capturing and sending", "then waiting for the workers")
+    for n, name in enumerate(["the first call", "one that needs another capture", "a later call"]):
+        print_row(name, *map(rounded, found[2 * n : 2 * n + 2]))
+    print()
+
+
 def pipeline(launches: int) -> None:
     script = [sys.executable, str(HERE / "pipeline_work.py")]
     ranks = ["chrt", "--batch", "0", PLAIT, "run", "-n", "2", "--", *script]

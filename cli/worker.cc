@@ -109,6 +109,9 @@ Result<Server> Start(const WorkerCommand& command, const std::function<bool()>& 
 }  // namespace
 
 Status RunWorker(const WorkerCommand& command) {
+  // PyTorch's threads would spin for milliseconds after each op, on cores that the next stage
+  // needs.
+  if (std::getenv("OMP_WAIT_POLICY") == nullptr) setenv("GOMP_SPINCOUNT", "10000", 0);
   if (command.parent != 0) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (getppid() != command.parent) return {Code::kPeerFailed, "its parent has gone"};

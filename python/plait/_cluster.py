@@ -39,10 +39,15 @@ class Cluster:
     __module__ = "plait"
 
     def __init__(
-        self, native: _core.Cluster, implicit: bool = False, in_process: bool = False
+        self,
+        native: _core.Cluster,
+        implicit: bool = False,
+        in_process: bool = False,
+        local: bool = False,
     ) -> None:
         self._native = native
         self._in_process = implicit or in_process
+        self._on_this_host = local
         self._variables: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         # Updates by backward passes that nobody has looked at. A later forward pass does.
         self._unchecked: collections.deque[_core.Handle] = collections.deque()
@@ -241,7 +246,8 @@ def local_cluster(
     workers = _workers(devices, gpus, memory_limit, plugins, data_dir)
     with own_cxx_library():
         return Cluster(
-            _core.start(_jobs(jobs, "worker"), False, workers, _options(op_timeout, timeout))
+            _core.start(_jobs(jobs, "worker"), False, workers, _options(op_timeout, timeout)),
+            local=True,
         )
 
 

@@ -13,7 +13,7 @@ namespace {
 // A place is a device, and in so many bits the offset of a row among its floats.
 constexpr int kOffsetBits = 44;
 
-std::int64_t Signed(std::size_t count) { return static_cast<std::int64_t>(count); }
+std::int64_t AsInt64(std::size_t count) { return static_cast<std::int64_t>(count); }
 
 // Where a feature's inputs are. -1 is for none.
 struct FeatureInputs {
@@ -118,7 +118,7 @@ Status Route(Invocation& call) {
     features_of[plan.features[i].table].push_back(i);
   }
   PLAIT_TRY(const Tensor* output,
-            call.Allocate(plan.devices, DType::kInt64, {Signed(first_place.back())}));
+            call.Allocate(plan.devices, DType::kInt64, {AsInt64(first_place.back())}));
   const std::span<std::int64_t> places = output->elements<std::int64_t>();
   const std::span<std::int64_t> floats = places.first(plan.devices);
   std::ranges::fill(floats, 0);
@@ -148,15 +148,15 @@ Status Route(Invocation& call) {
     }
     for (std::size_t shard = 0; const auto& [ids, counts] : shares) {
       const std::int64_t device = table.devices[shard++];
-      floats[device] += Signed(ids.size()) * table.width;
-      heads[device].push_back(Signed(ids.size()));
+      floats[device] += AsInt64(ids.size()) * table.width;
+      heads[device].push_back(AsInt64(ids.size()));
       bodies[device].insert(bodies[device].end(), ids.begin(), ids.end());
       bodies[device].insert(bodies[device].end(), counts.begin(), counts.end());
     }
   }
   for (int device = 0; device < plan.devices; ++device) {
     const std::size_t count = heads[device].size() + bodies[device].size();
-    PLAIT_TRY(const Tensor* request, call.Allocate(device, DType::kInt64, {Signed(count)}));
+    PLAIT_TRY(const Tensor* request, call.Allocate(device, DType::kInt64, {AsInt64(count)}));
     std::ranges::copy(
         bodies[device],
         std::ranges::copy(heads[device], request->elements<std::int64_t>().begin()).out);
@@ -283,16 +283,16 @@ Op RoutingOp(std::string name, decltype(Op::infer_all) infer, decltype(Op::kerne
 }  // namespace
 
 Attributes RoutingPlan::Encode(std::size_t outputs) const {
-  Ints plan = {devices, Signed(tables.size()), Signed(features.size())};
+  Ints plan = {devices, AsInt64(tables.size()), AsInt64(features.size())};
   for (const Table& table : tables) {
-    plan.insert(plan.end(), {table.width, table.counted ? 1 : 0, Signed(table.devices.size())});
+    plan.insert(plan.end(), {table.width, table.counted ? 1 : 0, AsInt64(table.devices.size())});
     plan.insert(plan.end(), table.devices.begin(), table.devices.end());
   }
   for (const Feature& it : features) {
     plan.insert(plan.end(), {it.table, static_cast<std::int64_t>(it.pooling), it.offsets ? 1 : 0,
                              it.weights ? 1 : 0});
   }
-  return {{"plan", std::move(plan)}, {"outputs", Signed(outputs)}};
+  return {{"plan", std::move(plan)}, {"outputs", AsInt64(outputs)}};
 }
 
 Result<RoutingPlan> RoutingPlan::Decode(const Attributes& attributes) {
@@ -304,14 +304,14 @@ Result<RoutingPlan> RoutingPlan::Decode(const Attributes& attributes) {
     return sound ? numbers[read++] : least;
   };
   RoutingPlan plan = {.devices = next(1, kMostOutputs - 1)};
-  plan.tables.resize(next(1, Signed(numbers.size())));
-  plan.features.resize(next(1, Signed(numbers.size())));
+  plan.tables.resize(next(1, AsInt64(numbers.size())));
+  plan.features.resize(next(1, AsInt64(numbers.size())));
   for (Table& table : plan.tables) {
     table = {next(1, table::kWidest), next(0, 1) != 0, Ints(next(1, plan.devices))};
     for (std::int64_t& device : table.devices) device = next(0, plan.devices - 1);
   }
   for (Feature& feature : plan.features) {
-    feature = {next(0, Signed(plan.tables.size()) - 1), static_cast<Pooling>(next(0, 2)),
+    feature = {next(0, AsInt64(plan.tables.size()) - 1), static_cast<Pooling>(next(0, 2)),
                next(0, 1) != 0, next(0, 1) != 0};
   }
   if (sound && read == numbers.size()) return plan;

@@ -104,3 +104,13 @@ def test_ctrl_c_in_a_second_close_hurries_the_first():
         Path("closed").touch()
 
     succeed(2, body, env={"PLAIT_PEER_TIMEOUT": "1000"})
+
+
+def test_closing_a_subgroup_does_not_fail_a_call_whose_send_is_yet_to_be_confirmed():
+    def body():
+        with plait.init() as world:
+            for _ in range(300):
+                with world.split(world.rank % 2) as half:
+                    assert half.all_reduce(np.array(1)) == 2
+
+    succeed(4, body, env={"PLAIT_TRANSPORT": "ucx"})

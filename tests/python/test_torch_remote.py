@@ -389,3 +389,23 @@ def test_a_program_may_train_locally_first_and_exit_with_tensors_alive():
     )
     outcome = run(sys.executable, "-I", "-c", code)
     assert (outcome.code, outcome.out, outcome.err) == (0, "2.0\n", "")
+
+
+@pytest.mark.parametrize("threads", ["1", "6"])
+def test_a_row_times_a_large_matrix_in_any_layout(monkeypatch, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", threads)
+    with plait.local_cluster(worker=1):
+        for depth, width in [(512, 517), (528, 1001), (513, 600), (1 << 18, 1), (16, 20_003)]:
+            row, bias = torch.randint(-4, 5, (1, depth)).float(), torch.arange(width).float()
+            whole = torch.randint(-4, 5, (2 * depth * width + 1,)).float()
+            for view in (
+                lambda it: it[1 : depth * width + 1].view(depth, width),  # noqa: B023
+                lambda it: it[: depth * width].view(width, depth).t(),  # noqa: B023
+                lambda it: it[1:].view(depth, 2 * width)[:, width:],  # noqa: B023
+                lambda it: it[1:].view(depth, 2 * width)[:, ::2],  # noqa: B023
+            ):
+                matrix = view(plait.torch.to(whole, W0))
+                assert (row @ matrix).cpu().equal(row @ view(whole))
+                for factors in ({}, {"alpha": 2}, {"beta": 0}):
+                    expected = torch.addmm(bias, row, view(whole), **factors)
+                    assert torch.addmm(bias, row, matrix, **factors).cpu().equal(expected)

@@ -15,6 +15,7 @@
 #include <shared_mutex>
 
 #include "../gpu_cache.h"
+#include "row_product.h"
 #include "storages.h"
 
 namespace plait::aten {
@@ -168,7 +169,8 @@ class BoxedCall {
   at::Tensor RunKernel() {
     const Autocast autocast(device_.type(), flags_);
     if ((flags_ & kDraws) == 0) {
-      op_.callBoxed(stack_);
+      const bool casts = (flags_ & (kCastsToHalf | kCastsToBFloat16)) != 0;
+      if (casts || !TryRowProduct(op_.operator_name(), stack_)) op_.callBoxed(stack_);
       return {};
     }
     return device_.is_cuda() ? DrawOnGpu(op_, stack_, storages_.NextInput(), device_)

@@ -1,6 +1,8 @@
 """PyTorch's device "plait", whose indices stand for the devices of workers."""
 
 import contextlib
+import ctypes
+import functools
 import logging
 import os
 import sys
@@ -41,6 +43,19 @@ def device_of(tensor: torch.Tensor) -> str | None:
 
 def is_gpu(device: torch.device) -> bool:
     return "/device:GPU:" in places[device.index][1]
+
+
+@functools.cache
+def _openmp_pause() -> Callable[[int], object]:
+    return getattr(ctypes.CDLL(None), "omp_pause_resource_all", int)
+
+
+def yield_cores(device: torch.device) -> None:
+    """This process's threads spin for milliseconds after an op, on cores that its workers need."""
+    threads = torch.get_num_threads()
+    local = threads > 1 and places[device.index][0]._on_this_host
+    if local and 2 * threads > len(os.sched_getaffinity(0)):
+        _openmp_pause()(1)  # A soft pause: they start again when they are needed.
 
 
 def count() -> int:

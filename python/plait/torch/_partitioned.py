@@ -131,6 +131,8 @@ class Partitioned:
             if capture is None:
                 with _random.in_step():
                     return self._module.forward(*args, **kwargs)
+        if self._assigned:
+            _device.yield_cores(next(iter(self._assigned.values())))
         return capture.call(call.sources, call.inputs, call.parts.objects)
 
     def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:

@@ -99,6 +99,7 @@ class Watch:
         self._namespaces: list[Namespace] = []
         self._containers: dict[int, tuple[Any, list[Any]]] = {}
         self._probes: list[_Probe] = []
+        self._attributes: list[tuple[object, str, _Probe]] = []  # Those of the probes that exist.
         self._generators: list[_Probe] = []
         self._caches: list[dict[Any, Any]] = []
 
@@ -146,7 +147,10 @@ class Watch:
             except (AttributeError, ValueError):
                 return MISSING
 
-        return self.probe("a variable", read, functools.partial(_assign, holder, name))
+        value = self.probe("a variable", read, functools.partial(_assign, holder, name))
+        if value is not MISSING:
+            self._attributes.append((holder, name, self._probes[-1]))
+        return value
 
     def variable(self, variable: contextvars.ContextVar[Any]) -> Any:
         try:
@@ -206,6 +210,10 @@ class Watch:
         expected = [value for space in spaces for value in space.watched.values()]
         expected += [value for _, contents in self._containers.values() for value in contents]
         entries = [(table, list(table), list(table.values())) for table in self._caches if table]
+        owners, fields = [it[0] for it in self._attributes], [it[1] for it in self._attributes]
+        expected += [probe.was for _, _, probe in self._attributes]
+        quick = {id(probe) for _, _, probe in self._attributes}
+        probes = [it for it in self._probes if id(it) not in quick]
         tables: list[Any] = [space.values for space in spaces]
 
         def outlines() -> tuple[list[int], list[object]]:
@@ -227,11 +235,12 @@ class Watch:
                     return False
             try:
                 values = [*map(operator.getitem, holders, names), *chain.from_iterable(filled)]
-            except KeyError:
+                values += map(object.__getattribute__, owners, fields)
+            except (KeyError, AttributeError, ValueError):
                 return False
             others = compress(count(), map(operator.is_not, values, expected))
             return all(self._same(values[n], expected[n]) for n in others) and all(
-                self._same(it.read(), it.was) for it in self._probes
+                self._same(it.read(), it.was) for it in probes
             )
 
         return holds

@@ -102,7 +102,8 @@ Status Blame::WhileRunning(const Operation& operation, TimePoint now) const {
 bool Blame::Loses(const Trouble& trouble, const Operation& operation, TimePoint now) const {
   const GroupState& group = operation.group();
   const int rank = group.rank_of[trouble.rank];
-  const bool cut_off = !trouble.link_failure.ok() && operation.Needs(rank);
+  const bool cut_off = !trouble.link_failure.ok() &&
+                       (trouble.link_works ? operation.Expects(rank) : operation.Needs(rank));
   if (!trouble.departure)
     return cut_off && (trouble.verdict || now - trouble.link_failed_at >= kVerdictTime);
   if (cut_off || rank == group.rank) return true;

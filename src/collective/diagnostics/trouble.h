@@ -18,6 +18,7 @@ struct Trouble {
   std::optional<std::uint64_t> calls_ended;  // If it said goodbye to this group.
   Status link_failure;
   TimePoint link_failed_at;
+  bool link_works = false;  // It has only sent its last for this group, and still takes messages.
   std::optional<LinkFailure> verdict;  // On a link that has failed while both ranks live.
 };
 

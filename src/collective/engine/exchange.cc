@@ -204,6 +204,11 @@ bool Exchange::Needs(int rank) const {
   return slot < pattern_->peers.size() && (received_ & issued_ & ~unsent_ & (1U << slot)) == 0;
 }
 
+bool Exchange::Expects(int rank) const {
+  const std::size_t slot = pattern_->SlotOf(rank);
+  return slot < pattern_->peers.size() && (received_ & (1U << slot)) == 0;
+}
+
 std::vector<int> Exchange::Awaited() const {
   std::vector<int> ranks;
   for (std::size_t at = step_; at < pattern_->steps.size() && ranks.empty(); ++at) {

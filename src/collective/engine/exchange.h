@@ -57,6 +57,7 @@ class Exchange {
 
   // Whether anything is still to come from that rank or to go to it.
   bool Needs(int rank) const;
+  bool Expects(int rank) const;  // Only the first of those.
   // The ranks for whose signatures the current step waits.
   std::vector<int> Awaited() const;
 

@@ -147,6 +147,8 @@ void Executor::OnDeparture(GroupState* only, const Departure& departure) {
 
 void Executor::OnCutOff(GroupState* only, int rank, const Status& why) {
   AddTrouble(only, rank, [&](const GroupState& /*group*/, Trouble& trouble) {
+    trouble.link_works = only != nullptr && peers_.link(rank) != nullptr &&
+                         (trouble.link_works || trouble.link_failure.ok());
     if (!trouble.link_failure.ok()) return;
     trouble.link_failure = why;
     trouble.link_failed_at = clock_.Now();

@@ -263,6 +263,12 @@ bool Operation::Needs(int rank) const {
   return phase_ == Phase::kExchanging ? exchange_.Needs(rank) : follows_plan() && run_.Needs(rank);
 }
 
+bool Operation::Expects(int rank) const {
+  if (IsTransfer(call_.kind)) return Needs(rank);
+  return phase_ == Phase::kExchanging ? exchange_.Expects(rank)
+                                      : follows_plan() && run_.Expects(rank);
+}
+
 std::vector<int> Operation::Awaited() const {
   if (phase_ == Phase::kExchanging) return exchange_.Awaited();
   if (follows_plan()) return run_.Awaited();

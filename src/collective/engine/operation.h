@@ -82,6 +82,8 @@ class Operation final : public BufferOwner {
 
   // Whether the call cannot end without more from that rank, or without its taking more.
   bool Needs(int rank) const;
+  // The same, but for a collective's sends, which that rank may have taken and yet to confirm.
+  bool Expects(int rank) const;
   std::vector<int> Awaited() const;
 
   Phase phase() const { return phase_; }

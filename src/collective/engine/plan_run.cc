@@ -331,6 +331,14 @@ bool PlanRun::Send(std::size_t lane, const Step& step, StepState& state, Port& p
 
 bool PlanRun::Needs(int rank) const { return std::ranges::binary_search(Awaited(), rank); }
 
+bool PlanRun::Expects(int rank) const {
+  return std::ranges::any_of(by_flow_, [&](std::uint32_t index) {
+    const Inflow& inflow = inflows_[index];
+    const Step& step = plan_->lanes[inflow.lane].steps[inflow.step];
+    return inflow.rank == rank && inflow.received < Messages(inflow.lane, step);
+  });
+}
+
 std::vector<int> PlanRun::Awaited() const {
   std::vector<int> ranks;
   for (const std::uint32_t index : by_flow_) {

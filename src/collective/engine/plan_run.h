@@ -33,6 +33,7 @@ class PlanRun {
 
   // Whether anything is still to come from that rank or to go to it.
   bool Needs(int rank) const;
+  bool Expects(int rank) const;  // Only the first of those.
   // The ranks for which Needs holds.
   std::vector<int> Awaited() const;
 
