@@ -85,7 +85,8 @@ def _on_torchft(rank: Command) -> None:
     env |= {"TORCHFT_LIGHTHOUSE": f"http://{LIGHTHOUSE}", "GLOO_SOCKET_IFNAME": "lo"}
     serve = (
         "import time; from torchft.coordination import LighthouseServer;"
-        f"it = LighthouseServer({LIGHTHOUSE!r}, 3, 5000, 10, 100); print(flush=True); time.sleep(900)"
+        f"it = LighthouseServer({LIGHTHOUSE!r}, 3, 5000, 10, 100);"
+        "print(flush=True); time.sleep(900)"
     )
     quiet: dict[str, Any] = {"env": env, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([sys.executable, "-c", serve], stdout=subprocess.PIPE, **quiet) as keeper:

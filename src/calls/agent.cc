@@ -78,8 +78,8 @@ void Agent::Send(PeerId to, Envelope envelope, Loan loan) {
   if (to != self_) return;
   for (Buffer& buffer : envelope.buffers) {
     std::optional<Buffer> copy = Buffer::CopyOf(buffer.bytes());
-    if (copy) buffer = *std::move(copy);
     if (!copy) envelope.error = OutOfMemory("a message to this worker itself");
+    if (copy) buffer = *std::move(copy);
   }
   if (!envelope.error.ok()) envelope.buffers.clear();
   Deliver(self_, std::move(envelope));

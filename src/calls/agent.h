@@ -48,13 +48,13 @@ class Agent final : public Dispatcher {
 
   static Result<std::shared_ptr<Agent>> Create(const Options& options);
 
-  // Joining, on one thread. `cards` are encoded, and in the order of joining.
+  // Joining, on one thread. `encoded` are cards, in the order of joining.
   std::string card() const { return card_.Encode(); }
   // Checks that this worker can be in a group with these, and says whether any is on another host.
-  Result<bool> Check(std::span<const std::string> cards) const;
+  Result<bool> Check(std::span<const std::string> encoded) const;
   // Changes its card. It does nothing if this worker may not talk to other hosts.
-  Status ListenToOtherHosts(std::span<const std::string> cards);
-  Status Join(std::span<const std::string> cards, PeerId self);
+  Status ListenToOtherHosts(std::span<const std::string> encoded);
+  Status Join(std::span<const std::string> encoded, PeerId self);
   std::optional<Status> AwaitJoined(TimePoint until);
 
   // Whether all that will ever come from that worker has been delivered.
@@ -65,7 +65,7 @@ class Agent final : public Dispatcher {
   // The three that send copy the small buffers. The large ones are lent, until
   // Work::Kind::kReturned. A failure of the other worker shows in the response.
   Status Call(PeerId to, Envelope request, Loan loan, const Delivery& delivery);
-  void Reply(std::uint64_t request, Envelope response, Loan loan, bool raised);
+  void Reply(std::uint64_t number, Envelope response, Loan loan, bool raised);
   Status Post(PeerId to, Envelope post, Loan loan);
   // Posts to all others without opening links. It may overtake envelopes.
   void Announce(const std::string& inbox, const std::string& text);

@@ -14,7 +14,8 @@ References::Value& References::ValueOf(const Reference& reference) {
 void References::Count(const Reference& reference, PeerId granter, PeerId holder,
                        std::int64_t change) {
   auto& counts = ValueOf(reference).counts;
-  if ((counts[{granter, holder}] += change) == 0) counts.erase({granter, holder});
+  counts[{granter, holder}] += change;
+  if (counts[{granter, holder}] == 0) counts.erase({granter, holder});
   if (unaudited_.contains(granter) || unaudited_.contains(holder)) doubtful_.insert(reference);
 }
 

@@ -50,7 +50,8 @@ class Runtime {
   void RemoveMember(std::string_view reason, bool orderly, const ProgressEngine::Linger& linger);
 
   // For a group that has shrunk from one of `old`. If that has dropped a rank which may still run,
-  // its membership goes on answering for as long as this one lasts, or for several more such epochs.
+  // its membership goes on answering for as long as this one lasts, or for several more such
+  // epochs.
   void Succeed(Runtime& old, bool dropped_any);
 
  private:

@@ -16,9 +16,11 @@ std::string EncodeNewcomers(std::span<const Roster::Member> newcomers) {
 
 std::vector<Roster::Member> DecodeNewcomers(std::string_view bytes) {
   std::vector<Roster::Member> newcomers;
-  for (WireReader reader(bytes); auto newcomer = Roster::Member::Decode(reader.GetString());)
+  for (WireReader reader(bytes);;) {
+    std::optional<Roster::Member> newcomer = Roster::Member::Decode(reader.GetString());
+    if (!newcomer) return newcomers;
     newcomers.push_back(*std::move(newcomer));
-  return newcomers;
+  }
 }
 
 void AddNewcomer(Roster& roster, Roster::Member newcomer) {

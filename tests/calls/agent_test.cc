@@ -63,6 +63,7 @@ class AgentTest : public testing::Test {
  protected:
   void SetUp() override {
     std::vector<std::string> cards;
+    cards.reserve(3);
     for (int rank = 0; rank < 3; ++rank)
       cards.push_back(workers.emplace_back(std::make_unique<Worker>(rank, 3))->agent->card());
     for (PeerId rank = 0; rank < 3; ++rank) ASSERT_OK(workers[rank]->agent->Join(cards, rank));

@@ -1,5 +1,7 @@
 // Growing on real links. Ranks that must die or freeze are in the simulator and the Python tests.
 
+#include <gmock/gmock.h>
+
 #include "collective/job.h"
 
 namespace plait {
@@ -27,8 +29,8 @@ class Growing : public Jobs {
 };
 
 INSTANTIATE_TEST_SUITE_P(, Growing,
-                         testing::Values(Layout{{1}}, Layout{{3}}, Layout{{1, 1}}, Layout{{1}, "tcp"},
-                                         Layout{{2, 1}, "tcp"}),
+                         testing::Values(Layout{{1}}, Layout{{3}}, Layout{{1, 1}},
+                                         Layout{{1}, "tcp"}, Layout{{2, 1}, "tcp"}),
                          LayoutName);
 
 TEST_P(Growing, WithNobodyWaitingTheGroupStays) {
@@ -69,7 +71,8 @@ TEST_P(Growing, SeveralComeAtOnceAfterTheOldRanks) {
 TEST(Grow, MatchesNoOtherCall) {
   RunJob({{1, 1}}, [](const Group& world) {
     std::array<std::uint8_t, 1> x = {};
-    const Status status = world.rank() == 0 ? world.AllReduce(Tensor::Of(x), ReduceOp::kMax) : world.Grow().status();
+    const Status status =
+        world.rank() == 0 ? world.AllReduce(Tensor::Of(x), ReduceOp::kMax) : world.Grow().status();
     EXPECT_EQ(status.code(), Code::kMismatch);
     EXPECT_THAT(status.message(), testing::HasSubstr(": grow"));
   });

@@ -268,6 +268,8 @@ def test_a_damaged_file_is_refused_by_name_before_anything_changes(tmp_path):
         manifest.write_text(text.replace('"version": 1', '"version": 2'))
         with pytest.raises(plait.ArgumentError, match=r"manifest\.json has the version 2.*upgrade"):
             cluster.restore("c")
+        with pytest.raises(plait.ArgumentError, match="has the version 2"):
+            cluster.save("c")
         assert state() == before
         # As an editor on another system would leave it.
         manifest.write_text(text, encoding="utf-8-sig", newline="\r\n")

@@ -280,3 +280,32 @@ def test_ops_have_their_own_names_and_their_submodule(tmp_path, monkeypatch, par
     assert {"embedding in 0", "gelu in 1.1", "addmm in 1.4"} <= names
     assert ("gelu_backward in 1.1" if partitioned else "gelu_backward") in names
     assert "aten" not in names
+
+
+@BOTH_WAYS
+def test_evaluating_in_a_half_type_leaves_the_model_on_the_workers(pair, tmp_path, partitioned):
+    model = spread(gpt2(), partitioned)
+    arguments = transformers.TrainingArguments(
+        tmp_path, bf16_full_eval=True, use_cpu=True, report_to=[]
+    )
+    rows = [{"input_ids": it, "labels": it} for it in TOKENS[:2]]
+    assert transformers.Trainer(model, arguments).evaluate(rows)["eval_loss"] > 0
+    assert (model.dtype, is_on_workers(model)) == (torch.bfloat16, True)
+
+
+def test_weights_get_the_types_that_transformers_gives_them(pair, tmp_path):
+    transformers.T5ForConditionalGeneration(T5).save_pretrained(tmp_path)
+    for dtype in ("auto", torch.float16, "bfloat16"):
+        local = transformers.T5ForConditionalGeneration.from_pretrained(tmp_path, dtype=dtype)
+        same(from_pretrained(tmp_path, dtype=dtype).state_dict(), local.state_dict())
+
+
+def test_a_new_head_may_be_tied_to_weights_that_are_loaded(pair, tmp_path):
+    (local := transformers.BertModel(BERT, add_pooling_layer=False)).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="no weights for cls.predictions"):
+        model = from_pretrained(tmp_path, transformers.AutoModelForMaskedLM)
+    same(model.cls.predictions.decoder.weight, local.embeddings.word_embeddings.weight.detach())
+    assert model(TOKENS % 20).logits.isfinite().all()
+    gpt2().save_pretrained(tmp_path / "tied")
+    with pytest.raises(plait.ArgumentError, match="lm_head cannot be new"):
+        from_pretrained(tmp_path / "tied", new="lm_head")

@@ -36,7 +36,7 @@ ElasticJob::~ElasticJob() {
 }
 
 template <typename T, typename Next>
-void ElasticJob::Then(Rank& rank, const Future<T>& future, Next next) {
+void ElasticJob::Then(Rank& rank, const Future<T>& future, const Next& next) {
   future.OnReady([&rank, next](const auto& outcome) {
     if (!rank.process.killed()) rank.process.main().Post([next, outcome] { next(outcome); });
   });

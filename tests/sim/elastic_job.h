@@ -48,7 +48,7 @@ class ElasticJob {
 
  private:
   template <typename T, typename Next>
-  void Then(Rank& rank, const Future<T>& future, Next next);
+  void Then(Rank& rank, const Future<T>& future, const Next& next);
   void Dial(Rank& rank, const std::string& token);
   void Enter(Rank& rank, Runtime& node, const Survivors& survivors);
   void Step(Rank& rank);

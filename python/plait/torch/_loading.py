@@ -67,24 +67,29 @@ def absent_parts(module: nn.Module, path: Path) -> list[str]:
     return [name for name, own in owned if own and own.isdisjoint(found)]
 
 
-def _new_parts(module: nn.Module, names: Sequence[str] | str) -> list[nn.Module]:
+def _new_parts(module: nn.Module, names: Sequence[str] | str) -> dict[nn.Module, list[Tensor]]:
+    """With their own weights, but for those that are tied to the rest, which are loaded."""
     known = dict(module.named_modules(remove_duplicate=False))
-    parts: list[nn.Module] = []
-    for name in [names] if isinstance(names, str) else names:
+    names = [names] if isinstance(names, str) else names
+    for name in names:
         if name not in known:
             hint = _core.suggest(str(name), list(known))
             raise ArgumentError(f'{type(module).__name__} has no submodule "{name}"{hint}')
-        parts += known[name].modules()
-    fresh = {weight for part in parts for weight in own_weights(part)}
-    for name, part in known.items():
-        if part not in parts and not fresh.isdisjoint(own_weights(part)):
-            raise ArgumentError(f"a new submodule is tied to {name}: build it without the tie")
-    return parts
+    parts = dict.fromkeys(part for name in names for part in known[name].modules())
+    old = {weight for part in known.values() if part not in parts for weight in own_weights(part)}
+    for name in names:
+        if (weights := set(known[name].parameters())) and weights <= old:
+            raise ArgumentError(
+                f"{name} cannot be new, since it is tied to weights that are loaded"
+            )
+    return {part: [it for it in own_weights(part) if it not in old] for part in parts}
 
 
-def _initialize(module: nn.Module, part: nn.Module, device: torch.device) -> None:
+def _initialize(
+    module: nn.Module, part: nn.Module, weights: list[Tensor], device: torch.device
+) -> None:
     """One that was built with values keeps them. The others get theirs in this process."""
-    hollow = [weight for weight in own_weights(part) if _is_hollow(weight)]
+    hollow = list(filter(_is_hollow, weights))
     for weight in hollow:
         move_weight(weight, device)  # It cannot go from the meta device straight to the CPU.
         weight.data = torch.full(
@@ -127,7 +132,11 @@ def _match(
             packed = entry.dtype[0] in "IU" and weight.is_floating_point()
             raise ArgumentError(
                 f"{name} has the shape {tuple(weight.shape)}, but {entry.shape} in {path}"
-                + (", where it seems to be packed: dequantize the checkpoint first" * packed)
+                + (
+                    ", where it seems to be packed: dequantize the checkpoint first"
+                    if packed
+                    else ". Name a new head in `new`"
+                )
             )
         entries = found.setdefault(weight, [])
         if entry not in entries:
@@ -183,12 +192,12 @@ def load(
     _restore_ties(module)
     assigned = _stages.assign(module, devices)
     parts = _new_parts(module, new)
-    found, unused = _match(module, Path(path), {it for part in parts for it in own_weights(part)})
+    found, unused = _match(module, Path(path), {it for own in parts.values() for it in own})
     scales = find_scales(found, unused, quantization(Path(path)))
     _report(module, Path(path), unused.keys() - {scale.stored.key for scale in scales.values()})
-    for part in parts:
-        if part in assigned:
-            _initialize(module, part, assigned[part])
+    for part, own in parts.items():
+        if own:
+            _initialize(module, part, own, assigned[part])
     _stages.settle(assigned)
     total = sum(weight.nbytes for weight in found)
     with tqdm(total=total, desc="loading", unit="B", unit_scale=True, disable=not progress) as bar:

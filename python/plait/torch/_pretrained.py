@@ -1,6 +1,7 @@
 """A model of Transformers, from its name or folder straight to the workers."""
 
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,12 +35,23 @@ def _is_head(model: Any, name: str) -> bool:
     return not in_base or "pooler" in name.split(".")
 
 
+def _keep_in_float32(model: Any) -> None:
+    """Transformers lists the weights that would overflow in a half type."""
+    kept = [*(model._keep_in_fp32_modules_strict or ())] if model.dtype.itemsize == 2 else []
+    kept += (model._keep_in_fp32_modules or ()) if model.dtype == torch.float16 else []
+    for name, weight in (*model.named_parameters(), *model.named_buffers()):
+        if weight.is_floating_point() and any(
+            re.search(it.replace("*", ".*"), name) for it in kept
+        ):
+            weight.data = weight.data.float()
+
+
 def from_pretrained(
     name: str | os.PathLike[str],
     model_class: Any = None,
     *,
     devices: _stages.Devices = "auto",
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     new: Sequence[str] | str = (),
     partitioned: bool = True,
     revision: str | None = None,
@@ -48,8 +60,8 @@ def from_pretrained(
 ) -> Any:
     """Gives a model of Transformers, split over the workers and in eval() mode.
 
-    `name` is a folder or a model on the Hugging Face Hub. The client holds one tensor at a time.
-    `model_class` is like `AutoModelForCausalLM`, and by default the class that was saved. `settings`
+    `name` is a folder or a model on the Hub. The client holds one tensor at a time.
+    `model_class` is like `AutoModelForCausalLM`, by default the class that was saved. `settings`
     change the configuration, like `num_labels=3`. A head that the files lack is initialized, with a
     warning; `new` names others, as for `load`. With `partitioned`, it is as `function` gives it.
     """
@@ -63,11 +75,18 @@ def from_pretrained(
         folder, return_unused_kwargs=True, **settings
     )
     if unknown := unknown.keys() & settings.keys():
-        raise ArgumentError(f"{type(config).__name__} has no setting {', '.join(sorted(unknown))}")
+        raise ArgumentError(
+            f"{type(config).__name__} has no setting {', '.join(sorted(unknown))}. Of the "
+            "options of Transformers' loader, this takes only dtype and revision. "
+            "For device_map, pass `devices`"
+        )
     model_class = model_class or getattr(transformers, (config.architectures or ["AutoModel"])[0])
     build = getattr(model_class, "from_config", None) or model_class._from_config
     with accelerate.init_empty_weights():
-        model = build(config, dtype=dtype or config.dtype or torch.float32)
+        model = build(
+            config, dtype=(None if dtype == "auto" else dtype) or config.dtype or torch.float32
+        )
+    _keep_in_float32(model)
     if (folder / "generation_config.json").exists() and model.can_generate():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     model.name_or_path = model.config.name_or_path = str(name)

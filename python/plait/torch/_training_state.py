@@ -38,7 +38,7 @@ class TrainingState:
         for extra in self._extras:
             if not (hasattr(extra, "state_dict") and hasattr(extra, "load_state_dict")):
                 raise ArgumentError(f"{extra!r:.80} needs a state_dict and a load_state_dict")
-        self._holders = [module, *self.optimizers, *self._extras]
+        self._holders: list[Any] = [module, *self.optimizers, *self._extras]
         self._loop = next(_loops)
         self.commit(position)
 

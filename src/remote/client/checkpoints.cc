@@ -186,9 +186,12 @@ Json ManifestOf(const Requests& written) {
 
 // After a restart, the checkpoint that a save would replace may have the only copy of a name.
 Status CheckpointJob::CheckReplaceable(const std::vector<std::string>& names) const {
+  if (with_data_dir_.empty()) return {};  // The workers will say so.
   const Result<Json> old = ReadManifest();
-  if (old.status().code() == Code::kCancelled) return old.status();
-  if (!old.ok()) return {};  // There is none, or none that could be restored.
+  // Nobody could restore a damaged one. One of a later release may be whole.
+  if (old.ok() ? old->is_null() : old.status().message().find(" is damaged") != std::string::npos)
+    return {};
+  if (!old.ok()) return old.status();
   eager::Driver& driver = eager::Internals::DriverOf(cluster_);
   const MutexLock lock(driver.mutex);
   for (const char* kind : {"tables", "variables"}) {
@@ -238,6 +241,7 @@ Status CheckpointJob::Save() {
 }
 
 // Where workers have folders of their own, a save that was cut short may have reached only some.
+// Null if there is none.
 Result<Json> CheckpointJob::ReadManifest() const {
   if (with_data_dir_.empty()) return Invalid("no worker was started with --data-dir");
   PLAIT_TRY(const Requests manifests, AskAll(with_data_dir_, "manifest"));
@@ -245,7 +249,6 @@ Result<Json> CheckpointJob::ReadManifest() const {
   for (const auto& [server, own] : manifests) {
     if (!own.is_null() && (latest.is_null() || own.at("time") > latest["time"])) latest = own;
   }
-  if (latest.is_null()) return Invalid("no worker's data folder has a checkpoint of that name");
   return latest;
 }
 
@@ -291,6 +294,7 @@ Result<Json> CheckpointJob::SpecToRestore(const std::string& name, Json saved,
 Status CheckpointJob::Restore() {
   PLAIT_TRY(const auto listed, Begin());
   PLAIT_TRY(const Json manifest, ReadManifest());
+  if (manifest.is_null()) return Invalid("no worker's data folder has a checkpoint of that name");
   std::map<std::string, Json> entries;  // By server.
   for (const char* kind : {"tables", "variables"}) {
     for (const auto& [name, saved] : manifest.at(kind).items()) {
