@@ -8,7 +8,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -160,10 +159,9 @@ def idle_growing(launches: int) -> None:
 def many_kills(_: int) -> None:
     print_head(
         "the digits on 4 ranks", "kills", "accuracy", "ranks at the end", "different states",
-        "descriptors gained", "threads gained", "MiB gained", "seconds",
+        "descriptors gained", "threads gained", "MiB gained",
     )  # fmt: skip
     for name, kills in (("undisturbed", 0), ("disturbed", 200)):
-        began = time.monotonic()
         record = train("plait", kills, 3, 200)
         states = {end["state"] for end in record.ends}
         figures = [
@@ -174,5 +172,5 @@ def many_kills(_: int) -> None:
         ]
         figures += [record.growth("descriptors"), record.growth("threads")]
         figures += [f"{record.growth('pages') * os.sysconf('SC_PAGESIZE') / 2**20:.1f}"]
-        print_row(name, *map(str, figures), f"{time.monotonic() - began:.0f}")
+        print_row(name, *map(str, figures))
     print()

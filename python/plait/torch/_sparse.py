@@ -86,7 +86,19 @@ def _mask(x: Tensor, mask: Tensor) -> Tensor:
     return _like(mask, indices, x[tuple(indices)], mask.is_coalesced())
 
 
+def _refuse(op: Any, *_: object, **__: object) -> None:
+    raise NotImplementedError(
+        f"{op} cannot be used on remote tensors that are sparse: those serve only as the gradients "
+        "of embeddings"
+    )
+
+
+_others = torch.library.Library("_", "IMPL")
+
+
 def register(library: torch.library.Library) -> None:
+    for key in (_KEY, "SparseCsrPrivateUse1"):
+        _others.fallback(_refuse, key)
     for name in _AS_ON_CPU:
         op = operator.attrgetter(name if "." in name else f"{name}.default")(torch.ops.aten)
         library.impl(name, functools.partial(_as_on_cpu, op), _KEY)

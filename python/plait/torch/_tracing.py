@@ -64,6 +64,8 @@ def explained(module: nn.Module) -> Iterator[None]:
         why = str(error) if isinstance(error, UncapturableError) else repr(error)
         if isinstance(error, _BY_VALUES):
             why = f"what it does depends on the values in a tensor, through {error}"
+        elif isinstance(error, fake_tensor.UnsupportedOperatorException):
+            why = f"PyTorch cannot tell the shapes that {error.func} gives without running it"
         raise TraceError(
             f"{type(module).__name__} cannot be captured{where}: {why}. Remote tensors run any "
             "code op by op: put the module on workers with plait.torch.to instead"
@@ -73,7 +75,7 @@ def explained(module: nn.Module) -> Iterator[None]:
 def is_for_symbols(error: TraceError) -> bool:
     """Whether a capture that failed might succeed with plain numbers."""
     return error.__cause__ is not None and not isinstance(
-        error.__cause__, (UncapturableError, *_BY_VALUES)
+        error.__cause__, (UncapturableError, fake_tensor.UnsupportedOperatorException, *_BY_VALUES)
     )
 
 
