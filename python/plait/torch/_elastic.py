@@ -44,6 +44,7 @@ class Elastic(nn.Module):
         self._run = _Run(module, options)
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
+        """Calls the module. Inside the loop, its gradients are averaged as by DDP."""
         run = self._run
         if not run.in_step and self.training and torch.is_grad_enabled():
             raise ArgumentError(
