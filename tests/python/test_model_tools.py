@@ -74,8 +74,10 @@ def test_trainer_trains_evaluates_saves_and_resumes_on_the_workers(pair, tmp_pat
         same(it.state_dict(), local.state_dict(), 1e-4)
     assert is_on_workers(model)
     assert is_on_workers(resumed)
-    assert not partitioned or 0 < model.traces <= 3
+    # Training and evaluation, and both again since the first save fills in the configuration.
+    assert not partitioned or model.traces == 4
     assert not hasattr(model.cpu(), "hf_device_map")
+    assert "hf_device_map" not in dir(model)
 
 
 @BOTH_WAYS

@@ -46,15 +46,24 @@ def test_ops_stream_while_their_workers_are_stopped(pair):
     model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 2))
     to(model[:3], W0), to(model[3], W1)
     optimizer = torch.optim.AdamW(model.parameters())
-    with frozen(pair):
+
+    def accumulate():
         for _ in range(3):
             out = model(torch.randn(4, 8))
             loss = nn.functional.cross_entropy(out, torch.tensor([0, 1, 0, 1]))
             loss.backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        assert out.shape == (4, 2)
+        return loss
+
+    with frozen(pair):
+        loss = accumulate()
+    for _ in range(3):
+        torch.plait.synchronize()  # A step waits for its gradients, and for nothing else.
+        with frozen(pair):
             optimizer.step()
             optimizer.zero_grad()
-        assert out.shape == (4, 2)
+            loss = accumulate()
     assert loss.isfinite().item()
 
 

@@ -59,6 +59,11 @@ def _without_moving(original: Any, trainer: Any, *arguments: Any, **options: Any
         del vars(model)["to"]
 
 
+def _without_absent_map(original: Any, module: nn.Module) -> list[str]:
+    """`torch.compile` reads every attribute that a module lists."""
+    return [it for it in original(module) if it != "hf_device_map" or hasattr(module, it)]
+
+
 def adapt() -> None:
     _patch(sys.modules.get("transformers.integrations.hub_kernels"), "get_device_type", _as_cpu)
     trainer = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
@@ -68,3 +73,4 @@ def adapt() -> None:
 
 def register() -> None:
     nn.Module.hf_device_map = _DeviceMap()  # type: ignore[attr-defined]
+    _patch(nn.Module, "__dir__", _without_absent_map)
