@@ -14,7 +14,7 @@ from jobs import run, script_for
 from plait.torch import device_of, from_pretrained, function, load, pipelined_backward
 from test_models import GPT2, SPLIT
 from test_traces import Timeline
-from torch_workers import frozen, mlp, same
+from torch_workers import Of, frozen, mlp, same
 from workers import W0, W1
 
 BOTH_WAYS = pytest.mark.parametrize("partitioned", [False, True], ids=["remote", "partitioned"])
@@ -227,6 +227,49 @@ def test_micro_batches_give_the_gradients_of_the_whole_batch(pair, partitioned):
             pipelined_backward(model, loss_of, *arguments)
     with pytest.raises(plait.ArgumentError, match="normalizes over the batch"):
         pipelined_backward(nn.Sequential(nn.BatchNorm1d(6)), loss_of, TOKENS)
+
+
+def forward_of_large_weights(self, ids):
+    rows = self.plain(ids) + self.padded(ids) + self.scaled(ids) + self.tied(ids)
+    hidden = self.hooked(self.linear(rows).tanh() @ self.matrix)
+    return (self.twice(self.twice(hidden)) @ self.tied.weight.T).square().mean()
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+def test_micro_batches_add_to_gradients_in_place_only_where_nothing_can_tell(pair, dtype):
+    local = Of(
+        forward_of_large_weights,
+        **{name: nn.Embedding(100, 40) for name in ("plain", "tied")},
+        padded=nn.Embedding(100, 40, padding_idx=int(TOKENS[5, 0])),
+        scaled=nn.Embedding(100, 40, scale_grad_by_freq=True),
+        **{name: nn.Linear(40, 40) for name in ("linear", "hooked", "twice")},
+        matrix=nn.Parameter(torch.randn(40, 40) / 6),
+    )
+    model, ids = spread(local, True, {"": W0, "hooked": W1}), TOKENS[:8, :3].to(dtype).clone()
+    ids[:, 2] = ids[:, 1]
+    for it in (model, local):
+        it.hooked.weight.register_hook(lambda gradient: gradient * 3)
+    for part in ids.split(2):
+        (local(part) / 4).backward()
+    with torch.profiler.profile() as profile:
+        pipelined_backward(model, model, ids)
+    same(gradients(model), gradients(local), 1e-4)
+    names = [event.name for event in profile.events()]
+    assert [names.count(f"aten::{it}") for it in ("addmm_", "index_add_")] == [2 * 3, 3]
+
+    # A pass that a hook starts, to get a gradient for itself, adds to none.
+    def loss_of(part):
+        def peek(_):
+            with torch.enable_grad():
+                peeked.extend(torch.autograd.grad(model(part), model.matrix))
+
+        (loss := model(part)).register_hook(peek)
+        return loss
+
+    peeked = []
+    pipelined_backward(model, loss_of, ids)
+    same(sum(peeked) / 4, local.matrix.grad, 1e-4)
+    same(gradients(model), [2 * it for it in gradients(local)], 1e-4)
 
 
 def test_the_first_stage_goes_through_all_micro_batches_without_the_second(pair):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from plait._errors import ArgumentError, TraceError
-from plait.torch import _attributes, _autocast, _device, _results, _structure
+from plait.torch import _accumulation, _attributes, _autocast, _device, _results, _structure
 from plait.torch._encoding import Slots, compiled
 from plait.torch._observer import ASK_LAYOUT, Observer, Unrepeatable
 from plait.torch._plan import Filled, Plan
@@ -44,16 +44,30 @@ def _as_traced(x: Tensor) -> Tensor:
 
 
 class _Reverse:
-    """The backward pass from some of the results."""
+    """The backward pass from some of the results. For the weights in `summed` it may add itself."""
 
     def __init__(
-        self, name: str, trace: Trace, ends: tuple[int, ...], autocast: torch.dtype | None = None
+        self,
+        name: str,
+        trace: Trace,
+        ends: tuple[int, ...],
+        autocast: torch.dtype | None = None,
+        summed: tuple[int, ...] = (),
     ) -> None:
         backward, slots = trace.differentiate(ends, autocast), Slots()
         self.holds = backward.holds or (lambda: True)
         self._tangents = backward.tangents
         self._gradients = [_Look.of(view, slots) if view else None for view in backward.gradients]
+        makers = {step.outputs[0]: step for step in backward.steps}
+        self._additions = {}
+        for n in summed:
+            view = backward.gradients[n]
+            step = makers.get(view.value) if view else None
+            if view and step and (found := _accumulation.addition(step, view, slots)):
+                self._additions[n] = found.add, [_Look.of(it, slots) for it in found.operands]
+                self._gradients[n] = None
         wanted = [look.value for look in self._gradients if look]
+        wanted += [look.value for _, looks in self._additions.values() for look in looks]
         self._plan = Plan(f"{name}.backward", backward.steps, wanted, slots, True)
         self._fill = slots.filler(trace.sources, trace.symbols)
         self.fits = compiled(trace.guard(), len(trace.sources))
@@ -61,11 +75,17 @@ class _Reverse:
         self.needs = dict.fromkeys(value for value in self._plan.needs if value not in tangents)
 
     def run(
-        self, sources: Sequence[int], values: dict[Value, Tensor], given: dict[int, Tensor]
+        self,
+        sources: Sequence[int],
+        values: dict[Value, Tensor],
+        given: dict[int, Tensor],
+        totals: dict[int, Tensor],
     ) -> list[Tensor | None]:
         filled = Filled(*self._fill(*sources))
         values.update({value: _as_traced(given[n]) for n, value in self._tangents.items()})
         self._plan.run(filled, values)
+        for n, (add, looks) in self._additions.items():
+            add(totals[n], *(it.at(values[it.value], filled) for it in looks))
         # Two gradients may be one value, but autograd adds to each in place.
         snapshot = _device.native().snapshot
         return [it.at(snapshot(values[it.value]), filled) if it else None for it in self._gradients]
@@ -77,11 +97,11 @@ class Capture:
         self._reverses: dict[object, _Reverse] = {}
         self._saved: list[Value] = []
         if trace.ends:
-            self._reverses[trace.ends, None] = whole = _Reverse(name, trace, trace.ends)
+            self._reverses[trace.ends, None, ()] = whole = _Reverse(name, trace, trace.ends)
             self._saved += whole.needs
         self._name, self._trace = name, trace if trace.ends else None
         slots = Slots()
-        self._weights = weights
+        self.weights = weights
         self._initial = [view.value for view in trace.initial]
         self._constants = dict(trace.recorder.constants)
         self._shape = trace.shape
@@ -132,10 +152,10 @@ class Capture:
 
     def takes(self, inputs: Sequence[Tensor]) -> bool:
         """False if the module could tell these from the row-major tensors that it was given."""
-        return not self._minds_layouts or all(map(_is_as_traced, inputs[self._weights :]))
+        return not self._minds_layouts or all(map(_is_as_traced, inputs[self.weights :]))
 
     def _bind(self, inputs: Sequence[Tensor]) -> dict[Value, Tensor]:
-        weights, arguments = inputs[: self._weights], inputs[self._weights :]
+        weights, arguments = inputs[: self.weights], inputs[self.weights :]
         values = dict(zip(self._initial, [*weights, *map(_as_traced, arguments)], strict=True))
         snapshot = _device.native().snapshot
         for value, constant in self._constants.items():
@@ -170,24 +190,30 @@ class Capture:
     def inner(self, made: Sequence[Tensor]) -> _results.Inner | None:
         return _results.Inner(self._name, self._feeds, made) if self._feeds else None
 
-    def _reverse(self, ends: tuple[int, ...], autocast: torch.dtype | None) -> _Reverse:
+    def _reverse(
+        self, ends: tuple[int, ...], autocast: torch.dtype | None, summed: tuple[int, ...]
+    ) -> _Reverse:
         """Traces a backward pass when it is too late to run the forward pass op by op."""
         trace = self._trace
         assert trace is not None
         trace.observer = Observer(trace.observer.reach.renewed())
         with explained(trace.module):
             try:
-                return _Reverse(self._name, trace, ends, autocast)
+                return _Reverse(self._name, trace, ends, autocast, summed)
             except Unrepeatable as why:
                 trace.observer.reach.watch.undo()
                 raise UncapturableError(why) from None
 
     def backward(
-        self, sources: Sequence[int], saved: Sequence[Tensor], given: Sequence[Tensor | None]
+        self,
+        sources: Sequence[int],
+        saved: Sequence[Tensor],
+        given: Sequence[Tensor | None],
+        totals: dict[int, Tensor],
     ) -> list[Tensor | None]:
         """`given` has a gradient or None for each tensor that was made."""
         present = {n: x for n, x in zip(self._made, given, strict=True) if x is not None}
-        kind = tuple(present), _autocast.state()
+        kind = tuple(present), _autocast.state(), tuple(totals)
         with _attributes.capturing:
             reverse = self._reverses.get(kind)
             if reverse is None or not reverse.holds():
@@ -195,7 +221,7 @@ class Capture:
         values = dict(zip(self._saved, saved, strict=True))
         if not (reverse.fits(*sources) and reverse.needs.keys() <= values.keys()):
             raise TraceError(f"the backward pass of {self._name} does not fit its forward pass")
-        return reverse.run(sources, values, present)
+        return reverse.run(sources, values, present, totals)
 
     def call(self, sources: Sequence[int], inputs: Sequence[Tensor], objects: list[Any]) -> Any:
         filled = Filled(*self._fill(*sources))
@@ -228,7 +254,7 @@ class _Differentiated(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         made, saved = capture.forward(filled, inputs)
         ctx.capture, ctx.sources, ctx.devices = capture, sources, [x.device for x in inputs]
-        ctx.inner = capture.inner(made)
+        ctx.inner, ctx.weights = capture.inner(made), inputs[: capture.weights]
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         pairs = zip(made, capture.differentiable, strict=True)
@@ -246,7 +272,8 @@ class _Differentiated(torch.autograd.Function):
             return (None,) * (3 + len(ctx.devices))
         if ctx.inner is not None:
             ctx.inner.check(ctx, given)
-        found = ctx.capture.backward(ctx.sources, ctx.saved_tensors, given)
+        totals = _accumulation.totals(ctx.weights)
+        found = ctx.capture.backward(ctx.sources, ctx.saved_tensors, given, totals)
         pairs = zip(found, ctx.devices, strict=True)
         return None, None, None, *(None if x is None else x.to(device) for x, device in pairs)
 

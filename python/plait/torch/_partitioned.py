@@ -115,6 +115,9 @@ class Partitioned:
         self._module = module
         self._assigned = _stages.assign(module, devices)
         _stages.settle(self._assigned)
+        # A worker loads PyTorch at its first op. With this one it does so during the first capture.
+        for device in dict.fromkeys(self._assigned.values()):
+            torch.ones(1, device=device)
         self._entries: list[_Entry] = []  # The latest to be used comes first.
         self._setbacks: dict[object, _Setback] = {}
         self._warned = False

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from plait._errors import ArgumentError
-from plait.torch import _device
+from plait.torch import _accumulation, _device
 
 _IGNORED_LABEL = -100
 
@@ -48,6 +48,11 @@ def _check(model: nn.Module, batch: object, weighted: bool) -> None:
             )
 
 
+def _backward(loss: Tensor) -> None:
+    with _accumulation.in_place():
+        loss.backward()  # type: ignore[no-untyped-call]
+
+
 def pipelined_backward(
     model: nn.Module,
     loss_of: Callable[..., Tensor],
@@ -83,9 +88,9 @@ def pipelined_backward(
         pending.append(loss_of(*part) * (share / sum(weights)))
         losses.append(pending[-1].detach())
         if len(pending) >= stages:
-            pending.popleft().backward()
+            _backward(pending.popleft())
     for loss in pending:
-        loss.backward()
+        _backward(loss)
     if stages:
         _device.native().drop_state()
     return torch.stack(losses).sum()
