@@ -63,7 +63,11 @@ def first_call(launches: int) -> None:
 def pipeline(launches: int) -> None:
     script = [sys.executable, str(HERE / "pipeline_work.py")]
     # Plait's workers set their allocator up like this by themselves.
-    allocator = ["THP_MEM_ALLOC_ENABLE=1", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={1 << 34}"]
+    allocator = [
+        "THP_MEM_ALLOC_ENABLE=1",
+        "MALLOC_MMAP_MAX_=0",
+        f"MALLOC_TRIM_THRESHOLD_={1 << 34}",
+    ]
     ranks = [*allocator, "chrt", "--batch", "0", PLAIT, "run", "-n", "2", "--", *script]
     ways = {
         "Plait": [*script, "plait"],

@@ -251,6 +251,8 @@ def test_micro_batches_add_to_gradients_in_place_only_where_nothing_can_tell(pai
         it.hooked.weight.register_hook(lambda gradient: gradient * 3)
     for part in ids.split(2):
         (local(part) / 4).backward()
+    pipelined_backward(model, model, ids)  # The first op of each kind also runs on fake tensors.
+    model.zero_grad()
     with torch.profiler.profile() as profile:
         pipelined_backward(model, model, ids)
     same(gradients(model), gradients(local), 1e-4)
