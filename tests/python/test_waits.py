@@ -121,7 +121,7 @@ def test_deadlines_run_while_the_job_is_suspended(tmp_path):
 def test_when_a_rank_runs_out_in_start_up_rank_0_waits_5_s_for_the_others(tmp_path):
     def body():
         if os.environ["RANK"] == "1":
-            use_up_address_space(but=24 << 20)  # Enough for the store's thread, and no other.
+            use_up_address_space(but=8 << 20)
             with pytest.raises(plait.Error, match="cannot start the thread"):
                 plait.init()
             Path("failed").touch()
