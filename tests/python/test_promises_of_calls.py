@@ -10,7 +10,6 @@ import re
 import signal
 import socket
 import sys
-import threading
 import time
 import weakref
 from pathlib import Path
@@ -22,7 +21,7 @@ import plait.torch
 from jobs import PATIENCE, PLAIT, logged, run, succeed, wait_until
 from plait.torch import rpc
 from plait.torch.rpc import _pickling, autograd
-from rpc_jobs import join, keep, kept, same, sleep_forever
+from rpc_jobs import join, keep, kept, same
 
 SCENES = {}
 

@@ -91,7 +91,8 @@ def test_where_submodules_go_that_are_not_named(pair):
 
 def test_a_setting_makes_another_capture_in_which_the_module_is_compiling(pair):
     fast = function(Of(lambda _, x, word: x + torch.compiler.is_compiling()), W0)
-    assert fast(x := torch.zeros(1), "a").item() == 1
+    x = torch.zeros(1)
+    assert fast(x, "a").item() == 1
     fast(x, "b")
     backends, threads = torch.backends, torch.get_num_threads()
     for count, (write, values) in enumerate(

@@ -2,20 +2,20 @@
 
 Autograd would make each gradient, as large as its weight, and then add it. For a small micro-batch
 that takes a tenth of the step. So the op that would make it is left out of the backward pass, and
-is issued afterwards in a form that adds. Its sum is rounded otherwise, so only `pipelined_backward`,
-whose sums differ from a whole batch's anyway, asks for this.
+is issued afterwards in a form that adds. That changes the last bits, so only `pipelined_backward`
+asks for it: its sums differ from a whole batch's anyway.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from plait.torch import _device
 from plait.torch._encoding import Slots
-from plait.torch._recorder import Size, Step, View
+from plait.torch._recorder import Step, View
 
 _aten = torch.ops.aten
 
@@ -65,7 +65,7 @@ def _add_rows(total: Tensor, rows: Tensor, ids: Tensor) -> None:
     total.index_add_(0, ids.reshape(-1), rows.reshape(ids.numel(), total.shape[1]))
 
 
-def _now(size: Size) -> int:
+def _now(size: Any) -> int:
     return size if isinstance(size, int) else int(size.node.hint)
 
 

@@ -50,7 +50,7 @@ def _check(model: nn.Module, batch: object, weighted: bool) -> None:
 
 def _backward(loss: Tensor) -> None:
     with _accumulation.in_place():
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
 
 
 def pipelined_backward(
