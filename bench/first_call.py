@@ -21,4 +21,11 @@ with plait.local_cluster(worker=2), torch.no_grad():
         issued = time.perf_counter()
         logits.cpu()
         figures += [1e3 * (issued - began), 1e3 * (time.perf_counter() - issued)]
-    print(json.dumps({"figures": figures}))
+
+# What a first call would still wait for if capturing took no time.
+with plait.local_cluster(worker=2):
+    began = time.perf_counter()
+    ones = [torch.ones(1, device=plait.torch.device(it)) for it in devices.values()]
+    torch.plait.synchronize()  # type: ignore[attr-defined]
+    figures += [0, 1e3 * (time.perf_counter() - began)]
+print(json.dumps({"figures": figures}))

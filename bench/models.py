@@ -55,7 +55,8 @@ def first_call(launches: int) -> None:
     command = ["env", "OMP_NUM_THREADS=1", sys.executable, str(HERE / "first_call.py")]
     [found] = by_turns("the first call", {"Plait": command}, launches, _figures).values()
     print_head("distilgpt2 (ms)", "capturing and sending", "then waiting for the workers")
-    for n, name in enumerate(["the first call", "one that needs another capture", "a later call"]):
+    calls = ["the first call", "one that needs another capture", "a later call"]
+    for n, name in enumerate([*calls, "one tiny op on each of two new workers"]):
         print_row(name, *map(rounded, found[2 * n : 2 * n + 2]))
     print()
 

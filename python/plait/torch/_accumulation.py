@@ -2,12 +2,12 @@
 
 Autograd would make each gradient, as large as its weight, and then add it. For a small micro-batch
 that takes a tenth of the step. So the op that would make it is left out of the backward pass, and
-is issued afterwards in a form that adds. That changes the last bits, so only `pipelined_backward`
+is issued later in a form that adds. That changes the last bits, so only `pipelined_backward`
 asks for it: its sums differ from a whole batch's anyway.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,21 +20,29 @@ from plait.torch._recorder import Step, View
 _aten = torch.ops.aten
 
 
-@contextlib.contextmanager
-def in_place() -> Iterator[None]:
-    """A backward pass through remote tensors runs on the thread that starts it."""
-    before = getattr(_device.this_thread, "accumulates", False)
-    _device.this_thread.accumulates = True
+Deferred = list[Callable[[], object]]
+
+
+def backward(loss: Tensor) -> Deferred:
+    """`loss.backward()`, but for the additions that it returns."""
+    before = getattr(_device.this_thread, "deferred", None)
+    deferred: Deferred = []
+    _device.this_thread.deferred = deferred  # The pass runs on this thread.
     try:
-        yield
+        loss.backward()
     finally:
-        _device.this_thread.accumulates = before
+        _device.this_thread.deferred = before
+    return deferred
+
+
+def defer(add: Callable[..., object], *arguments: Tensor) -> None:
+    _device.this_thread.deferred.append(functools.partial(torch.no_grad()(add), *arguments))
 
 
 def totals(weights: Sequence[Tensor]) -> dict[int, Tensor]:
     """Each `.grad` to which the running backward pass would add, with no hook to see it."""
     # The second is false under `autograd.grad`, and under `backward(inputs=...)`.
-    asked = getattr(_device.this_thread, "accumulates", False)
+    asked = getattr(_device.this_thread, "deferred", None) is not None
     if not (asked and torch.autograd._is_checkpoint_valid()):
         return {}
     return {

@@ -84,11 +84,14 @@ class _Reverse:
         filled = Filled(*self._fill(*sources))
         values.update({value: _as_traced(given[n]) for n, value in self._tangents.items()})
         self._plan.run(filled, values)
-        for n, (add, looks) in self._additions.items():
-            add(totals[n], *(it.at(values[it.value], filled) for it in looks))
+
         # Two gradients may be one value, but autograd adds to each in place.
-        snapshot = _device.native().snapshot
-        return [it.at(snapshot(values[it.value]), filled) if it else None for it in self._gradients]
+        def own(look: _Look) -> Tensor:
+            return look.at(_device.native().snapshot(values[look.value]), filled)
+
+        for n, (add, looks) in self._additions.items():
+            _accumulation.defer(add, totals[n], *map(own, looks))
+        return [own(it) if it else None for it in self._gradients]
 
 
 class Capture:

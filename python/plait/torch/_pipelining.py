@@ -48,9 +48,21 @@ def _check(model: nn.Module, batch: object, weighted: bool) -> None:
             )
 
 
-def _backward(loss: Tensor) -> None:
-    with _accumulation.in_place():
-        loss.backward()
+class _Backward:
+    """No stage waits for a weight's gradient, so those are issued some micro-batches late."""
+
+    def __init__(self, lag: int) -> None:
+        self._lag = lag
+        self._deferred: deque[_accumulation.Deferred] = deque()
+
+    def __call__(self, loss: Tensor) -> None:
+        self._deferred.append(_accumulation.backward(loss))
+        self.flush(self._lag)
+
+    def flush(self, but: int = 0) -> None:
+        while len(self._deferred) > but:
+            for add in self._deferred.popleft():
+                add()
 
 
 def pipelined_backward(
@@ -80,6 +92,7 @@ def pipelined_backward(
     seeds = torch.randint(2**62, (len(parts),), device="cpu").tolist()
     losses: list[Tensor] = []
     pending: deque[Tensor] = deque()
+    backward = _Backward(stages)
     for part, share, seed in zip(parts, weights, seeds, strict=True):
         if share == 0:  # Its mean is of nothing.
             continue
@@ -88,9 +101,10 @@ def pipelined_backward(
         pending.append(loss_of(*part) * (share / sum(weights)))
         losses.append(pending[-1].detach())
         if len(pending) >= stages:
-            _backward(pending.popleft())
+            backward(pending.popleft())
     for loss in pending:
-        _backward(loss)
+        backward(loss)
+    backward.flush()
     if stages:
         _device.native().drop_state()
     return torch.stack(losses).sum()

@@ -11,18 +11,23 @@ void Pacer::Launch(std::shared_ptr<kernels::Job> job, std::function<void(const S
   Lane& lane = lanes_[job->device.index];
   const std::uint64_t ticket = job->ticket;
   Waiting next = {std::move(job), std::move(done), std::move(freed)};
-  if (!lane.busy && lane.waiting.empty() && MayRun(ticket)) return Start(lane, std::move(next));
+  if (lane.running.empty() && lane.waiting.empty() && MayRun(ticket))
+    return Start(lane, std::move(next));
+  const bool room = HasRoom(lane, *next.job);
   const std::uint64_t place = lane.places[ticket] =
       kernels::PlaceInLine(worker_.compute(), *next.job);
   lane.waiting.emplace(place, std::move(next));
-  if (!lane.busy) wake_();
+  if (room) wake_();
 }
 
 void Pacer::Advance() {
   for (auto& [device, lane] : lanes_) {
-    if (lane.busy || lane.waiting.empty()) continue;
+    if (lane.waiting.empty()) continue;
     const std::uint64_t first = lane.waiting.begin()->second.job->ticket;
-    if (auto next = Take(lane, MayRun(first) ? first : oldest_)) Start(lane, *std::move(next));
+    const std::uint64_t chosen = MayRun(first) ? first : oldest_;
+    const auto place = lane.places.find(chosen);
+    if (place == lane.places.end() || !HasRoom(lane, *lane.waiting.at(place->second).job)) continue;
+    if (auto next = Take(lane, chosen)) Start(lane, *std::move(next));
   }
 }
 
@@ -34,6 +39,13 @@ void Pacer::Dismiss(std::uint64_t ticket) {
   }
 }
 
+// A later call's job may be standing in the device's line, behind single ops. It must not keep out
+// a job that belongs before it, such as the backward pass for which another stage is waiting.
+bool Pacer::HasRoom(const Lane& lane, const kernels::Job& job) {
+  if (lane.running.size() != 1) return lane.running.empty();
+  return job.op->on_storages && job.ticket < *lane.running.begin();
+}
+
 std::optional<Pacer::Waiting> Pacer::Take(Lane& lane, std::uint64_t ticket) {
   const auto place = lane.places.extract(ticket);
   if (!place) return std::nullopt;
@@ -41,10 +53,11 @@ std::optional<Pacer::Waiting> Pacer::Take(Lane& lane, std::uint64_t ticket) {
 }
 
 void Pacer::Start(Lane& lane, Waiting next) {
-  lane.busy = true;
+  const std::uint64_t ticket = next.job->ticket;
+  lane.running.insert(ticket);
   kernels::Launch(worker_.compute(), next.job, std::move(next.done),
-                  [this, &lane, freed = std::move(next.freed)] {
-                    lane.busy = false;
+                  [this, &lane, ticket, freed = std::move(next.freed)] {
+                    lane.running.erase(ticket);
                     // Its call's next job then comes first, and can take its place in line.
                     freed();
                     wake_();

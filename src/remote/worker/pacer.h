@@ -7,6 +7,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "kernels/compute.h"
 
@@ -24,7 +25,8 @@ class Pacer {
   bool MayRun(std::uint64_t ticket) const;
 
   // kernels::Launch for the nodes of calls. Each device gets one at a time, so that each is judged
-  // by the memory that those before it have left. The callbacks must keep this alive.
+  // by the memory that those before it have left, but see HasRoom. The callbacks must keep this
+  // alive.
   void Launch(std::shared_ptr<kernels::Job> job, std::function<void(const Status&)> done,
               kernels::Task freed);
   void Advance();
@@ -41,9 +43,10 @@ class Pacer {
   struct Lane {
     std::map<std::uint64_t, Waiting> waiting;       // By their place in line.
     std::map<std::uint64_t, std::uint64_t> places;  // By item.
-    bool busy = false;
+    std::set<std::uint64_t> running;                // The items whose jobs the device has.
   };
 
+  static bool HasRoom(const Lane& lane, const kernels::Job& job);
   static std::optional<Waiting> Take(Lane& lane, std::uint64_t ticket);
   void Start(Lane& lane, Waiting next);
 
