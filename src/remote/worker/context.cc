@@ -30,7 +30,9 @@ std::size_t ConstantBytes(const Item& item) {
 }  // namespace
 
 Context::Context(Worker& worker, ReplyWriter& replies)
-    : worker_(worker), replies_(&replies), pacer_(worker, [this] { Wake(); }) {}
+    : worker_(worker),
+      replies_(&replies),
+      pacer_(worker.compute(), [&worker] { return worker.Crowded(); }, [this] { Wake(); }) {}
 
 Status Context::Open(const Opening& opening) {
   if (opening_.context != 0) return Invalid("the stream has been opened already");

@@ -1,10 +1,8 @@
 #include "remote/worker/pacer.h"
 
-#include "remote/worker/worker.h"
-
 namespace plait::eager {
 
-bool Pacer::MayRun(std::uint64_t ticket) const { return ticket == oldest_ || !worker_.Crowded(); }
+bool Pacer::MayRun(std::uint64_t ticket) const { return ticket == oldest_ || !crowded_(); }
 
 void Pacer::Launch(std::shared_ptr<kernels::Job> job, std::function<void(const Status&)> done,
                    kernels::Task freed) {
@@ -15,7 +13,7 @@ void Pacer::Launch(std::shared_ptr<kernels::Job> job, std::function<void(const S
     return Start(lane, std::move(next));
   const bool room = HasRoom(lane, *next.job);
   const std::uint64_t place = lane.places[ticket] =
-      kernels::PlaceInLine(worker_.compute(), *next.job);
+      kernels::PlaceInLine(compute_, *next.job);
   lane.waiting.emplace(place, std::move(next));
   if (room) wake_();
 }
@@ -34,7 +32,7 @@ void Pacer::Advance() {
 void Pacer::Dismiss(std::uint64_t ticket) {
   for (auto& [device, lane] : lanes_) {
     if (auto next = Take(lane, ticket)) {
-      kernels::Launch(worker_.compute(), next->job, std::move(next->done), std::move(next->freed));
+      kernels::Launch(compute_, next->job, std::move(next->done), std::move(next->freed));
     }
   }
 }
@@ -55,7 +53,7 @@ std::optional<Pacer::Waiting> Pacer::Take(Lane& lane, std::uint64_t ticket) {
 void Pacer::Start(Lane& lane, Waiting next) {
   const std::uint64_t ticket = next.job->ticket;
   lane.running.insert(ticket);
-  kernels::Launch(worker_.compute(), next.job, std::move(next.done),
+  kernels::Launch(compute_, next.job, std::move(next.done),
                   [this, &lane, ticket, freed = std::move(next.freed)] {
                     lane.running.erase(ticket);
                     // Its call's next job then comes first, and can take its place in line.

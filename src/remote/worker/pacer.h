@@ -13,13 +13,12 @@
 
 namespace plait::eager {
 
-class Worker;
-
 // Lives on the worker's scheduler. It knows an item by its ticket.
 class Pacer {
  public:
   // `wake` asks for a call of Advance.
-  Pacer(Worker& worker, std::function<void()> wake) : worker_(worker), wake_(std::move(wake)) {}
+  Pacer(kernels::Compute& compute, std::function<bool()> crowded, std::function<void()> wake)
+      : compute_(compute), crowded_(std::move(crowded)), wake_(std::move(wake)) {}
 
   void SetOldest(std::uint64_t ticket) { oldest_ = ticket; }
   bool MayRun(std::uint64_t ticket) const;
@@ -50,7 +49,8 @@ class Pacer {
   static std::optional<Waiting> Take(Lane& lane, std::uint64_t ticket);
   void Start(Lane& lane, Waiting next);
 
-  Worker& worker_;
+  kernels::Compute& compute_;
+  const std::function<bool()> crowded_;
   const std::function<void()> wake_;
   std::uint64_t oldest_ = 0;
   std::map<int, Lane> lanes_;  // By device.
