@@ -30,10 +30,14 @@ Result<std::unique_ptr<Relay>> Relay::Create() {
 }
 
 void Relay::Start(const Handshake::Terms& terms, int round, int ranks) {
-  const auto accept = [&server = *server_, round](Connection connection) {
+  const auto accept = [&server = *server_, round, ranks](Connection connection) {
     const Introduction& caller = connection.introduction;
-    if (caller.purpose == Purpose::kStore && caller.to == round)
-      server.Add(std::move(connection.socket));
+    if (caller.purpose != Purpose::kStore) return;
+    // One from outside the job is let in to learn that the sizes differ.
+    const bool member = caller.from >= 0 && caller.from < ranks;
+    const int expected =
+        member ? server.rounds.emplace(caller.from, caller.to).first->second : round;
+    if (caller.to == expected) server.Add(std::move(connection.socket));
   };
   node_->platform().scheduler.Run([&] { server_->connector.Open(terms, accept, ranks); });
 }

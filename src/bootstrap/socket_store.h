@@ -25,7 +25,8 @@ class Relay {
   Result<std::string> Listen(std::string_view address) {
     return server_->connector.Listen(address);
   }
-  // For those of this `round` of start-ups.
+  // Serves one start-up of each rank: the first that calls. A rank's `round` need not be that of
+  // rank 0, since either may have tried before while the other was not there.
   void Start(const Handshake::Terms& terms, int round, int ranks);
 
  private:
@@ -35,6 +36,7 @@ class Relay {
 
     Connector connector;
     StoreEntries entries;
+    std::map<int, int> rounds;  // By rank.
     std::list<std::unique_ptr<FrameSocket>> clients;
   };
 

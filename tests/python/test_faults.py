@@ -101,6 +101,23 @@ def test_a_rank_that_never_joins_is_named(link, absent):
     succeed(2, body, absent, env=link)
 
 
+@pytest.mark.parametrize("early", [0, 1])
+def test_a_rank_that_tries_again_meets_one_that_has_just_started(early):
+    def body(early):
+        if int(os.environ["RANK"]) == early:
+            with pytest.raises(plait.DeadlineError, match="did not join"):
+                plait.init(timeout=0.1)
+            Path("gave_up").touch()
+        wait_until(Path("gave_up").exists)
+        for _ in range(5):  # Each is kept from the store of the one before.
+            with plait.init() as world:
+                x = np.ones(1)
+                world.all_reduce(x)
+                assert x[0] == 2
+
+    succeed(2, body, early)
+
+
 @pytest.mark.parametrize("impatient", [0, 1])
 def test_ctrl_c_in_start_up_tells_the_ranks_that_have_come(impatient):
     def body(impatient):
