@@ -12,8 +12,7 @@ void Pacer::Launch(std::shared_ptr<kernels::Job> job, std::function<void(const S
   if (lane.running.empty() && lane.waiting.empty() && MayRun(ticket))
     return Start(lane, std::move(next));
   const bool room = HasRoom(lane, *next.job);
-  const std::uint64_t place = lane.places[ticket] =
-      kernels::PlaceInLine(compute_, *next.job);
+  const std::uint64_t place = lane.places[ticket] = kernels::PlaceInLine(compute_, *next.job);
   lane.waiting.emplace(place, std::move(next));
   if (room) wake_();
 }
