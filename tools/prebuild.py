@@ -22,6 +22,7 @@ TESTS = ROOT / "tests/python"
 RELEASES = ["2.9.0", "2.9.1", "2.10.0", "2.11.0", "2.12.0", "2.12.1", "2.13.0", "2.14.0", "2.14.1"]
 RELEASES += ["2.15.0", "2.16.0"]
 ALIASES = {"oldest": RELEASES[0], "newest": RELEASES[-1]}
+OWN = "installed"
 
 # The tests that reach what differs between releases.
 BACKEND_TESTS = ["", "_against_gloo", "_as_gloo", "_buckets", "_calls", "_everyday", "_faults"]
@@ -48,9 +49,16 @@ class Environment:
         self.folder, self.release = folder, release
         self.python = folder / "bin/python"
         venv.create(folder, symlinks=True)
+        self.packages = Path(sysconfig.get_path("platlib", "venv", {"platbase": str(folder)}))
+        self.torch = self._get_torch()
+
+    def _get_torch(self) -> Installed:
         self._install_torch("--no-deps")
-        packages = sysconfig.get_path("platlib", "venv", {"platbase": str(folder)})
-        self.torch = Installed.at(Path(packages, "torch"))
+        return Installed.at(self.packages / "torch")
+
+    def _complete(self, wheel: Path) -> None:
+        self._install_torch()
+        self._install(wheel, "expecttest", "hypothesis", "pytest")
 
     def _install(self, *arguments: str | Path) -> None:
         pip = [sys.executable, "-m", "pip", "--python", str(self.python)]
@@ -61,22 +69,35 @@ class Environment:
         self._install(*flags, *(["--index-url", index] if index else []), f"torch=={self.release}")
 
     def test(self, wheel: Path, which: str) -> bool:
-        self._install_torch()
-        self._install(wheel, "expecttest", "hypothesis", "pytest")
+        self._complete(wheel)
         names = BACKEND_TESTS + (REMOTE_TESTS if self.torch.suits(REMOTE) else [])
         files = [TESTS / "prebuilt_parts.py", *(TESTS / f"test_torch{name}.py" for name in names)]
         cache = self.folder / "cache"
-        command = [str(self.folder / "bin/pytest"), "-q", *map(str, files), "-k", which]
+        command = [str(self.python), "-I", "-m", "pytest", "-q", *map(str, files), "-k", which]
         env = {**os.environ, "PLAIT_CACHE": str(cache)}
+        env.pop("PYTHONDONTWRITEBYTECODE", None)  # Or every rank would compile PyTorch's Python.
         passed = subprocess.run(command, env=env, cwd=ROOT, check=False).returncode == 0
         if cache.exists():
             say(f"PyTorch {self.release} did not use the parts in the wheel")
         return passed and not cache.exists()
 
 
+class Borrowing(Environment):
+    """Has only the wheel of its own, and takes all else from .venv."""
+
+    def _get_torch(self) -> Installed:
+        torch = _torch_build.installed()
+        folders = [sysconfig.get_path("platlib"), torch.folder.parent]
+        (self.packages / "borrowed.pth").write_text("".join(f"{it}\n" for it in folders))
+        return torch
+
+    def _complete(self, wheel: Path) -> None:
+        self._install("--ignore-installed", "--no-deps", wheel)
+
+
 def compile_parts(torch: Installed, own: Installed, package: Path) -> None:
     folder = package / _torch_build.PREBUILT / torch.release
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for part in filter(torch.suits, (BACKEND, REMOTE, PROVIDER)):
         if own.release == torch.release:  # ./dev setup has compiled it.
             shutil.copy(_torch_build.build(part), folder)
@@ -89,7 +110,8 @@ def compile_parts(torch: Installed, own: Installed, package: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev wheel", description=__doc__)
     parser.add_argument("--wheel", type=Path, required=True, help=argparse.SUPPRESS)
-    parser.add_argument("releases", nargs="*", help="like 2.9.1, oldest or newest; by default all")
+    kinds = f'like 2.9.1, oldest or newest, or "{OWN}" for the one in .venv; by default all'
+    parser.add_argument("releases", nargs="*", help=kinds)
     parser.add_argument("-k", help='the tests, as for pytest: "" is all, and the default a sample')
     options = parser.parse_args()
     releases = list(dict.fromkeys(ALIASES.get(it, it) for it in options.releases or RELEASES))
@@ -101,8 +123,10 @@ def main() -> None:
         [unpacked] = Path(work, "unpacked").iterdir()
 
         def prepare(release: str) -> Environment:
-            say(f"installing PyTorch {release}")
-            environment = Environment(Path(work, release), release)
+            say(f"making an environment for PyTorch {release}")
+            environment = (Borrowing if release == OWN else Environment)(
+                Path(work, release), release
+            )
             compile_parts(environment.torch, own, unpacked / "plait")
             return environment
 
