@@ -49,7 +49,8 @@ def test_a_gpu_that_is_missing_is_an_error_that_says_why():
 def mock_gpus(monkeypatch):
     if not HAS_CUDA:
         pytest.skip("Plait was built without CUDA")
-    subprocess.run(["cmake", "--build", BUILD, "--target", "mock_cuda"], check=True)
+    # `./dev test` may still be building there.
+    subprocess.run(["flock", BUILD, "cmake", "--build", BUILD, "--target", "mock_cuda"], check=True)
     monkeypatch.setenv("LD_PRELOAD", str(BUILD / "tests/device/libmock_cuda.so"))
     with plait.local_cluster(worker=2) as cluster:
         yield cluster
